@@ -1,0 +1,50 @@
+//! Kubernetes on the wire: requests, selectors, encodings, lists, Status and watch frames. No I/O.
+
+mod fields;
+pub mod gzip;
+mod labels;
+pub mod list;
+mod media;
+mod object;
+pub mod patch;
+#[cfg(test)]
+mod properties;
+mod proto;
+mod request;
+pub mod response;
+mod schema;
+mod scope;
+mod status;
+pub mod transcode;
+pub mod watch;
+
+pub use labels::is_subdomain;
+pub use media::{Accept, Encoding, Shape};
+pub use object::{Format, Kind, Object};
+pub use request::{ReadOptions, Resource, Target, Verb, VersionMatch};
+pub use scope::{Filter, Scope};
+pub use status::Status;
+
+/// Bytes from the network or the disk that are not what they claim to be.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Malformed(pub String);
+
+impl Malformed {
+    pub fn new(cause: impl Into<String>) -> Self {
+        Self(cause.into())
+    }
+}
+
+impl From<Malformed> for std::io::Error {
+    fn from(error: Malformed) -> Self {
+        Self::new(std::io::ErrorKind::InvalidData, error)
+    }
+}
+
+impl From<serde_json::Error> for Malformed {
+    fn from(error: serde_json::Error) -> Self {
+        // serde's own message quotes the value, which may be part of a Secret.
+        Self(format!("invalid JSON ({:?} error at line {}, column {})", error.classify(), error.line(), error.column()))
+    }
+}

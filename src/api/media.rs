@@ -1,0 +1,160 @@
+//! Content negotiation: which encodings and shapes a client takes.
+
+use http::{HeaderMap, header};
+use serde::{Deserialize, Serialize};
+
+const JSON: &str = "application/json";
+const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Encoding {
+    Json,
+    Protobuf,
+}
+
+impl Encoding {
+    pub fn media_type(self) -> &'static str {
+        match self {
+            Self::Json => JSON,
+            Self::Protobuf => PROTOBUF,
+        }
+    }
+
+    pub fn watch_media_type(self) -> &'static str {
+        match self {
+            Self::Json => JSON,
+            Self::Protobuf => "application/vnd.kubernetes.protobuf;stream=watch",
+        }
+    }
+
+    pub fn from_media_type(media_type: &str) -> Option<Self> {
+        match media_type.split(';').next()?.trim() {
+            JSON => Some(Self::Json),
+            PROTOBUF => Some(Self::Protobuf),
+            _ => None,
+        }
+    }
+
+    /// The encoding of a message's body. Without a Content-Type the API server assumes JSON.
+    pub fn of(headers: &HeaderMap) -> Option<Self> {
+        headers.get(header::CONTENT_TYPE).map_or(Some(Self::Json), |value| Self::from_media_type(value.to_str().ok()?))
+    }
+}
+
+/// How much of each object a reply holds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Shape {
+    Whole,
+    Metadata,
+}
+
+impl Shape {
+    /// The Accept header that asks for this shape, with JSON for kinds that have no protobuf form.
+    pub fn accept(self, encoding: Encoding, list: bool) -> String {
+        let parameters = match (self, list) {
+            (Self::Whole, _) => "",
+            (Self::Metadata, true) => ";as=PartialObjectMetadataList;g=meta.k8s.io;v=v1",
+            (Self::Metadata, false) => ";as=PartialObjectMetadata;g=meta.k8s.io;v=v1",
+        };
+        match encoding {
+            Encoding::Json => format!("{JSON}{parameters}"),
+            Encoding::Protobuf => format!("{PROTOBUF}{parameters},{JSON}{parameters}"),
+        }
+    }
+}
+
+/// A parsed Accept header, best first. A `None` is a form that only the API server can produce.
+#[derive(Debug, Clone)]
+pub struct Accept(Vec<(Option<Encoding>, Option<Shape>)>);
+
+impl Accept {
+    pub fn of(headers: &HeaderMap) -> Self {
+        Self::parse(headers.get(header::ACCEPT).and_then(|value| value.to_str().ok()).unwrap_or_default())
+    }
+
+    pub fn parse(header: &str) -> Self {
+        let header = if header.trim().is_empty() { JSON } else { header };
+        let mut clauses: Vec<_> = header.split(',').map(Clause::parse).collect();
+        clauses.sort_by(|a, b| b.quality.total_cmp(&a.quality).then(a.wildcard.cmp(&b.wildcard)));
+        Self(clauses.into_iter().map(|clause| (clause.encoding, clause.shape)).collect())
+    }
+
+    /// The client's first choice, if the hub can hold that form as objects.
+    pub fn preferred(&self) -> Option<(Encoding, Shape)> {
+        self.0.first().and_then(|&(encoding, shape)| encoding.zip(shape))
+    }
+
+    /// The encodings in which the client takes a shape, best first.
+    pub fn encodings(&self, shape: Shape) -> impl Iterator<Item = Encoding> {
+        self.0.iter().filter(move |clause| clause.1 == Some(shape)).filter_map(|clause| clause.0)
+    }
+
+    pub fn allows(&self, encoding: Encoding, shape: Shape) -> bool {
+        self.encodings(shape).any(|allowed| allowed == encoding)
+    }
+
+    pub fn status_encoding(&self) -> Encoding {
+        self.0.iter().find_map(|clause| clause.0).unwrap_or(Encoding::Json)
+    }
+}
+
+struct Clause {
+    encoding: Option<Encoding>,
+    shape: Option<Shape>,
+    quality: f32,
+    wildcard: bool,
+}
+
+impl Clause {
+    fn parse(text: &str) -> Self {
+        let media_type = text.split(';').next().unwrap_or_default().trim();
+        let parameter = |name| {
+            let mut pairs = text.split(';').skip(1).filter_map(|pair| pair.split_once('='));
+            pairs.find(|(key, _)| key.trim() == name).map(|(_, value)| value.trim())
+        };
+        let wildcard = matches!(media_type, "*/*" | "application/*");
+        let shape = match (parameter("as"), parameter("g"), parameter("v")) {
+            (None, None, None) => Some(Shape::Whole),
+            (Some("PartialObjectMetadata" | "PartialObjectMetadataList"), Some("meta.k8s.io"), Some("v1")) => {
+                Some(Shape::Metadata)
+            }
+            _ => None,
+        };
+        Self {
+            encoding: if wildcard { Some(Encoding::Json) } else { Encoding::from_media_type(media_type) },
+            shape,
+            quality: parameter("q").and_then(|quality| quality.parse().ok()).unwrap_or(1.0),
+            wildcard,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn real_clients_are_understood() {
+        for header in
+            ["application/vnd.kubernetes.protobuf,application/json", "application/vnd.kubernetes.protobuf, */*"]
+        {
+            let accept = Accept::parse(header);
+            assert_eq!(accept.preferred(), Some((Encoding::Protobuf, Shape::Whole)));
+            assert!(accept.allows(Encoding::Json, Shape::Whole));
+        }
+        let kubectl = Accept::parse("application/json;as=Table;v=v1;g=meta.k8s.io,application/json");
+        assert_eq!(kubectl.preferred(), None);
+        assert!(kubectl.allows(Encoding::Json, Shape::Whole));
+        let metadata = Accept::parse(&Shape::Metadata.accept(Encoding::Protobuf, true));
+        assert_eq!(metadata.preferred(), Some((Encoding::Protobuf, Shape::Metadata)));
+        assert_eq!(Accept::parse("").preferred(), Some((Encoding::Json, Shape::Whole)));
+        assert_eq!(Accept::parse("application/yaml").preferred(), None);
+    }
+
+    #[test]
+    fn quality_then_specificity_decide() {
+        let best = |header| Accept::parse(header).status_encoding();
+        assert_eq!(best("application/vnd.kubernetes.protobuf;q=0.5,application/json"), Encoding::Json);
+        assert_eq!(best("*/*,application/vnd.kubernetes.protobuf"), Encoding::Protobuf);
+    }
+}

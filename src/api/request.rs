@@ -1,0 +1,338 @@
+//! What a request's method, path and query mean to the API server.
+
+use std::{fmt, str::FromStr, time::Duration};
+
+use http::{Method, Uri};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+
+use super::{Malformed, Object, Scope, Status, labels::is_subdomain};
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Resource {
+    pub group: String,
+    pub version: String,
+    pub plural: String,
+}
+
+impl Resource {
+    pub fn new(group: &str, version: &str, plural: &str) -> Self {
+        Self { group: group.into(), version: version.into(), plural: plural.into() }
+    }
+
+    pub fn pods() -> Self {
+        Self::new("", "v1", "pods")
+    }
+
+    pub fn nodes() -> Self {
+        Self::new("", "v1", "nodes")
+    }
+
+    pub fn services() -> Self {
+        Self::new("", "v1", "services")
+    }
+
+    pub fn endpoint_slices() -> Self {
+        Self::new("discovery.k8s.io", "v1", "endpointslices")
+    }
+
+    pub fn leases() -> Self {
+        Self::new("coordination.k8s.io", "v1", "leases")
+    }
+
+    pub fn is(&self, group: &str, plural: &str) -> bool {
+        self.group == group && self.plural == plural
+    }
+
+    pub fn is_leases(&self) -> bool {
+        self.is("coordination.k8s.io", "leases")
+    }
+
+    pub fn is_events(&self) -> bool {
+        self.is("", "events") || self.is("events.k8s.io", "events")
+    }
+
+    /// `plural.group`, as error messages name it.
+    pub fn qualified(&self) -> String {
+        if self.group.is_empty() { self.plural.clone() } else { format!("{}.{}", self.plural, self.group) }
+    }
+
+    /// The path of the resource's group and version.
+    pub fn root(&self) -> String {
+        let (group, version) = (escape_segment(&self.group), escape_segment(&self.version));
+        if self.group.is_empty() { format!("/api/{version}") } else { format!("/apis/{group}/{version}") }
+    }
+
+    pub fn path_of(&self, namespace: &str, name: &str) -> String {
+        format!("{}/{}", Scope::within(self.clone(), namespace), escape_segment(name))
+    }
+}
+
+/// `group/version/resource`, with an empty group for the core one.
+impl fmt::Display for Resource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}/{}", self.group, self.version, self.plural)
+    }
+}
+
+impl FromStr for Resource {
+    type Err = Malformed;
+
+    fn from_str(text: &str) -> Result<Self, Malformed> {
+        match Vec::from_iter(text.split('/'))[..] {
+            [group, version, plural]
+                if (group.is_empty() || is_subdomain(group)) && is_subdomain(version) && is_subdomain(plural) =>
+            {
+                Ok(Self::new(group, version, plural))
+            }
+            _ => Err(Malformed::new("expected group/version/resource, such as /v1/services")),
+        }
+    }
+}
+
+pub(super) fn escape_segment(segment: &str) -> impl fmt::Display {
+    const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b':');
+    utf8_percent_encode(segment, ESCAPED)
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Verb {
+    Get,
+    List,
+    Watch,
+    Create,
+    Update,
+    Patch,
+    Delete,
+    Other,
+}
+
+/// A request for a resource. Absent parts are empty.
+#[derive(Debug, Clone)]
+pub struct Target {
+    pub verb: Verb,
+    pub resource: Resource,
+    pub namespace: String,
+    pub name: String,
+    pub subresource: String,
+    query: Vec<(String, String)>,
+}
+
+impl Target {
+    /// `None` for a path that names no resource: discovery, `/version`, OpenAPI and the like.
+    pub fn parse(method: &Method, uri: &Uri) -> Result<Option<Self>, Malformed> {
+        let path = percent_decode_str(uri.path()).decode_utf8().map_err(|_| Malformed::new("the path is not UTF-8"))?;
+        let segments = Vec::from_iter(path.trim_matches('/').split('/'));
+        if !path.starts_with('/')
+            || (segments.len() > 1 && segments.iter().any(|segment| matches!(*segment, "." | "..")))
+        {
+            return Err(Malformed::new("the path must be absolute, without . or .. segments"));
+        }
+        let (group, version, rest) = match segments[..] {
+            ["api", version, ref rest @ ..] if !rest.is_empty() => ("", version, rest),
+            ["apis", group, version, ref rest @ ..] if !rest.is_empty() && !group.is_empty() => (group, version, rest),
+            _ => return Ok(None),
+        };
+        let (watch_path, rest) = match rest {
+            ["watch", rest @ ..] if !rest.is_empty() => (true, rest),
+            _ => (false, rest),
+        };
+        let (namespace, rest) = match rest {
+            ["namespaces", _, "status" | "finalize"] => ("", rest),
+            ["namespaces", namespace, rest @ ..] if !rest.is_empty() => (*namespace, rest),
+            _ => ("", rest),
+        };
+        let part = |index: usize| rest.get(index).copied().unwrap_or_default();
+        let mut target = Self {
+            verb: Verb::Other,
+            resource: Resource::new(group, version, part(0)),
+            namespace: namespace.into(),
+            name: part(1).into(),
+            subresource: part(2).into(),
+            query: form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes()).into_owned().collect(),
+        };
+        if segments.iter().take(segments.len() - rest.len() + 3).any(|segment| segment.is_empty()) {
+            return Err(Malformed::new("the path has an empty segment"));
+        }
+        target.verb = match *method {
+            Method::GET if watch_path || (target.name.is_empty() && target.flag("watch") == Some(true)) => Verb::Watch,
+            Method::GET if target.name.is_empty() => Verb::List,
+            Method::GET => Verb::Get,
+            Method::POST => Verb::Create,
+            Method::PUT => Verb::Update,
+            Method::PATCH => Verb::Patch,
+            Method::DELETE => Verb::Delete,
+            _ => Verb::Other,
+        };
+        Ok(Some(target))
+    }
+
+    pub fn parameter(&self, name: &str) -> Option<&str> {
+        self.query.iter().find(|(key, _)| key == name).map(|(_, value)| &**value)
+    }
+
+    /// Any value but `0` and `false` is true, as for the API server.
+    fn flag(&self, name: &str) -> Option<bool> {
+        self.parameter(name).map(|value| value != "0" && !value.eq_ignore_ascii_case("false"))
+    }
+
+    fn number(&self, name: &str) -> Result<Option<u64>, Malformed> {
+        let text = self.parameter(name).filter(|text| !text.is_empty());
+        text.map(|text| text.parse().map_err(|_| Malformed(format!("{name}: {text:?} is not a whole number"))))
+            .transpose()
+    }
+
+    pub fn key(&self) -> String {
+        Object::key_of(&self.namespace, &self.name)
+    }
+
+    pub fn object_path(&self) -> String {
+        self.resource.path_of(&self.namespace, &self.name)
+    }
+
+    /// The objects that the request is about.
+    pub fn scope(&self) -> Result<Scope, Malformed> {
+        if !self.name.is_empty() {
+            return Ok(Scope::named(self.resource.clone(), &self.namespace, &self.name));
+        }
+        let selector = |name| self.parameter(name).unwrap_or_default();
+        Scope::new(self.resource.clone(), &self.namespace, selector("labelSelector"), selector("fieldSelector"))
+    }
+
+    /// Whether every query parameter is one whose effect on a read the hub knows.
+    pub fn has_only_known_parameters(&self) -> bool {
+        const KNOWN: &str = "labelSelector fieldSelector watch allowWatchBookmarks resourceVersion resourceVersionMatch \
+                             timeout timeoutSeconds limit continue sendInitialEvents pretty includeObject";
+        self.query.iter().all(|(key, _)| KNOWN.split(' ').any(|known| known == key))
+    }
+
+    pub fn read_options(&self) -> Result<ReadOptions, Status> {
+        let version = self.number("resourceVersion")?;
+        let limit = self.number("limit")?.filter(|&limit| limit > 0);
+        let continue_token = self.parameter("continue").filter(|token| !token.is_empty());
+        let initial_events = self.flag("sendInitialEvents");
+        let matching = self.parameter("resourceVersionMatch").unwrap_or_default();
+        let watch = self.verb == Verb::Watch;
+        let valid = match matching {
+            "" => initial_events.is_none(),
+            _ if continue_token.is_some() => false,
+            "NotOlderThan" if watch => initial_events.is_some(),
+            "NotOlderThan" => initial_events.is_none() && version.is_some(),
+            "Exact" => !watch && initial_events.is_none() && version > Some(0),
+            _ => false,
+        };
+        if !valid {
+            return Err(Status::invalid(
+                "resourceVersion, resourceVersionMatch, sendInitialEvents and continue do not fit together",
+            ));
+        }
+        let bookmarks = self.flag("allowWatchBookmarks") == Some(true);
+        Ok(ReadOptions {
+            version: match version {
+                None => VersionMatch::Latest,
+                Some(version @ 1..)
+                    if self.verb == Verb::List && (matching == "Exact" || (matching.is_empty() && limit.is_some())) =>
+                {
+                    VersionMatch::Exact(version)
+                }
+                Some(version) => VersionMatch::AtLeast(version),
+            },
+            // The API server ignores the limit of a list at version 0.
+            limit: limit.filter(|_| version != Some(0)).map(|limit| usize::try_from(limit).unwrap_or(usize::MAX)),
+            continue_token: continue_token.map(Into::into),
+            timeout: self
+                .number("timeoutSeconds")?
+                .filter(|&seconds| seconds > 0)
+                .map(|seconds| Duration::from_secs(seconds.min(1 << 24))),
+            bookmarks,
+            initial_events: initial_events.unwrap_or(version.unwrap_or(0) == 0),
+            marks_initial_end: bookmarks && initial_events.unwrap_or(version.unwrap_or(0) == 0),
+        })
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum VersionMatch {
+    /// A consistent read.
+    Latest,
+    AtLeast(u64),
+    Exact(u64),
+}
+
+#[derive(Debug, Clone)]
+pub struct ReadOptions {
+    pub version: VersionMatch,
+    pub limit: Option<usize>,
+    pub continue_token: Option<String>,
+    pub timeout: Option<Duration>,
+    pub bookmarks: bool,
+    /// A watch begins with the current state as ADDED events.
+    pub initial_events: bool,
+    /// Those events end with an annotated bookmark.
+    pub marks_initial_end: bool,
+}
+
+impl ReadOptions {
+    /// The lowest version that an answer may have.
+    pub fn least_version(&self) -> u64 {
+        match self.version {
+            VersionMatch::Latest => 0,
+            VersionMatch::AtLeast(version) | VersionMatch::Exact(version) => version,
+        }
+    }
+
+    /// For a watch, the version after which it continues; `None` if it starts from the present.
+    pub fn resumes_from(&self) -> Option<u64> {
+        Some(self.least_version()).filter(|&version| version > 0 && !self.initial_events)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn get(uri: &str) -> Result<Option<Target>, Malformed> {
+        Target::parse(&Method::GET, &uri.parse().unwrap())
+    }
+
+    #[test]
+    fn paths_are_read_as_the_api_server_reads_them() {
+        for (uri, expected) in [
+            ("/api/v1/pods?watch=true", "Watch /v1/pods   "),
+            ("/api/v1/pods?watch=0", "List /v1/pods   "),
+            ("/api/v1/watch/namespaces/a/pods/p", "Watch /v1/pods a p "),
+            ("/api/v1/namespaces/a", "Get /v1/namespaces  a "),
+            ("/api/v1/namespaces/a/status", "Get /v1/namespaces  a status"),
+            ("/api/v1/namespaces/a/pods/p/log", "Get /v1/pods a p log"),
+            ("/api/v1/namespaces/a/pods/p/proxy//x", "Get /v1/pods a p proxy"),
+            ("/apis/apps/v1/namespaces/a/deployments/", "List apps/v1/deployments a  "),
+            (
+                "/apis/rbac.authorization.k8s.io/v1/clusterroles/a%3Ab",
+                "Get rbac.authorization.k8s.io/v1/clusterroles  a:b ",
+            ),
+        ] {
+            let t = get(uri).unwrap().unwrap();
+            assert_eq!(format!("{:?} {} {} {} {}", t.verb, t.resource, t.namespace, t.name, t.subresource), expected);
+        }
+        for uri in ["/", "/version", "/api/v1", "/apis/apps/v1", "/openapi/v3/apis/apps/v1"] {
+            assert!(get(uri).unwrap().is_none(), "{uri}");
+        }
+        for uri in ["/api/v1/namespaces//secrets", "/api/v1/pods/../secrets", "/api/v1/%ff"] {
+            assert!(get(uri).is_err(), "{uri}");
+        }
+    }
+
+    #[test]
+    fn version_parameters() {
+        let options = |query| get(&format!("/api/v1/pods?{query}")).unwrap().unwrap().read_options();
+        assert_eq!(options("limit=5").unwrap().version, VersionMatch::Latest);
+        assert_eq!(options("resourceVersion=0&limit=500").unwrap().limit, None);
+        assert_eq!(options("resourceVersion=9&limit=5").unwrap().version, VersionMatch::Exact(9));
+        assert_eq!(options("watch=1&resourceVersion=9").unwrap().resumes_from(), Some(9));
+        assert!(options("watch=1&resourceVersion=0").unwrap().initial_events);
+        let streaming = "watch=1&resourceVersion=9&sendInitialEvents=true&resourceVersionMatch=NotOlderThan&allowWatchBookmarks=true";
+        assert!(options(streaming).is_ok_and(|options| options.marks_initial_end && options.resumes_from().is_none()));
+        assert_eq!(options("resourceVersion=x").unwrap_err().code, 400);
+        assert_eq!(options("watch=1&sendInitialEvents=true").unwrap_err().code, 422);
+        assert_eq!(options("resourceVersionMatch=Exact&resourceVersion=0").unwrap_err().code, 422);
+    }
+}

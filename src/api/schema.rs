@@ -1,0 +1,258 @@
+//! Field tables for the few kinds that the hub converts between protobuf and JSON.
+
+use super::Kind;
+
+pub type Message = &'static [Field];
+
+pub struct Field {
+    pub number: u64,
+    pub name: &'static str,
+    pub value: Type,
+    pub presence: Presence,
+}
+
+#[derive(Clone, Copy)]
+pub enum Type {
+    Text,
+    Int,
+    Bool,
+    Time,
+    MicroTime,
+    IntOrString,
+    /// JSON inside field 1 of a message.
+    EmbeddedJson,
+    Nested(Message),
+}
+
+/// When JSON shows a field. Protobuf carries Go's zero values, which JSON mostly omits.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Presence {
+    /// Unless it is the zero value.
+    NonZero,
+    /// Whenever protobuf has it: a pointer, or a required field.
+    Present,
+    List,
+    /// A list that is `null` when empty.
+    ListOrNull,
+    Map,
+}
+
+use {Presence::*, Type::*};
+
+macro_rules! message {
+    ($($number:literal $name:literal $value:expr, $presence:expr;)*) => {
+        &[$(Field { number: $number, name: $name, value: $value, presence: $presence }),*]
+    };
+}
+
+pub fn of(kind: &Kind) -> Option<Message> {
+    Some(match (&*kind.api_version, &*kind.name) {
+        ("v1", "Service") => SERVICE,
+        ("v1", "Status") => STATUS,
+        ("discovery.k8s.io/v1", "EndpointSlice") => ENDPOINT_SLICE,
+        ("coordination.k8s.io/v1", "Lease") => LEASE,
+        ("authentication.k8s.io/v1", "TokenRequest") => TOKEN_REQUEST,
+        ("storage.k8s.io/v1", "CSINode") => CSI_NODE,
+        _ => return None,
+    })
+}
+
+pub const METADATA_ONLY: Message = message! { 1 "metadata" Nested(METADATA), Present; };
+
+const METADATA: Message = message! {
+    1 "name" Text, NonZero;
+    2 "generateName" Text, NonZero;
+    3 "namespace" Text, NonZero;
+    4 "selfLink" Text, NonZero;
+    5 "uid" Text, NonZero;
+    6 "resourceVersion" Text, NonZero;
+    7 "generation" Int, NonZero;
+    8 "creationTimestamp" Time, NonZero;
+    9 "deletionTimestamp" Time, Present;
+    10 "deletionGracePeriodSeconds" Int, Present;
+    11 "labels" Text, Map;
+    12 "annotations" Text, Map;
+    13 "ownerReferences" Nested(OWNER_REFERENCE), List;
+    14 "finalizers" Text, List;
+    17 "managedFields" Nested(MANAGED_FIELDS), List;
+};
+
+const OWNER_REFERENCE: Message = message! {
+    5 "apiVersion" Text, Present;
+    1 "kind" Text, Present;
+    3 "name" Text, Present;
+    4 "uid" Text, Present;
+    6 "controller" Bool, Present;
+    7 "blockOwnerDeletion" Bool, Present;
+};
+
+const MANAGED_FIELDS: Message = message! {
+    1 "manager" Text, NonZero;
+    2 "operation" Text, NonZero;
+    3 "apiVersion" Text, NonZero;
+    4 "time" Time, Present;
+    6 "fieldsType" Text, NonZero;
+    7 "fieldsV1" EmbeddedJson, Present;
+    8 "subresource" Text, NonZero;
+};
+
+const STATUS: Message = message! {
+    1 "metadata" Nested(&[]), Present;
+    2 "status" Text, NonZero;
+    3 "message" Text, NonZero;
+    4 "reason" Text, NonZero;
+    5 "details" Nested(message! {
+        1 "name" Text, NonZero;
+        2 "group" Text, NonZero;
+        3 "kind" Text, NonZero;
+    }), Present;
+    6 "code" Int, NonZero;
+};
+
+const SERVICE: Message = message! {
+    1 "metadata" Nested(METADATA), Present;
+    2 "spec" Nested(SERVICE_SPEC), Present;
+    3 "status" Nested(message! {
+        1 "loadBalancer" Nested(message! { 1 "ingress" Nested(INGRESS), List; }), Present;
+        2 "conditions" Nested(CONDITION), List;
+    }), Present;
+};
+
+const SERVICE_SPEC: Message = message! {
+    1 "ports" Nested(SERVICE_PORT), List;
+    2 "selector" Text, Map;
+    3 "clusterIP" Text, NonZero;
+    18 "clusterIPs" Text, List;
+    4 "type" Text, NonZero;
+    5 "externalIPs" Text, List;
+    7 "sessionAffinity" Text, NonZero;
+    8 "loadBalancerIP" Text, NonZero;
+    9 "loadBalancerSourceRanges" Text, List;
+    10 "externalName" Text, NonZero;
+    11 "externalTrafficPolicy" Text, NonZero;
+    12 "healthCheckNodePort" Int, NonZero;
+    13 "publishNotReadyAddresses" Bool, NonZero;
+    14 "sessionAffinityConfig" Nested(message! {
+        1 "clientIP" Nested(message! { 1 "timeoutSeconds" Int, Present; }), Present;
+    }), Present;
+    19 "ipFamilies" Text, List;
+    17 "ipFamilyPolicy" Text, Present;
+    20 "allocateLoadBalancerNodePorts" Bool, Present;
+    21 "loadBalancerClass" Text, Present;
+    22 "internalTrafficPolicy" Text, Present;
+    23 "trafficDistribution" Text, Present;
+};
+
+const SERVICE_PORT: Message = message! {
+    1 "name" Text, NonZero;
+    2 "protocol" Text, NonZero;
+    6 "appProtocol" Text, Present;
+    3 "port" Int, Present;
+    4 "targetPort" IntOrString, Present;
+    5 "nodePort" Int, NonZero;
+};
+
+const INGRESS: Message = message! {
+    1 "ip" Text, NonZero;
+    2 "hostname" Text, NonZero;
+    3 "ipMode" Text, Present;
+    4 "ports" Nested(message! {
+        1 "port" Int, Present;
+        2 "protocol" Text, Present;
+        3 "error" Text, Present;
+    }), List;
+};
+
+const CONDITION: Message = message! {
+    1 "type" Text, Present;
+    2 "status" Text, Present;
+    3 "observedGeneration" Int, NonZero;
+    4 "lastTransitionTime" Time, Present;
+    5 "reason" Text, Present;
+    6 "message" Text, Present;
+};
+
+const ENDPOINT_SLICE: Message = message! {
+    1 "metadata" Nested(METADATA), Present;
+    4 "addressType" Text, Present;
+    2 "endpoints" Nested(ENDPOINT), ListOrNull;
+    3 "ports" Nested(message! {
+        1 "name" Text, Present;
+        2 "protocol" Text, Present;
+        3 "port" Int, Present;
+        4 "appProtocol" Text, Present;
+    }), ListOrNull;
+};
+
+const ENDPOINT: Message = message! {
+    1 "addresses" Text, ListOrNull;
+    2 "conditions" Nested(message! {
+        1 "ready" Bool, Present;
+        2 "serving" Bool, Present;
+        3 "terminating" Bool, Present;
+    }), Present;
+    3 "hostname" Text, Present;
+    4 "targetRef" Nested(OBJECT_REFERENCE), Present;
+    5 "deprecatedTopology" Text, Map;
+    6 "nodeName" Text, Present;
+    7 "zone" Text, Present;
+    8 "hints" Nested(message! {
+        1 "forZones" Nested(NAMED), List;
+        2 "forNodes" Nested(NAMED), List;
+    }), Present;
+};
+
+const NAMED: Message = message! { 1 "name" Text, Present; };
+
+const OBJECT_REFERENCE: Message = message! {
+    1 "kind" Text, NonZero;
+    2 "namespace" Text, NonZero;
+    3 "name" Text, NonZero;
+    4 "uid" Text, NonZero;
+    5 "apiVersion" Text, NonZero;
+    6 "resourceVersion" Text, NonZero;
+    7 "fieldPath" Text, NonZero;
+};
+
+const LEASE: Message = message! {
+    1 "metadata" Nested(METADATA), Present;
+    2 "spec" Nested(message! {
+        1 "holderIdentity" Text, Present;
+        2 "leaseDurationSeconds" Int, Present;
+        3 "acquireTime" MicroTime, Present;
+        4 "renewTime" MicroTime, Present;
+        5 "leaseTransitions" Int, Present;
+        6 "strategy" Text, Present;
+        7 "preferredHolder" Text, Present;
+    }), Present;
+};
+
+const TOKEN_REQUEST: Message = message! {
+    1 "metadata" Nested(METADATA), Present;
+    2 "spec" Nested(message! {
+        1 "audiences" Text, ListOrNull;
+        4 "expirationSeconds" Int, Present;
+        3 "boundObjectRef" Nested(message! {
+            1 "kind" Text, NonZero;
+            2 "apiVersion" Text, NonZero;
+            3 "name" Text, NonZero;
+            4 "uid" Text, NonZero;
+        }), Present;
+    }), Present;
+    3 "status" Nested(message! {
+        1 "token" Text, Present;
+        2 "expirationTimestamp" Time, Present;
+    }), Present;
+};
+
+const CSI_NODE: Message = message! {
+    1 "metadata" Nested(METADATA), Present;
+    2 "spec" Nested(message! {
+        1 "drivers" Nested(message! {
+            1 "name" Text, Present;
+            2 "nodeID" Text, Present;
+            3 "topologyKeys" Text, ListOrNull;
+            4 "allocatable" Nested(message! { 1 "count" Int, Present; }), Present;
+        }), ListOrNull;
+    }), Present;
+};

@@ -1,0 +1,102 @@
+//! Failures as Kubernetes reports them.
+
+use http::{Response, StatusCode};
+use serde_json::{Value, json};
+
+use super::{Encoding, Malformed, Resource, response, transcode};
+
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+#[error("{code}: {message}")]
+pub struct Status {
+    pub code: StatusCode,
+    reason: &'static str,
+    message: String,
+    details: Option<Box<Value>>,
+}
+
+impl Status {
+    fn new(code: StatusCode, reason: &'static str, message: impl Into<String>) -> Self {
+        Self { code, reason, message: message.into(), details: None }
+    }
+
+    fn about(code: StatusCode, reason: &'static str, resource: &Resource, name: &str, what: &str) -> Self {
+        let mut details = json!({"name": name, "kind": resource.plural});
+        if !resource.group.is_empty() {
+            details["group"] = json!(resource.group);
+        }
+        let message = format!("{} {name:?} {what}", resource.qualified());
+        Self { details: Some(details.into()), ..Self::new(code, reason, message) }
+    }
+
+    pub fn bad_request(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "BadRequest", message)
+    }
+
+    pub fn forbidden(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::FORBIDDEN, "Forbidden", message)
+    }
+
+    pub fn not_found(resource: &Resource, name: &str) -> Self {
+        Self::about(StatusCode::NOT_FOUND, "NotFound", resource, name, "not found")
+    }
+
+    pub fn no_such_path() -> Self {
+        Self::new(StatusCode::NOT_FOUND, "NotFound", "the server could not find the requested resource")
+    }
+
+    pub fn method_not_allowed() -> Self {
+        let message = "the server does not allow this method on the requested resource";
+        Self::new(StatusCode::METHOD_NOT_ALLOWED, "MethodNotAllowed", message)
+    }
+
+    pub fn not_acceptable() -> Self {
+        Self::new(StatusCode::NOT_ACCEPTABLE, "NotAcceptable", "none of the accepted media types is available")
+    }
+
+    pub fn already_exists(resource: &Resource, name: &str) -> Self {
+        Self::about(StatusCode::CONFLICT, "AlreadyExists", resource, name, "already exists")
+    }
+
+    pub fn conflict(resource: &Resource, name: &str) -> Self {
+        let what = "has been modified; apply your changes to the latest version and try again";
+        Self::about(StatusCode::CONFLICT, "Conflict", resource, name, what)
+    }
+
+    pub fn expired(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::GONE, "Expired", message)
+    }
+
+    pub fn too_large(limit: usize) -> Self {
+        Self::new(StatusCode::PAYLOAD_TOO_LARGE, "RequestEntityTooLarge", format!("the body is over {limit} bytes"))
+    }
+
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::UNPROCESSABLE_ENTITY, "Invalid", message)
+    }
+
+    /// Carries no Retry-After: client-go would retry ten times, and stall kubelet's start.
+    pub fn unavailable(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, "ServiceUnavailable", message)
+    }
+
+    pub fn encode(&self, encoding: Encoding) -> Vec<u8> {
+        let mut status = json!({
+            "kind": "Status", "apiVersion": "v1", "metadata": {}, "status": "Failure",
+            "message": self.message, "reason": self.reason, "code": self.code.as_u16(),
+        });
+        if let Some(details) = &self.details {
+            status["details"] = (**details).clone();
+        }
+        transcode::encode(encoding, &status).unwrap_or_default()
+    }
+
+    pub fn response(&self, encoding: Encoding) -> Response<response::Body> {
+        response::whole(self.code, encoding.media_type(), self.encode(encoding))
+    }
+}
+
+impl From<Malformed> for Status {
+    fn from(error: Malformed) -> Self {
+        Self::bad_request(error.0)
+    }
+}

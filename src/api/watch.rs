@@ -1,0 +1,162 @@
+//! Watch events and their framing: a line of JSON, or a length and a protobuf message.
+
+use bytes::{Buf, Bytes, BytesMut};
+use serde::Deserialize;
+use serde_json::{json, value::RawValue};
+
+use super::{Encoding, Kind, Malformed, Object, Status, proto, schema, transcode};
+
+/// Well above the 3 MiB that the API server accepts for one object.
+const FRAME_LIMIT: usize = 16 << 20;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Change {
+    Added,
+    Modified,
+    Deleted,
+}
+
+impl Change {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Added => "ADDED",
+            Self::Modified => "MODIFIED",
+            Self::Deleted => "DELETED",
+        }
+    }
+}
+
+#[derive(Debug)]
+pub enum Message {
+    Change(Change, Object),
+    Bookmark(u64),
+    /// The watch has failed with this HTTP status code.
+    Error(u64),
+}
+
+pub fn change_frame(encoding: Encoding, change: Change, standalone: &[u8]) -> Bytes {
+    frame(encoding, change.name(), standalone)
+}
+
+pub fn error_frame(encoding: Encoding, status: &Status) -> Bytes {
+    frame(encoding, "ERROR", &status.encode(encoding))
+}
+
+pub fn bookmark_frame(encoding: Encoding, kind: &Kind, version: u64, ends_initial_events: bool) -> Bytes {
+    let mut object = json!({"kind": kind.name, "apiVersion": kind.api_version, "metadata": {"resourceVersion": version.to_string()}});
+    if ends_initial_events {
+        object["metadata"]["annotations"] = json!({"k8s.io/initial-events-end": "true"});
+    }
+    let standalone = match encoding {
+        Encoding::Json => object.to_string().into_bytes(),
+        Encoding::Protobuf => {
+            proto::wrap(kind, &transcode::write_message(schema::METADATA_ONLY, &object).unwrap_or_default())
+        }
+    };
+    frame(encoding, "BOOKMARK", &standalone)
+}
+
+fn frame(encoding: Encoding, event_type: &str, standalone: &[u8]) -> Bytes {
+    if encoding == Encoding::Json {
+        return [b"{\"type\":\"", event_type.as_bytes(), b"\",\"object\":", standalone, b"}\n"].concat().into();
+    }
+    let wrapper = proto::field_size(standalone.len());
+    let length = proto::field_size(event_type.len()) + proto::field_size(wrapper);
+    let mut out = Vec::with_capacity(4 + length);
+    out.extend_from_slice(&(length as u32).to_be_bytes());
+    proto::put_bytes(&mut out, 1, event_type.as_bytes());
+    proto::put_header(&mut out, 2, wrapper);
+    proto::put_bytes(&mut out, 1, standalone);
+    out.into()
+}
+
+/// Turns the chunks of a watch's body into messages, wherever the chunks end.
+pub struct Decoder {
+    encoding: Encoding,
+    buffer: BytesMut,
+    /// How much of the buffer is known to hold no line end.
+    searched: usize,
+    kind: Option<Kind>,
+}
+
+impl Decoder {
+    pub fn new(encoding: Encoding) -> Self {
+        Self { encoding, buffer: BytesMut::new(), searched: 0, kind: None }
+    }
+
+    /// The messages that this chunk completes.
+    pub fn feed(&mut self, chunk: &[u8]) -> Result<Vec<Message>, Malformed> {
+        self.buffer.extend_from_slice(chunk);
+        let mut messages = Vec::new();
+        while let Some(frame) = self.take_frame()? {
+            if !frame.trim_ascii().is_empty() {
+                messages.push(self.parse(&frame)?);
+            }
+        }
+        if self.buffer.is_empty() {
+            // An idle watch holds no buffer.
+            self.buffer = BytesMut::new();
+        }
+        Ok(messages)
+    }
+
+    pub fn is_between_frames(&self) -> bool {
+        self.buffer.is_empty()
+    }
+
+    /// The kind of the objects seen so far.
+    pub fn kind(&self) -> Option<&Kind> {
+        self.kind.as_ref()
+    }
+
+    fn take_frame(&mut self) -> Result<Option<BytesMut>, Malformed> {
+        let too_large = || Malformed(format!("a watch event is over {FRAME_LIMIT} bytes"));
+        if self.encoding == Encoding::Json {
+            let Some(offset) = self.buffer[self.searched..].iter().position(|&byte| byte == b'\n') else {
+                self.searched = self.buffer.len();
+                return if self.searched > FRAME_LIMIT { Err(too_large()) } else { Ok(None) };
+            };
+            return Ok(Some(self.buffer.split_to(std::mem::take(&mut self.searched) + offset + 1)));
+        }
+        let Some(length) = self.buffer.first_chunk().map(|length| u32::from_be_bytes(*length) as usize) else {
+            return Ok(None);
+        };
+        if length > FRAME_LIMIT {
+            return Err(too_large());
+        }
+        if self.buffer.len() < 4 + length {
+            return Ok(None);
+        }
+        self.buffer.advance(4);
+        Ok(Some(self.buffer.split_to(length)))
+    }
+
+    fn parse(&mut self, frame: &[u8]) -> Result<Message, Malformed> {
+        #[derive(Deserialize)]
+        struct JsonEvent<'a> {
+            r#type: &'a str,
+            #[serde(borrow)]
+            object: &'a RawValue,
+        }
+        let (event_type, standalone) = match self.encoding {
+            Encoding::Protobuf => (proto::text_at(frame, &[1])?, proto::bytes_at(frame, &[2, 1])?),
+            Encoding::Json => {
+                let event: JsonEvent = serde_json::from_slice(frame)?;
+                (event.r#type, event.object.get().as_bytes())
+            }
+        };
+        if event_type == "ERROR" {
+            return Ok(Message::Error(transcode::decode(self.encoding, standalone)?["code"].as_u64().unwrap_or(500)));
+        }
+        let (kind, object) = Object::from_standalone(self.encoding, standalone)?;
+        self.kind = Some(kind);
+        if event_type == "BOOKMARK" {
+            return Ok(Message::Bookmark(object.version()));
+        }
+        match [Change::Added, Change::Modified, Change::Deleted].into_iter().find(|change| change.name() == event_type)
+        {
+            Some(change) if object.version() > 0 && !object.name().is_empty() => Ok(Message::Change(change, object)),
+            _ => Err(Malformed::new("a watch event has an unknown type, no name or no numeric resourceVersion")),
+        }
+    }
+}

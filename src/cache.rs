@@ -1,0 +1,269 @@
+//! Collections, the feeds that keep them current, and the other things that the hub remembers.
+
+mod collection;
+mod durability;
+mod entry;
+mod feed;
+mod overlay;
+mod persist;
+mod replies;
+mod restore;
+mod route;
+mod seeds;
+pub mod serve;
+mod spool;
+mod subscription;
+mod tokens;
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tracing::info;
+
+use crate::{
+    api::{Encoding, Resource, Scope, Shape, list::List, watch::Change},
+    identity::Identity,
+    store::{Store, Table, Urgency},
+    tasks::Tasks,
+    upstream::{Credential, Link, Verdict},
+};
+pub use collection::Collection;
+pub use entry::{Entry, Hold, Key, Settled};
+pub use replies::{Kept, Replies};
+use route::Route;
+pub use route::{Offer, Source};
+pub use spool::Spool;
+pub use subscription::{Batch, BatchKind, Start, Subscription, Update};
+pub use tokens::Tokens;
+
+/// Past either limit, unused collections are dropped to make room. If none can be, new ones are
+/// not made and their requests are forwarded.
+const COLLECTION_LIMIT: usize = 4096;
+const BYTE_LIMIT: usize = 1 << 30;
+
+pub struct Cache {
+    node: String,
+    pool_scoped: Vec<Resource>,
+    cloud: Arc<Link>,
+    store: Store,
+    tasks: Tasks,
+    entries: Mutex<BTreeMap<String, Arc<Entry>>>,
+    offer: watch::Sender<Offer>,
+    restore: restore::RestoreCheck,
+    pages: Mutex<seeds::Pages>,
+    overlay: Table<overlay::Reported>,
+    pub replies: Replies,
+    pub tokens: Tokens,
+    pub spool: Spool,
+}
+
+impl Cache {
+    pub fn load(node: &str, pool_scoped: &[Resource], cloud: &Arc<Link>, store: &Store, tasks: &Tasks) -> Arc<Self> {
+        let cache = Self {
+            node: node.into(),
+            pool_scoped: pool_scoped.into(),
+            cloud: Arc::clone(cloud),
+            store: store.clone(),
+            tasks: tasks.clone(),
+            entries: Mutex::new(persist::load(store).map(|entry| (entry.id.clone(), Arc::new(entry))).collect()),
+            offer: watch::Sender::default(),
+            restore: restore::RestoreCheck::default(),
+            pages: Mutex::default(),
+            overlay: Table::load(store, "overlay"),
+            replies: Replies::load(store),
+            tokens: Tokens::load(store),
+            spool: Spool::load(store),
+        };
+        cache.show_stored_overlay();
+        Arc::new(cache)
+    }
+
+    /// Resumes the feeds that the node had when the hub stopped. They catch up together, where
+    /// kubelet would wait for one after another.
+    pub fn start(self: &Arc<Self>) {
+        for entry in self.all().iter().filter(|entry| entry.key.owner.is_node() && entry.is_followed()) {
+            self.hold(entry.key.clone(), &Credential::Node, None);
+        }
+        self.tasks.spawn(Arc::clone(self).follow_link());
+        let cache = Arc::clone(self);
+        self.tasks.spawn(async move { cache.spool.deliver(&cache.cloud).await });
+    }
+
+    async fn follow_link(self: Arc<Self>) {
+        let (mut cloud, mut offer) = (self.cloud.watch(), self.offer.subscribe());
+        let mut logged = None;
+        loop {
+            let verdict = cloud.borrow_and_update().verdict;
+            match verdict {
+                Verdict::Up => self.drop_overlay(),
+                Verdict::Down => self.store.hurry(),
+                Verdict::Unknown => {}
+            }
+            loop {
+                let source = self.pool_scoped_source();
+                if verdict != Verdict::Unknown && logged.replace((verdict, source)) != Some((verdict, source)) {
+                    let others = if verdict == Verdict::Up { Source::Cloud } else { Source::Cache };
+                    info!(pool_scoped = source.name(), others = others.name(), "source changed");
+                }
+                tokio::select! {
+                    _ = cloud.changed() => break,
+                    _ = offer.changed() => {}
+                }
+            }
+        }
+    }
+
+    /// Tells the feeds what the pool's coordinator can give them.
+    pub fn set_offer(&self, offer: Offer) {
+        self.offer.send_if_modified(|held| std::mem::replace(held, offer.clone()) != offer);
+    }
+
+    pub fn pool_scoped(&self) -> &[Resource] {
+        &self.pool_scoped
+    }
+
+    /// The coordinator if any pool-scoped resource is read from it.
+    pub fn pool_scoped_source(&self) -> Source {
+        self.pool_scoped.iter().map(|resource| self.source_for(&Key::shared(resource))).max().unwrap_or(Source::Cache)
+    }
+
+    /// Where a collection's feed turns now.
+    pub fn source_for(&self, key: &Key) -> Source {
+        let (offer, held) = (self.offer.borrow().clone(), self.entry(key).and_then(|entry| entry.collection.version()));
+        Route::choose(self.cloud.state().verdict, self.is_shared(key).then_some(&offer), &key.scope.resource, held)
+            .source()
+    }
+
+    fn is_shared(&self, key: &Key) -> bool {
+        self.pool_scoped.contains(&key.scope.resource) && *key == Key::shared(&key.scope.resource)
+    }
+
+    /// The collections that kubelet and the pool share. They are JSON, which the overlay needs.
+    pub fn own_pods(&self) -> Key {
+        Key::of_node(Scope::all(Resource::pods()).with_field("spec.nodeName", &self.node), Shape::Whole, Encoding::Json)
+    }
+
+    pub fn own_node(&self) -> Key {
+        Key::of_node(Scope::named(Resource::nodes(), "", &self.node), Shape::Whole, Encoding::Json)
+    }
+
+    pub fn entry(&self, key: &Key) -> Option<Arc<Entry>> {
+        self.entries.lock().get(&key.to_string()).cloned()
+    }
+
+    fn all(&self) -> Vec<Arc<Entry>> {
+        self.entries.lock().values().cloned().collect()
+    }
+
+    /// How many collections are held, and their items' bytes.
+    pub fn size(&self) -> (usize, usize) {
+        let sizes = self.all().into_iter().filter_map(|entry| entry.collection.size());
+        sizes.fold((0, 0), |(count, bytes), size| (count + 1, bytes + size))
+    }
+
+    /// The highest resourceVersion in any collection.
+    pub fn newest_version(&self) -> u64 {
+        self.all().iter().filter_map(|entry| entry.collection.version()).max().unwrap_or(0)
+    }
+
+    /// Keeps a collection fed for as long as the hold lives, and a while after. An unknown one is
+    /// first listed at `wanted`, so that a watch from that version misses nothing.
+    pub fn hold(self: &Arc<Self>, key: Key, credential: &Credential, wanted: Option<u64>) -> Option<Hold> {
+        let mut entries = self.entries.lock();
+        let entry = self.find_or_make(&mut entries, key)?;
+        let credential = if entry.key.owner.is_node() { &Credential::Node } else { credential };
+        let (hold, idle) = entry.hold(credential, wanted, self.cloud.patience());
+        drop(entries);
+        if idle {
+            self.save(&entry, Urgency::Minute);
+            self.tasks.spawn(feed::run(Arc::clone(self), entry));
+        }
+        Some(hold)
+    }
+
+    /// A hold for the hub's own use, waiting for room if there is none.
+    pub async fn pin(self: &Arc<Self>, key: Key) -> Hold {
+        loop {
+            match self.hold(key.clone(), &Credential::Node, None) {
+                Some(hold) => return hold,
+                None => tokio::time::sleep(entry::LINGER).await,
+            }
+        }
+    }
+
+    fn find_or_make(&self, entries: &mut BTreeMap<String, Arc<Entry>>, key: Key) -> Option<Arc<Entry>> {
+        if let Some(entry) = entries.get(&key.to_string()) {
+            return Some(Arc::clone(entry));
+        }
+        let bytes = |entries: &BTreeMap<_, Arc<Entry>>| {
+            entries.values().filter_map(|entry| entry.collection.size()).sum::<usize>()
+        };
+        while entries.len() >= COLLECTION_LIMIT || bytes(entries) >= BYTE_LIMIT {
+            // Offline nothing could be fetched again. A pod's reads never push out the node's.
+            let may_go = |entry: &&Arc<Entry>| {
+                self.cloud.is_up() && !entry.is_fed() && (key.owner.is_node() || !entry.key.owner.is_node())
+            };
+            let victim = entries
+                .values()
+                .filter(may_go)
+                .min_by_key(|entry| (entry.key.owner.is_node(), entry.confirmed_on()))?
+                .id
+                .clone();
+            entries.remove(&victim);
+            self.store.remove(&persist::name(&victim), Urgency::Minute);
+        }
+        let entry = Arc::new(Entry::new(key));
+        entries.insert(entry.id.clone(), Arc::clone(&entry));
+        Some(entry)
+    }
+
+    /// Stops a feed that nobody has used for a while, and says whether it did.
+    fn release_if_unused(&self, entry: &Arc<Entry>) -> bool {
+        let mut entries = self.entries.lock();
+        let released = entry.release_if_unused();
+        if released && entry.collection.version().is_none() {
+            entries.remove(&entry.id);
+        }
+        if released {
+            self.save(entry, Urgency::Hour);
+        }
+        released
+    }
+
+    /// The held collections of a resource that are `reader`'s, newest first. With `shared`, the
+    /// pool-scoped one too: the caller has checked that the reader may see it.
+    pub fn readable(&self, reader: &Identity, shared: bool, resource: &Resource) -> Vec<Arc<Entry>> {
+        let is_readable = |entry: &&Arc<Entry>| {
+            entry.key.scope.resource == *resource
+                && (entry.key.owner == *reader || (shared && self.is_shared(&entry.key)))
+                && entry.collection.version().is_some()
+        };
+        let mut found = Vec::from_iter(self.entries.lock().values().filter(is_readable).cloned());
+        found.sort_by_cached_key(|entry| std::cmp::Reverse(entry.collection.version()));
+        found
+    }
+
+    fn save(&self, entry: &Arc<Entry>, urgency: Urgency) {
+        self.store.save(&persist::name(&entry.id), urgency, Arc::clone(entry) as _);
+    }
+
+    /// Swaps a complete list in, unless it is older than what is held.
+    fn replace(&self, entry: &Arc<Entry>, list: List) {
+        if let Some(batch) = entry.collection.replace(list) {
+            self.changed(entry, &batch);
+        }
+    }
+
+    fn changed(&self, entry: &Arc<Entry>, batch: &Batch) {
+        entry.confirm();
+        if entry.key.scope.resource == Resource::pods() && entry.key == self.own_pods() {
+            let deleted = batch.events.iter().filter(|event| event.change == Change::Deleted);
+            for pod in deleted.map(|event| &event.object) {
+                self.tokens.forget_pod(pod.uid());
+                self.replies.forget(&Identity::node(), &Resource::pods().path_of(pod.namespace(), pod.name()));
+            }
+        }
+        self.save(entry, durability::of(batch, &entry.key, &self.node));
+    }
+}

@@ -1,0 +1,321 @@
+//! The complete answer to one list, with a short history and its watchers. It is whole, or unknown.
+
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    sync::Arc,
+};
+
+use parking_lot::Mutex;
+use tokio::sync::mpsc;
+
+use super::subscription::{Batch, BatchKind, Event, Start, Subscription};
+use crate::api::{Format, Kind, Object, list::List, watch::Change};
+
+/// A watch that resumes from before the history gets a 410, and lists from the hub.
+const HISTORY_BYTES: usize = 1 << 20;
+/// A watcher that is this many batches behind is closed.
+const WATCHER_QUEUE: usize = 1024;
+/// How many local deletions are remembered for watches that resume.
+const LOCAL_DELETIONS: usize = 1024;
+
+#[derive(Default)]
+pub struct Collection(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    held: Option<Held>,
+    watchers: Vec<mpsc::Sender<Arc<Batch>>>,
+}
+
+struct Held {
+    format: Arc<Format>,
+    version: u64,
+    /// No item has changed after this version.
+    changed_at: u64,
+    /// As the source gave them.
+    items: BTreeSet<Object>,
+    size: usize,
+    /// What readers see in place of an item.
+    overrides: BTreeSet<Object>,
+    /// The last state of each locally changed object, and the collection's version at the time.
+    touched: BTreeMap<String, (u64, Change, Object)>,
+    history: VecDeque<Arc<Batch>>,
+    history_size: usize,
+    /// The oldest version from which a watch can resume.
+    floor: u64,
+}
+
+impl Collection {
+    fn read<T>(&self, read: impl FnOnce(&Held) -> T) -> Option<T> {
+        self.0.lock().held.as_ref().map(read)
+    }
+
+    pub fn version(&self) -> Option<u64> {
+        self.read(|held| held.version)
+    }
+
+    pub fn changed_at(&self) -> Option<u64> {
+        self.read(|held| held.changed_at)
+    }
+
+    pub fn format(&self) -> Option<Arc<Format>> {
+        self.read(|held| Arc::clone(&held.format))
+    }
+
+    pub fn size(&self) -> Option<usize> {
+        self.read(|held| held.size)
+    }
+
+    pub fn get(&self, key: &str) -> Option<Object> {
+        self.read(|held| held.visible(key).cloned())?
+    }
+
+    /// What readers see, in key order.
+    pub fn list(&self) -> Option<List> {
+        self.read(|held| List::new((*held.format).clone(), held.version, held.all_visible()))
+    }
+
+    /// What the source gave, without overrides.
+    pub fn source_list(&self) -> Option<List> {
+        self.read(|held| List::new((*held.format).clone(), held.version, held.items.iter().cloned().collect()))
+    }
+
+    pub fn subscribe(&self, start: Start) -> Option<Subscription> {
+        let State { held, watchers } = &mut *self.0.lock();
+        let held = held.as_ref()?;
+        let (sender, live) = mpsc::channel(WATCHER_QUEUE);
+        watchers.retain(|watcher| !watcher.is_closed());
+        watchers.push(sender);
+        let (initial, version, backlog) = match start {
+            Start::WithState => (held.all_visible(), held.version, VecDeque::new()),
+            Start::Now => (Vec::new(), held.version, VecDeque::new()),
+            Start::After(version) => (Vec::new(), version, held.since(version)),
+        };
+        Some(Subscription { format: Arc::clone(&held.format), initial, version, backlog, live })
+    }
+
+    /// Ends every watch, so that each client asks again.
+    pub fn dismiss_watchers(&self) {
+        self.0.lock().watchers.clear();
+    }
+
+    /// Starts over from a list, or as unknown. Watchers expire.
+    pub fn reset(&self, list: Option<List>) -> Arc<Batch> {
+        self.0.lock().reset(list)
+    }
+
+    /// Swaps a newer list in, and emits the difference. `None` if the list is not newer.
+    pub fn replace(&self, list: List) -> Option<Arc<Batch>> {
+        let mut state = self.0.lock();
+        let Some(held) = &mut state.held else { return Some(state.reset(Some(list))) };
+        if list.version <= held.version {
+            return None;
+        }
+        Some(match held.difference(&list) {
+            Some(changes) => {
+                let batch = held.advance(BatchKind::Difference, changes, list.version);
+                state.publish(batch)
+            }
+            None => state.reset(Some(list)),
+        })
+    }
+
+    /// Whether `list` has the same items as the source last gave.
+    pub fn agrees_with(&self, list: &List) -> bool {
+        self.read(|held| held.difference(list).is_some_and(|changes| changes.is_empty())).unwrap_or(false)
+    }
+
+    /// Applies a watch's events, and moves on to at least `version`. Those already known are skipped.
+    pub fn append(&self, changes: Vec<(Change, Object)>, version: u64) -> Option<Arc<Batch>> {
+        let mut state = self.0.lock();
+        let held = state.held.as_mut()?;
+        let mut to = held.version;
+        let is_new = |(_, object): &(Change, Object)| {
+            let new = object.version() > to;
+            to = to.max(object.version());
+            new
+        };
+        let changes = Vec::from_iter(changes.into_iter().filter(is_new));
+        let to = to.max(version);
+        let batch = (to > held.version).then(|| held.advance(BatchKind::Logged, changes, to))?;
+        Some(state.publish(batch))
+    }
+
+    /// An empty list of a custom resource does not tell its items' kind. Its watch does.
+    pub fn learn_kind(&self, kind: &Kind) {
+        let mut state = self.0.lock();
+        if let Some(held) = state.held.as_mut().filter(|held| held.format.kind != *kind) {
+            Arc::make_mut(&mut held.format).kind = kind.clone();
+            state.watchers.clear();
+        }
+    }
+
+    /// Shows `object` in place of the item with its key and UID, until the source changes that.
+    pub fn set_override(&self, object: &Object) {
+        self.change_locally(0, |held| {
+            let item = held
+                .items
+                .get(object)
+                .filter(|item| item.uid() == object.uid() && item.encoding() == object.encoding());
+            let shown = item.and_then(|item| object.at_version(item.version()).ok());
+            Vec::from_iter(shown.map(|shown| {
+                let previous = held.visible(shown.key()).cloned();
+                held.overrides.replace(shown.clone());
+                Event::put(shown, previous)
+            }))
+        });
+    }
+
+    pub fn clear_overrides(&self) {
+        self.change_locally(0, |held| {
+            let restore = |shown: Object| Some(Event::put(held.items.get(&shown)?.clone(), Some(shown)));
+            std::mem::take(&mut held.overrides).into_iter().filter_map(restore).collect()
+        });
+    }
+
+    /// Replaces the items with ones gathered from several sources, whose versions have no one order.
+    pub fn gather(&self, items: BTreeSet<Object>, version: u64) {
+        self.change_locally(version, |held| {
+            let before = std::mem::replace(&mut held.items, items);
+            held.size = held.items.iter().map(|item| item.bytes().len()).sum();
+            let gone = before.difference(&held.items).map(|item| Event::delete(item.clone(), item.clone()));
+            let changed =
+                held.items.iter().filter(|item| before.get(*item).is_none_or(|old| old.bytes() != item.bytes()));
+            gone.chain(changed.map(|item| Event::put(item.clone(), before.get(item).cloned()))).collect()
+        });
+    }
+
+    fn change_locally(&self, version: u64, change: impl FnOnce(&mut Held) -> Vec<Event>) {
+        let mut state = self.0.lock();
+        let Some(held) = &mut state.held else { return };
+        let events = change(held);
+        let version = held.version.max(version);
+        held.version = version;
+        if held.touched.len() > held.items.len() + LOCAL_DELETIONS {
+            held.touched.retain(|_, (at, ..)| *at == version);
+            held.floor = version;
+        }
+        held.touched.extend(
+            events.iter().map(|event| (event.object.key().into(), (version, event.change, event.object.clone()))),
+        );
+        if !events.is_empty() {
+            state.publish(Batch { kind: BatchKind::Local, from: version, to: version, events }.into());
+        }
+    }
+}
+
+impl State {
+    fn reset(&mut self, list: Option<List>) -> Arc<Batch> {
+        self.held = list.map(|list| Held {
+            size: list.size(),
+            format: list.format.into(),
+            version: list.version,
+            changed_at: list.version,
+            items: list.items.into_iter().collect(),
+            overrides: BTreeSet::new(),
+            touched: BTreeMap::new(),
+            history: VecDeque::new(),
+            history_size: 0,
+            floor: list.version,
+        });
+        let batch = self.publish(expiry());
+        self.watchers.clear();
+        batch
+    }
+
+    fn publish(&mut self, batch: Arc<Batch>) -> Arc<Batch> {
+        self.watchers.retain(|watcher| watcher.try_send(Arc::clone(&batch)).is_ok());
+        batch
+    }
+}
+
+fn expiry() -> Arc<Batch> {
+    Batch { kind: BatchKind::Reset, from: 0, to: 0, events: Vec::new() }.into()
+}
+
+impl Held {
+    fn visible(&self, key: &str) -> Option<&Object> {
+        self.overrides.get(key).or_else(|| self.items.get(key))
+    }
+
+    fn all_visible(&self) -> Vec<Object> {
+        self.items.iter().map(|item| self.overrides.get(item).unwrap_or(item).clone()).collect()
+    }
+
+    /// The changes that lead to `list`, in version order. `None` if no history could lead there.
+    fn difference(&self, list: &List) -> Option<Vec<(Change, Object)>> {
+        let same_types =
+            (&list.format.list_kind, list.format.encoding) == (&self.format.list_kind, self.format.encoding);
+        let listed = BTreeSet::from_iter(&list.items);
+        let survives = |item: &Object| listed.get(item).is_some_and(|new| new.uid() == item.uid());
+        let is_held = |new: &Object| {
+            self.items.get(new).is_some_and(|item| (item.uid(), item.version()) == (new.uid(), new.version()))
+        };
+        let mut changed = Vec::from_iter(list.items.iter().filter(|new| !is_held(new)).cloned());
+        changed.sort_by_key(Object::version);
+        if !same_types || changed.first().is_some_and(|oldest| oldest.version() <= self.version) {
+            return None;
+        }
+        // When an object went is unknown. The earliest possible version keeps the watch in order, and
+        // a client that resumes from it, having seen only part of the difference, gets a 410.
+        let deleted = self.items.iter().filter(|item| !survives(item));
+        let deleted =
+            deleted.map(|item| Some((Change::Deleted, item.at_version(self.version.saturating_add(1)).ok()?)));
+        deleted.chain(changed.into_iter().map(|new| Some((Change::Modified, new)))).collect()
+    }
+
+    fn advance(&mut self, kind: BatchKind, changes: Vec<(Change, Object)>, to: u64) -> Arc<Batch> {
+        let events = Vec::from_iter(changes.into_iter().filter_map(|(change, object)| self.apply(change, object)));
+        let batch = Arc::new(Batch { kind, from: std::mem::replace(&mut self.version, to), to, events });
+        if !batch.events.is_empty() {
+            self.changed_at = to;
+        }
+        if kind == BatchKind::Difference || !batch.events.is_empty() {
+            self.history_size += batch.size();
+            self.history.push_back(Arc::clone(&batch));
+        }
+        while self.history_size > HISTORY_BYTES
+            && let Some(oldest) = self.history.pop_front()
+        {
+            (self.history_size, self.floor) = (self.history_size - oldest.size(), oldest.to);
+        }
+        batch
+    }
+
+    fn apply(&mut self, change: Change, object: Object) -> Option<Event> {
+        let item = self.items.take(&object);
+        self.size = self.size.saturating_sub(item.as_ref().map_or(0, |item| item.bytes().len()));
+        self.touched.remove(object.key());
+        let previous = self.overrides.take(&object).or(item);
+        if change == Change::Deleted {
+            return Some(Event::delete(object, previous?));
+        }
+        self.size += object.bytes().len();
+        self.items.insert(object.clone());
+        Some(Event::put(object, previous))
+    }
+
+    /// What a watch that resumes from `version` has missed. Local changes have no version of their
+    /// own, so any that it may have missed are sent again, as they stand now.
+    fn since(&self, version: u64) -> VecDeque<Arc<Batch>> {
+        if version < self.floor {
+            return [expiry()].into();
+        }
+        let mut batches = VecDeque::from_iter(self.history.iter().filter(|batch| batch.to > version).cloned());
+        let again = |(_, change, object): &(u64, Change, Object)| match change {
+            Change::Deleted => Event::delete(object.clone(), object.clone()),
+            _ => Event::put(object.clone(), Some(object.clone())),
+        };
+        let events = Vec::from_iter(self.touched.values().filter(|(at, ..)| *at >= version).map(again));
+        if !events.is_empty() {
+            batches.push_back(Batch { kind: BatchKind::Local, from: self.version, to: self.version, events }.into());
+        } else if batches.back().map_or(version, |last| last.to) < self.version {
+            // The bookmarks since, which the history leaves out.
+            batches.push_back(Batch { kind: BatchKind::Logged, from: version, to: self.version, events }.into());
+        }
+        batches
+    }
+}

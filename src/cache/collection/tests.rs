@@ -1,0 +1,157 @@
+use fastrand::Rng;
+use serde_json::json;
+
+use super::*;
+use crate::{
+    api::{
+        Encoding, Resource, Scope, Shape,
+        watch::{Decoder, Message},
+    },
+    cache::Update,
+};
+
+fn pod(name: &str, uid: u64, version: u64, app: &str) -> Object {
+    let metadata =
+        json!({"name": name, "uid": uid.to_string(), "resourceVersion": version.to_string(), "labels": {"app": app}});
+    Object::from_json(&json!({"metadata": metadata})).unwrap()
+}
+
+fn list(version: u64, items: impl IntoIterator<Item = Object>) -> List {
+    List::new(Format::new(Encoding::Json, Kind::new("v1", "Pod")), version, items.into_iter().collect())
+}
+
+fn holding(list: List) -> Collection {
+    let collection = Collection::default();
+    collection.replace(list);
+    collection
+}
+
+/// What a client with this selector reads from its watch; `None` for a 410.
+fn read(subscription: &mut Subscription, labels: &str) -> Option<Vec<(Change, Object)>> {
+    let scope = Scope::new(Resource::pods(), "", labels, "").unwrap();
+    let filter = Scope::all(Resource::pods()).narrow_to(&scope, Shape::Whole).unwrap();
+    let mut seen = Vec::new();
+    while let Some(update) = subscription.ready() {
+        let Update::Batch(batch, known) = update else { return None };
+        for frame in batch.events[known..]
+            .iter()
+            .filter_map(|event| event.frame(&filter, &subscription.format, Encoding::Json).unwrap())
+        {
+            let Some(Message::Change(change, object)) = Decoder::new(Encoding::Json).feed(&frame).unwrap().pop() else {
+                panic!()
+            };
+            seen.push((change, object));
+        }
+    }
+    Some(seen)
+}
+
+fn story(collection: &Collection, after: u64) -> String {
+    format!("{:?}", read(&mut collection.subscribe(Start::After(after)).unwrap(), ""))
+}
+
+#[test]
+fn unknown_is_not_empty() {
+    let collection = Collection::default();
+    assert!(collection.append(vec![(Change::Added, pod("a", 1, 1, ""))], 0).is_none());
+    assert!(collection.list().is_none() && collection.subscribe(Start::WithState).is_none());
+    collection.replace(list(3, []));
+    assert!(collection.list().unwrap().items.is_empty());
+}
+
+#[test]
+fn a_relist_is_a_difference_that_cannot_be_entered_halfway() {
+    let collection = holding(list(
+        10,
+        [pod("gone", 1, 10, ""), pod("same", 2, 2, ""), pod("reborn", 3, 3, ""), pod("new", 4, 4, "")],
+    ));
+    collection.replace(list(20, [pod("new", 4, 18, ""), pod("reborn", 5, 15, ""), pod("same", 2, 2, "")]));
+    assert_eq!(
+        story(&collection, 10),
+        "Some([(Deleted, gone@11), (Deleted, reborn@11), (Added, reborn@15), (Modified, new@18)])"
+    );
+    assert_eq!(
+        [9, 11, 19, 20, 25].map(|after| story(&collection, after)),
+        ["None", "None", "None", "Some([])", "Some([])"]
+    );
+    assert!(collection.replace(list(19, [])).is_none());
+}
+
+#[test]
+fn a_list_that_no_history_leads_to_expires_the_watchers() {
+    let collection = holding(list(10, [pod("a", 1, 9, "")]));
+    let mut watcher = collection.subscribe(Start::Now).unwrap();
+    collection.replace(list(12, [pod("a", 1, 5, "")]));
+    assert!(read(&mut watcher, "").is_none());
+    assert_eq!(collection.get("a").unwrap().version(), 5);
+}
+
+#[test]
+fn an_override_is_seen_resent_and_withdrawn_but_never_stored() {
+    let collection = holding(list(10, [pod("a", 1, 4, "cloud")]));
+    collection.set_override(&pod("a", 2, 4, "another pod"));
+    assert_eq!(story(&collection, 10), "Some([])");
+    collection.set_override(&pod("a", 1, 7, "local"));
+    assert_eq!(story(&collection, 10), "Some([(Modified, a@4)])");
+    assert_eq!(collection.list().unwrap().items[0].label("app"), Some("local"));
+    assert_eq!(collection.source_list().unwrap().items[0].label("app"), Some("cloud"));
+    collection.clear_overrides();
+    let resumed = read(&mut collection.subscribe(Start::After(10)).unwrap(), "").unwrap();
+    assert_eq!(resumed[0].1.label("app"), Some("cloud"));
+}
+
+#[test]
+fn history_and_a_stalled_watcher_are_bounded() {
+    let collection = holding(list(1, []));
+    let _stalled = collection.subscribe(Start::Now).unwrap();
+    for version in 2..5000 {
+        collection.append(vec![(Change::Modified, pod("a", 1, version, ""))], 0);
+    }
+    assert!(collection.0.lock().watchers.is_empty());
+    assert_eq!([story(&collection, 2), story(&collection, 4998)], ["None", "Some([(Modified, a@4999)])"]);
+}
+
+/// A source changes at random, and reaches the collection by overlapping events or by lists. A
+/// client with a selector reads, drops its watch at any event, resumes, and lists after a 410.
+#[test]
+fn a_client_always_converges_and_never_goes_back() {
+    for seed in 0..300 {
+        let mut rng = Rng::with_seed(seed);
+        let (mut truth, mut log) = (BTreeSet::<Object>::new(), Vec::new());
+        let collection = holding(list(1, []));
+        let (mut mirror, mut resume_from) = (BTreeSet::<Object>::new(), 1);
+        let selected =
+            |items: Vec<Object>| BTreeSet::from_iter(items.into_iter().filter(|item| item.label("app") == Some("a")));
+        for version in 2..=60 {
+            let name = rng.char('a'..='e').to_string();
+            let old = truth.take(&*name);
+            let new = pod(
+                &name,
+                old.as_ref().map_or(version, |old| old.uid().parse().unwrap()),
+                version,
+                ["a", "b"][rng.usize(..2)],
+            );
+            let change = if old.is_some() && rng.u8(..3) == 0 { Change::Deleted } else { Change::Modified };
+            truth.extend((change != Change::Deleted).then(|| new.clone()));
+            log.push((change, new));
+            let last = version == 60;
+            match rng.u8(..if last { 2 } else { 5 }) {
+                0 => drop(collection.replace(list(version, truth.clone()))),
+                1 => drop(collection.append(log.clone(), 0)),
+                _ => continue,
+            }
+            let Some(mut events) = read(&mut collection.subscribe(Start::After(resume_from)).unwrap(), "app=a") else {
+                (mirror, resume_from) = (selected(collection.list().unwrap().items), version);
+                continue;
+            };
+            events.truncate(if last { usize::MAX } else { rng.usize(..4) });
+            for (change, object) in events {
+                assert!(object.version() >= resume_from, "seed {seed}");
+                assert_eq!(mirror.take(&object).is_none(), change == Change::Added, "seed {seed}");
+                resume_from = object.version();
+                mirror.extend((change != Change::Deleted).then_some(object));
+            }
+        }
+        assert_eq!(format!("{mirror:?}"), format!("{:?}", selected(Vec::from_iter(truth))), "seed {seed}");
+    }
+}

@@ -1,0 +1,74 @@
+//! How soon a change to a collection must be on disk.
+
+use serde_json::Value;
+
+use super::{Batch, BatchKind, Key, subscription::Event};
+use crate::{
+    api::{Encoding, Object, watch::Change},
+    store::Urgency,
+};
+
+pub fn of(batch: &Batch, key: &Key, node: &str) -> Urgency {
+    if batch.kind == BatchKind::Reset {
+        return Urgency::Second;
+    }
+    batch.events.iter().map(|event| of_event(event, key, node)).min().unwrap_or(Urgency::Hour)
+}
+
+fn of_event(event: &Event, key: &Key, node: &str) -> Urgency {
+    let resource = &key.scope.resource;
+    // Cheaper than decoding, and a false match costs only an early commit.
+    let mentions_node = || event.previous.iter().chain([&event.object]).any(|object| mentions(object, node));
+    match (&*resource.group, &*resource.plural) {
+        ("", "configmaps" | "secrets") => Urgency::Second,
+        ("", "endpoints") | ("discovery.k8s.io", "endpointslices") if mentions_node() => Urgency::Second,
+        ("", "pods" | "nodes") if key.owner.is_node() && is_routine_status(event) => Urgency::Hour,
+        ("", "pods" | "nodes") if key.owner.is_node() && mentions_node() => Urgency::Second,
+        _ => Urgency::Minute,
+    }
+}
+
+/// Whether a string field of the object has exactly this value.
+fn mentions(object: &Object, text: &str) -> bool {
+    let needle = match object.encoding() {
+        Encoding::Json => [b"\"", text.as_bytes(), b"\""].concat(),
+        Encoding::Protobuf if text.len() < 128 => [&[text.len() as u8], text.as_bytes()].concat(),
+        Encoding::Protobuf => text.into(),
+    };
+    memchr::memmem::find(object.bytes(), &needle).is_some()
+}
+
+/// A pod's phase is not routine: kubelet would run a finished pod again.
+fn is_routine_status(event: &Event) -> bool {
+    const LASTING: [&str; 5] =
+        ["/spec", "/status/phase", "/metadata/labels", "/metadata/annotations", "/metadata/deletionTimestamp"];
+    let decoded = |object: &Object| object.to_json().ok();
+    let same = |(old, new): (Value, Value)| LASTING.iter().all(|path| old.pointer(path) == new.pointer(path));
+    event.change == Change::Modified
+        && event.previous.as_ref().and_then(decoded).zip(decoded(&event.object)).is_some_and(same)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::api::{Resource, Scope, Shape};
+
+    #[test]
+    fn what_a_pod_needs_to_restart_is_urgent_and_routine_status_is_not() {
+        let urgency = |resource, old: Option<Value>, new: Value| {
+            let event = Event::put(Object::from_json(&new).unwrap(), old.map(|old| Object::from_json(&old).unwrap()));
+            of_event(&event, &Key::of_node(Scope::all(resource), Shape::Whole, Encoding::Json), "n1")
+        };
+        let pod =
+            |phase, restarts| json!({"spec": {"nodeName": "n1"}, "status": {"phase": phase, "restarts": restarts}});
+        assert_eq!(urgency(Resource::pods(), None, pod("Pending", 0)), Urgency::Second);
+        assert_eq!(urgency(Resource::pods(), Some(pod("Running", 0)), pod("Running", 1)), Urgency::Hour);
+        assert_eq!(urgency(Resource::pods(), Some(pod("Running", 0)), pod("Succeeded", 0)), Urgency::Second);
+        let slice = |node| json!({"endpoints": [{"nodeName": node}]});
+        assert_eq!(urgency(Resource::endpoint_slices(), Some(slice("n1")), slice("n2")), Urgency::Second);
+        assert_eq!(urgency(Resource::endpoint_slices(), None, slice("n10")), Urgency::Minute);
+        assert_eq!(urgency(Resource::new("", "v1", "secrets"), None, json!({})), Urgency::Second);
+    }
+}

@@ -1,0 +1,249 @@
+//! A collection in the cache: whose it is, who is using it, and how far its feed has come.
+
+use std::{fmt, ops::Deref, sync::Arc, time::Duration};
+
+use http::StatusCode;
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use tokio::{
+    sync::{Notify, watch},
+    time::{Instant, timeout_at},
+};
+
+use super::{Collection, Source};
+use crate::{
+    api::{Encoding, Resource, Scope, Shape},
+    identity::{Identity, REUSE_FOR},
+    upstream::Credential,
+};
+
+/// How long a feed outlives its last user. Informers renew their watches within this.
+pub const LINGER: Duration = Duration::from_secs(60);
+/// A reader that finds a refusal older than this makes the feed ask again.
+const REFUSAL_REUSE: Duration = Duration::from_secs(1);
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Key {
+    pub owner: Identity,
+    pub scope: Scope,
+    pub shape: Shape,
+    /// What is asked for. A kind without a protobuf form comes as JSON all the same.
+    pub encoding: Encoding,
+}
+
+impl Key {
+    pub fn of_node(scope: Scope, shape: Shape, encoding: Encoding) -> Self {
+        Self { owner: Identity::node(), scope, shape, encoding }
+    }
+
+    /// The one collection of a pool-scoped resource. It is protobuf, which is smaller on the WAN,
+    /// if the hub can convert that kind for clients that want JSON.
+    pub fn shared(resource: &Resource) -> Self {
+        let convertible = [Resource::services(), Resource::endpoint_slices()].contains(resource);
+        Self::of_node(
+            Scope::all(resource.clone()),
+            Shape::Whole,
+            if convertible { Encoding::Protobuf } else { Encoding::Json },
+        )
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {} {:?} {:?}", self.owner, self.scope, self.shape, self.encoding)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum FeedState {
+    Idle,
+    /// Catching up. Readers wait for that, but not past `until` if something is held.
+    Syncing {
+        until: Instant,
+    },
+    Live(Source),
+    /// The source is expected soon. Only readers for whom nothing is held wait.
+    Awaiting,
+    /// No source answers.
+    Stranded,
+    /// The API server answers, but not with this collection.
+    Refused {
+        code: StatusCode,
+        at: Instant,
+    },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Settled {
+    /// Caught up with this source; or, for `Source::Cache`, held while no source answers.
+    Held(Source),
+    Refused(StatusCode),
+    Unknown,
+}
+
+pub struct Entry {
+    pub key: Key,
+    pub collection: Collection,
+    pub(super) id: String,
+    pub(super) feed: watch::Sender<FeedState>,
+    /// Wakes the feed to try again, or to list again.
+    pub(super) poke: Notify,
+    pub(super) control: Mutex<Control>,
+}
+
+pub(super) struct Control {
+    /// The newest that the owner has shown.
+    pub credential: Credential,
+    pub wanted: Option<u64>,
+    /// The cloud's history has been rewritten: only its own list will do, and watchers must expire.
+    pub void: bool,
+    /// When the API server last accepted the feed's request.
+    pub accepted_at: Option<Instant>,
+    /// When a source last confirmed the collection, by the wall clock.
+    pub confirmed_on: i64,
+    /// Whether the feed was running when this was stored, or is now.
+    pub followed: bool,
+    users: usize,
+    last_used: Instant,
+}
+
+impl Entry {
+    pub(super) fn new(key: Key) -> Self {
+        Self {
+            id: key.to_string(),
+            key,
+            collection: Collection::default(),
+            feed: watch::Sender::new(FeedState::Idle),
+            poke: Notify::new(),
+            control: Mutex::new(Control {
+                credential: Credential::None,
+                wanted: None,
+                void: false,
+                accepted_at: None,
+                confirmed_on: 0,
+                followed: false,
+                users: 0,
+                last_used: Instant::now(),
+            }),
+        }
+    }
+
+    /// Also says whether the feed is idle, in which case the caller must start it.
+    pub(super) fn hold(
+        self: &Arc<Self>,
+        credential: &Credential,
+        wanted: Option<u64>,
+        patience: Duration,
+    ) -> (Hold, bool) {
+        let mut control = self.control.lock();
+        control.users += 1;
+        control.followed = true;
+        control.credential = credential.clone();
+        let state = *self.feed.borrow();
+        if state == FeedState::Idle {
+            control.wanted = wanted;
+        }
+        if state == FeedState::Idle || matches!(state, FeedState::Refused { at, .. } if at.elapsed() > REFUSAL_REUSE) {
+            self.feed.send_replace(FeedState::Syncing { until: Instant::now() + patience });
+            self.poke.notify_waiters();
+        }
+        (Hold(Arc::clone(self)), state == FeedState::Idle)
+    }
+
+    pub(super) fn release_if_unused(&self) -> bool {
+        let mut control = self.control.lock();
+        let unused = control.users == 0 && control.last_used.elapsed() >= LINGER;
+        if unused {
+            (control.followed, control.credential) = (false, Credential::None);
+            self.feed.send_replace(FeedState::Idle);
+        }
+        unused
+    }
+
+    pub(super) fn is_fed(&self) -> bool {
+        *self.feed.borrow() != FeedState::Idle
+    }
+
+    pub(super) fn is_followed(&self) -> bool {
+        self.control.lock().followed
+    }
+
+    pub(super) fn confirm(&self) {
+        self.control.lock().confirmed_on = Timestamp::now().as_second();
+    }
+
+    pub fn confirmed_on(&self) -> i64 {
+        self.control.lock().confirmed_on
+    }
+
+    /// The source with which the collection has caught up, else the cache.
+    pub fn source(&self) -> Source {
+        if let FeedState::Live(source) = *self.feed.borrow() { source } else { Source::Cache }
+    }
+
+    /// Whether the feed's own request has just shown, or is about to show, what the API server
+    /// allows the owner.
+    pub fn vouches_for_owner(&self) -> bool {
+        self.source() == Source::Cache || self.control.lock().accepted_at.is_some_and(|at| at.elapsed() < REUSE_FOR)
+    }
+}
+
+/// Keeps a collection's feed running.
+pub struct Hold(Arc<Entry>);
+
+impl Hold {
+    pub fn entry(&self) -> Arc<Entry> {
+        Arc::clone(&self.0)
+    }
+
+    /// Waits until the collection may be served, or cannot be. An `impatient` reader takes what is
+    /// held without waiting for the feed to catch up.
+    pub async fn settle(&self, impatient: bool) -> Settled {
+        let mut feed = self.feed.subscribe();
+        loop {
+            let (state, held) = (*feed.borrow_and_update(), self.collection.version().is_some());
+            let deadline = match (state, held) {
+                (FeedState::Live(source), true) => return Settled::Held(source),
+                (FeedState::Refused { code, .. }, _) => return Settled::Refused(code),
+                (FeedState::Syncing { until }, true) if !impatient && until > Instant::now() => Some(until),
+                (_, true) => return Settled::Held(Source::Cache),
+                (FeedState::Stranded | FeedState::Idle, false) => return Settled::Unknown,
+                (_, false) => None,
+            };
+            match deadline {
+                Some(deadline) => drop(timeout_at(deadline, feed.changed()).await),
+                None => drop(feed.changed().await),
+            }
+        }
+    }
+
+    /// Waits until the feed has caught up with a source that `wanted` accepts, or is refused, and
+    /// says which.
+    pub async fn caught_up(&self, wanted: impl Fn(Source) -> bool) -> bool {
+        let mut feed = self.feed.subscribe();
+        let settled = |state: &FeedState| {
+            matches!(*state, FeedState::Live(source) if wanted(source)) || matches!(state, FeedState::Refused { .. })
+        };
+        feed.wait_for(settled).await.is_ok_and(|state| matches!(*state, FeedState::Live(_)))
+    }
+
+    /// Waits until something is held.
+    pub async fn known(&self) {
+        let _ = self.feed.subscribe().wait_for(|_| self.collection.version().is_some()).await;
+    }
+}
+
+impl Deref for Hold {
+    type Target = Entry;
+
+    fn deref(&self) -> &Entry {
+        &self.0
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        let mut control = self.control.lock();
+        (control.users, control.last_used) = (control.users - 1, Instant::now());
+    }
+}

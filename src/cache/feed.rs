@@ -1,0 +1,394 @@
+//! Keeps one collection current from one source at a time, resuming from the held version.
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use http::{Response, StatusCode};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep, sleep_until, timeout},
+};
+use tracing::{debug, warn};
+
+use super::{
+    Cache, Offer, Source,
+    entry::{Entry, FeedState, LINGER},
+    route::Route,
+};
+use crate::{
+    api::{
+        Encoding, Malformed,
+        list::List,
+        response::Body,
+        watch::{Decoder, Message},
+    },
+    upstream::{self, Call, Credential, Link, LinkState, Reply},
+};
+
+/// Bounds the memory that a list needs beside its items.
+const PAGE: &str = "500";
+/// How long the cloud stands in for a coordinator that is ready but cannot serve this collection.
+const DETOUR: Duration = Duration::from_secs(10);
+/// How long a refusal must last before what is held is dropped. An API server that has just started
+/// refuses a node the Secrets of its own pods.
+const REFUSAL_GRACE: Duration = Duration::from_secs(10);
+
+pub async fn run(cache: Arc<Cache>, entry: Arc<Entry>) {
+    let unused = async {
+        while !cache.release_if_unused(&entry) {
+            sleep(LINGER / 4).await;
+        }
+    };
+    let feed = Feed { cache: &cache, entry: &entry, expired: false, failures: 0, refused_since: None };
+    let shared = cache.is_shared(&entry.key);
+    let router = Router {
+        cache: &cache,
+        entry: &entry,
+        cloud: cache.cloud.watch(),
+        offer: cache.offer.subscribe(),
+        shared,
+        detour_until: None,
+    };
+    tokio::select! {
+        () = unused => {}
+        _ = feed.run(router) => {}
+    }
+}
+
+enum Failure {
+    /// The source no longer has the held version.
+    Expired,
+    Answered(StatusCode),
+    Broken(upstream::Error),
+}
+
+impl From<upstream::Error> for Failure {
+    fn from(error: upstream::Error) -> Self {
+        match error {
+            upstream::Error::TooLarge => Self::Answered(StatusCode::PAYLOAD_TOO_LARGE),
+            error => Self::Broken(error),
+        }
+    }
+}
+
+impl From<Malformed> for Failure {
+    fn from(error: Malformed) -> Self {
+        Self::Broken(error.into())
+    }
+}
+
+impl From<StatusCode> for Failure {
+    fn from(code: StatusCode) -> Self {
+        if code == StatusCode::GONE { Self::Expired } else { Self::Answered(code) }
+    }
+}
+
+struct Router<'a> {
+    cache: &'a Cache,
+    entry: &'a Entry,
+    cloud: watch::Receiver<LinkState>,
+    offer: watch::Receiver<Offer>,
+    shared: bool,
+    detour_until: Option<Instant>,
+}
+
+impl Router<'_> {
+    fn route(&mut self) -> Route {
+        self.detour_until.take_if(|until| *until <= Instant::now());
+        let (cloud, offer) = (self.cloud.borrow_and_update().verdict, self.offer.borrow_and_update().clone());
+        let usable = self.shared && self.detour_until.is_none() && !self.entry.control.lock().void;
+        Route::choose(cloud, usable.then_some(&offer), &self.entry.key.scope.resource, self.entry.collection.version())
+    }
+
+    fn link(&self, route: Route) -> Option<Arc<Link>> {
+        match route {
+            Route::Cloud => Some(Arc::clone(&self.cache.cloud)),
+            Route::Coordinator => self.offer.borrow().link.clone(),
+            _ => None,
+        }
+    }
+
+    /// Waits until the feed must leave `route`.
+    async fn departure(&mut self, route: Route) {
+        while self.route() == route {
+            tokio::select! {
+                _ = self.cloud.changed() => {}
+                _ = self.offer.changed(), if self.shared => self.detour_until = None,
+                () = sleep_until(self.detour_until.unwrap_or_else(Instant::now)), if self.detour_until.is_some() => {}
+            }
+        }
+    }
+}
+
+struct Feed<'a> {
+    cache: &'a Cache,
+    entry: &'a Arc<Entry>,
+    expired: bool,
+    /// Since a watch last worked.
+    failures: u32,
+    refused_since: Option<Instant>,
+}
+
+impl Feed<'_> {
+    async fn run(mut self, mut router: Router<'_>) -> Infallible {
+        let entry = self.entry;
+        let mut previous = None;
+        loop {
+            let route = router.route();
+            if previous.replace(route) != Some(route) {
+                self.failures = 0;
+                self.set(match route {
+                    Route::Nowhere => FeedState::Stranded,
+                    Route::AwaitingCoordinator => FeedState::Awaiting,
+                    _ => FeedState::Syncing { until: Instant::now() + self.cache.cloud.patience() },
+                });
+            }
+            let link = router.link(route);
+            let attempt = async {
+                let Some(link) = link else { return std::future::pending().await };
+                let Err(failure) = self.follow(&link, route.source()).await;
+                let detour =
+                    route == Route::Coordinator && (self.failures >= 2 || matches!(failure, Failure::Answered(_)));
+                if !detour {
+                    let pause = self.handle(&link, failure).await;
+                    sleep(pause).await;
+                }
+                detour
+            };
+            let detour = tokio::select! {
+                detour = attempt => detour,
+                () = router.departure(route) => false,
+                () = entry.poke.notified() => false,
+            };
+            if detour {
+                router.detour_until = Some(Instant::now() + DETOUR);
+            }
+        }
+    }
+
+    /// Tells readers what a failure means for them, and returns the pause before the next attempt.
+    async fn handle(&mut self, link: &Link, failure: Failure) -> Duration {
+        self.failures += 1;
+        let pause = Duration::from_millis(125 << self.failures.min(9)).mul_f32(0.5 + fastrand::f32() / 2.0);
+        let code = match failure {
+            Failure::Answered(code) if !code.is_server_error() => code,
+            // An answer that the hub cannot read may still suit the client.
+            Failure::Broken(upstream::Error::Malformed(error)) if self.entry.collection.version().is_none() => {
+                debug!(collection = self.entry.id, %error, "not a collection");
+                StatusCode::NOT_ACCEPTABLE
+            }
+            failure => {
+                if let Failure::Broken(error) = &failure {
+                    debug!(collection = self.entry.id, %error, "the feed broke");
+                }
+                self.expired |= matches!(failure, Failure::Expired);
+                if self.failures > 1 && !matches!(failure, Failure::Expired) {
+                    self.set(FeedState::Stranded);
+                } else if self.entry.source() != Source::Cache {
+                    self.set(FeedState::Syncing { until: Instant::now() + link.patience() });
+                }
+                return if self.failures == 1 { Duration::ZERO } else { pause.min(Duration::from_secs(30)) };
+            }
+        };
+        debug!(collection = self.entry.id, %code, "the feed was refused");
+        self.set(FeedState::Refused { code, at: Instant::now() });
+        let is_owners_token = code == StatusCode::UNAUTHORIZED && !self.entry.key.owner.is_node();
+        let is_verdict = !matches!(code, StatusCode::UNAUTHORIZED | StatusCode::TOO_MANY_REQUESTS);
+        if is_owners_token || is_verdict {
+            // They come back with a newer token, or hear the refusal from the API server.
+            self.entry.collection.dismiss_watchers();
+        }
+        let lasting = is_verdict && self.refused_since.get_or_insert_with(Instant::now).elapsed() > REFUSAL_GRACE;
+        if lasting && self.entry.collection.version().is_some() && self.may_not_list(link).await {
+            self.cache.changed(self.entry, &self.entry.collection.reset(None));
+        }
+        // A list that was too large would be downloaded again.
+        if code == StatusCode::PAYLOAD_TOO_LARGE {
+            Duration::from_secs(3600)
+        } else {
+            pause.max(Duration::from_secs(1))
+        }
+    }
+
+    /// An owner may be allowed to list and not to watch; what it listed then stays.
+    async fn may_not_list(&self, link: &Link) -> bool {
+        let listed = link.call(&self.credential(), Call::get(&self.entry.key.scope.uri(&[("limit", "1")]))).await;
+        listed.is_ok_and(|reply| matches!(reply.status, StatusCode::FORBIDDEN | StatusCode::NOT_FOUND))
+    }
+
+    async fn follow(&mut self, link: &Link, source: Source) -> Result<Infallible, Failure> {
+        if source == Source::Cloud {
+            self.cache.check_for_restore().await?;
+        }
+        if self.expired || self.entry.control.lock().void || self.entry.collection.version().is_none() {
+            self.relist(link, source).await?;
+        }
+        // A resumed watch does not say when it has caught up. A short one does, by going quiet before
+        // its end or by the bookmark that the API server sends 2 s before a timeout of 3 s or more.
+        // The coordinator sends a bookmark at once.
+        let mut seconds = 1;
+        while source == Source::Cloud && self.entry.source() != source {
+            if self.watch(link, source, seconds).await? {
+                self.set(FeedState::Live(source));
+            }
+            seconds = 3;
+        }
+        loop {
+            self.watch(link, source, fastrand::u64(900..1500)).await?;
+        }
+    }
+
+    async fn relist(&mut self, link: &Link, source: Source) -> Result<(), Failure> {
+        let held = self.entry.collection.version();
+        let wanted = self.entry.control.lock().wanted.take().filter(|_| held.is_none() && source == Source::Cloud);
+        if let Some(version) = wanted.map(|version| version.to_string())
+            && let Ok(list) = self.list(link, &[("resourceVersion", &version), ("resourceVersionMatch", "Exact")]).await
+        {
+            self.cache.replace(self.entry, list);
+            self.progress(link, Duration::ZERO);
+            return Ok(());
+        }
+        let list = self.list(link, &[]).await?;
+        let behind = Some(list.version) < held;
+        if behind && source == Source::Coordinator {
+            return Err(Failure::Answered(StatusCode::CONFLICT));
+        }
+        // The cloud's list is consistent, so one behind what was held before it is a restored etcd's.
+        if std::mem::take(&mut self.entry.control.lock().void) || behind {
+            warn!(collection = self.entry.id, "the cloud's history has changed; starting this collection over");
+            self.cache.changed(self.entry, &self.entry.collection.reset(Some(list)));
+        } else {
+            self.cache.replace(self.entry, list);
+        }
+        self.expired = false;
+        self.set(FeedState::Live(source));
+        Ok(())
+    }
+
+    /// A whole list, its pages joined. `first` are the parameters of its first page.
+    async fn list(&mut self, link: &Link, first: &[(&str, &str)]) -> Result<List, Failure> {
+        let mut list = self.page(link, &[first, &[("limit", PAGE)]].concat()).await?;
+        while !list.continue_token.is_empty() {
+            match self.page(link, &[("limit", PAGE), ("continue", &list.continue_token)]).await {
+                Ok(page) => list.join(page)?,
+                // The link is too slow to finish before the API server forgets the first page.
+                Err(Failure::Expired) => list = self.page(link, first).await?,
+                Err(failure) => return Err(failure),
+            }
+            if list.size() > Reply::LIMIT {
+                return Err(upstream::Error::TooLarge.into());
+            }
+        }
+        if list.version == 0 || list.format.shape() != Some(self.entry.key.shape) {
+            return Err(Malformed::new("the list has no numeric resourceVersion, or not the form asked for").into());
+        }
+        Ok(list)
+    }
+
+    async fn page(&mut self, link: &Link, parameters: &[(&str, &str)]) -> Result<List, Failure> {
+        let key = &self.entry.key;
+        let (uri, accept) = (key.scope.uri(parameters), key.shape.accept(key.encoding, true));
+        let response = self.open(link, Call { accept: &accept, ..Call::get(&uri) }).await?;
+        let reply = Reply::read(response, link.stall_limit(), || self.progress(link, Duration::ZERO)).await?;
+        Ok(List::parse(reply.encoding()?, &reply.body)?)
+    }
+
+    /// Runs one watch to its end, and says whether its second half was quiet.
+    async fn watch(&mut self, link: &Link, source: Source, seconds: u64) -> Result<bool, Failure> {
+        let collection = &self.entry.collection;
+        let (Some(version), Some(format)) = (collection.version(), collection.format()) else {
+            return Err(Failure::Expired);
+        };
+        let (version, timeout) = (version.to_string(), seconds.to_string());
+        let mut parameters = vec![
+            ("watch", "true"),
+            ("allowWatchBookmarks", "true"),
+            ("resourceVersion", &version),
+            ("timeoutSeconds", &timeout),
+        ];
+        parameters.extend((source == Source::Coordinator).then_some((super::serve::FEED_PARAMETER, "true")));
+        let (uri, accept) =
+            (self.entry.key.scope.uri(&parameters), self.entry.key.shape.accept(format.encoding, false));
+        let (length, sent) = (Duration::from_secs(seconds), Instant::now());
+        let response = self.open(link, Call { accept: &accept, gzip: false, ..Call::get(&uri) }).await?;
+        if Encoding::of(response.headers()) != Some(format.encoding) {
+            return Err(Failure::Expired);
+        }
+        self.progress(link, if source == Source::Cloud { length } else { Duration::ZERO });
+
+        let (mut body, mut decoder, mut last_change) = (response.into_body(), Decoder::new(format.encoding), None);
+        while let Some(chunk) = Reply::next_chunk(&mut body, length + link.patience() * 4).await? {
+            let messages = decoder.feed(&chunk)?;
+            if let Some(kind) = decoder.kind() {
+                collection.learn_kind(kind);
+            }
+            self.progress(
+                link,
+                if source == Source::Cloud { length.saturating_sub(sent.elapsed()) } else { Duration::ZERO },
+            );
+            last_change = Some(Instant::now()).filter(|_| !chunk.is_empty()).or(last_change);
+            self.apply(messages, source)?;
+            // Lets watchers drain before the next chunk.
+            tokio::task::yield_now().await;
+        }
+        if !decoder.is_between_frames() || sent.elapsed() < Duration::from_millis(900) {
+            return Err(Failure::Broken(upstream::Error::Failed("the watch ended early".into())));
+        }
+        (self.failures, self.refused_since) = (0, None);
+        self.entry.confirm();
+        Ok(last_change.is_none_or(|at| at.elapsed() > length / 2))
+    }
+
+    fn apply(&mut self, messages: Vec<Message>, source: Source) -> Result<(), Failure> {
+        let (mut changes, mut bookmark, mut error) = (Vec::new(), None, None);
+        for message in messages {
+            match message {
+                Message::Change(change, object) => changes.push((change, object)),
+                Message::Bookmark(version) => bookmark = Some(version),
+                Message::Error(code) => {
+                    error = u16::try_from(code)
+                        .ok()
+                        .and_then(|code| StatusCode::from_u16(code).ok())
+                        .or(Some(StatusCode::BAD_GATEWAY))
+                }
+            }
+        }
+        if !changes.is_empty() || bookmark.is_some() {
+            (self.failures, self.refused_since) = (0, None);
+        }
+        if let Some(batch) = self.entry.collection.append(changes, bookmark.unwrap_or(0)) {
+            self.cache.changed(self.entry, &batch);
+        }
+        if bookmark.is_some() {
+            self.set(FeedState::Live(source));
+        }
+        error.map_or(Ok(()), |code| Err(code.into()))
+    }
+
+    async fn open(&mut self, link: &Link, call: Call<'_>) -> Result<Response<Body>, Failure> {
+        let response = timeout(link.stall_limit(), link.open(&self.credential(), call))
+            .await
+            .map_err(|_| upstream::Error::Stalled)??;
+        if response.status() != StatusCode::OK {
+            return Err(response.status().into());
+        }
+        if std::ptr::eq(link, &*self.cache.cloud) {
+            self.entry.control.lock().accepted_at = Some(Instant::now());
+        }
+        Ok(response)
+    }
+
+    fn credential(&self) -> Credential {
+        self.entry.control.lock().credential.clone()
+    }
+
+    /// The source is answering, and may now be silent for `quiet`. Readers go on waiting.
+    fn progress(&self, link: &Link, quiet: Duration) {
+        if self.entry.source() == Source::Cache {
+            self.set(FeedState::Syncing { until: Instant::now() + quiet + link.patience() });
+        }
+    }
+
+    fn set(&self, state: FeedState) {
+        self.entry.feed.send_if_modified(|held| std::mem::replace(held, state) != state);
+    }
+}

@@ -1,0 +1,99 @@
+//! Which source feeds a collection.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use crate::{
+    api::Resource,
+    upstream::{Link, Verdict},
+};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Source {
+    Cache,
+    Cloud,
+    Coordinator,
+}
+
+impl Source {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Cache => "cache",
+            Self::Cloud => "cloud",
+            Self::Coordinator => "coordinator",
+        }
+    }
+}
+
+/// What the pool's coordinator has for this hub. The default, nothing, is the null coordinator's.
+#[derive(Clone, Default)]
+pub struct Offer {
+    pub link: Option<Arc<Link>>,
+    /// The hub has just started, and the coordinator may be ready in a moment.
+    pub awaited: bool,
+    /// What the leader keeps current there.
+    pub current: Vec<Resource>,
+    /// The version of everything there, current or not.
+    pub versions: BTreeMap<Resource, u64>,
+}
+
+impl PartialEq for Offer {
+    fn eq(&self, other: &Self) -> bool {
+        (self.awaited, &self.current, &self.versions) == (other.awaited, &other.current, &other.versions)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Route {
+    Cloud,
+    Coordinator,
+    /// The cloud has not been judged yet.
+    Undecided,
+    AwaitingCoordinator,
+    Nowhere,
+}
+
+impl Route {
+    /// `offer` is given only for a pool-scoped collection; `held` is the version of the hub's copy.
+    pub fn choose(cloud: Verdict, offer: Option<&Offer>, resource: &Resource, held: Option<u64>) -> Self {
+        match (cloud, offer) {
+            (_, Some(offer)) if offer.current.contains(resource) => Self::Coordinator,
+            (Verdict::Up, Some(offer)) if offer.awaited => Self::AwaitingCoordinator,
+            (Verdict::Up, _) => Self::Cloud,
+            (Verdict::Unknown, _) => Self::Undecided,
+            (Verdict::Down, Some(offer)) if offer.versions.get(resource).copied() > held => Self::Coordinator,
+            (Verdict::Down, Some(offer)) if offer.awaited => Self::AwaitingCoordinator,
+            (Verdict::Down, _) => Self::Nowhere,
+        }
+    }
+
+    pub fn source(self) -> Source {
+        match self {
+            Self::Cloud => Source::Cloud,
+            Self::Coordinator => Source::Coordinator,
+            Self::Undecided | Self::AwaitingCoordinator | Self::Nowhere => Source::Cache,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Route::*, *};
+
+    #[test]
+    fn the_order_of_sources() {
+        let services = Resource::services();
+        let routes = |offer: Option<&Offer>, held| {
+            [Verdict::Up, Verdict::Unknown, Verdict::Down].map(|cloud| Route::choose(cloud, offer, &services, held))
+        };
+        assert_eq!(routes(None, Some(5)), [Cloud, Undecided, Nowhere]);
+        assert_eq!(routes(Some(&Offer::default()), None), [Cloud, Undecided, Nowhere]);
+        let ready = Offer { current: vec![services.clone()], ..Offer::default() };
+        assert_eq!(routes(Some(&ready), Some(5)), [Coordinator; 3]);
+        let starting = Offer { awaited: true, ..Offer::default() };
+        assert_eq!(routes(Some(&starting), None), [AwaitingCoordinator, Undecided, AwaitingCoordinator]);
+        let leaderless = Offer { versions: [(services.clone(), 6)].into(), ..Offer::default() };
+        assert_eq!(routes(Some(&leaderless), Some(5)), [Cloud, Undecided, Coordinator]);
+        assert_eq!(routes(Some(&leaderless), None)[2], Coordinator);
+        assert_eq!(routes(Some(&leaderless), Some(6))[2], Nowhere);
+    }
+}

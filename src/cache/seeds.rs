@@ -1,0 +1,77 @@
+//! Lists that clients fetch from the cloud become collections, once all their pages have passed.
+
+use std::{collections::VecDeque, sync::Arc, time::Duration};
+
+use tokio::time::Instant;
+
+use super::{Cache, Key, Source};
+use crate::{
+    api::{Scope, list::List},
+    identity::Identity,
+    upstream::Reply,
+};
+
+const UNFINISHED_LIMIT: usize = 16;
+/// The API server's continue tokens last about as long.
+const UNFINISHED_FOR: Duration = Duration::from_secs(300);
+/// How long a running feed has to deliver what a client's list has already shown.
+const FEED_LEAD: Duration = Duration::from_secs(1);
+
+/// Lists whose last page has not come yet.
+#[derive(Default)]
+pub struct Pages(VecDeque<(Key, List, Instant)>);
+
+impl Pages {
+    /// Returns the whole list if `page` completes one.
+    fn add(&mut self, key: &Key, continued_from: Option<&str>, page: List) -> Option<List> {
+        self.0.retain(|(.., at)| at.elapsed() < UNFINISHED_FOR);
+        let list = match continued_from {
+            None => page,
+            Some(token) => {
+                let index = self.0.iter().position(|(of, list, _)| of == key && list.continue_token == token)?;
+                let (_, mut list, _) = self.0.remove(index)?;
+                list.join(page).ok()?;
+                list
+            }
+        };
+        if list.continue_token.is_empty() {
+            return Some(list);
+        }
+        self.0.push_back((key.clone(), list, Instant::now()));
+        while self.0.len() > UNFINISHED_LIMIT
+            || self.0.iter().map(|(_, list, _)| list.size()).sum::<usize>() > Reply::LIMIT
+        {
+            self.0.pop_front();
+        }
+        None
+    }
+}
+
+impl Cache {
+    pub fn seed(self: &Arc<Self>, key: Key, continued_from: Option<&str>, page: List) {
+        let Some(list) = self.pages.lock().add(&key, continued_from, page) else { return };
+        let Some(entry) = self.find_or_make(&mut self.entries.lock(), key) else { return };
+        if !entry.is_fed() || entry.collection.version().is_none() {
+            return self.replace(&entry, list);
+        }
+        // A difference hides the steps between two lists, so a feed's own events are better.
+        if entry.source() == Source::Cache || !entry.collection.agrees_with(&list) {
+            let cache = Arc::clone(self);
+            self.tasks.spawn(async move {
+                tokio::time::sleep(FEED_LEAD).await;
+                if !entry.collection.agrees_with(&list) {
+                    cache.replace(&entry, list);
+                }
+            });
+        }
+    }
+
+    /// The API server has refused this list, or no longer has its resource.
+    pub fn unseed(&self, owner: &Identity, scope: &Scope) {
+        for entry in
+            self.all().iter().filter(|entry| entry.key.owner == *owner && entry.key.scope == *scope && !entry.is_fed())
+        {
+            self.changed(entry, &entry.collection.reset(None));
+        }
+    }
+}

@@ -1,0 +1,232 @@
+//! Answers to lists and watches, written from a collection without decoding its items.
+
+use std::{sync::Arc, time::Duration};
+
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use bytes::{Bytes, BytesMut};
+use futures_util::stream;
+use http::{Response, StatusCode};
+use tokio::time::{Instant, sleep_until};
+use tokio_util::sync::CancellationToken;
+
+use super::{Batch, BatchKind, Collection, Hold, Start, Subscription, Update};
+use crate::api::{
+    Encoding, Filter, Malformed, Object, ReadOptions, Status, VersionMatch,
+    list::{CHUNK, List},
+    response::{self, Body},
+    watch::{self, Change},
+};
+
+/// Marks the watch of another hub's feed. Such a watch is told with a bookmark when it has caught
+/// up, and gets a 410 in place of a difference, whose steps are no states of the cloud.
+pub const FEED_PARAMETER: &str = "poolhubFeed";
+const TOKEN_PREFIX: &str = "poolhub-";
+
+pub fn is_own_continue_token(options: &ReadOptions) -> bool {
+    options.continue_token.as_ref().is_some_and(|token| token.starts_with(TOKEN_PREFIX))
+}
+
+/// One client's view of a collection.
+pub struct View<'a> {
+    pub collection: &'a Collection,
+    pub filter: Filter,
+    pub encoding: Encoding,
+    pub options: &'a ReadOptions,
+}
+
+/// What ends a watch beside its own timeout, and what it keeps alive until then.
+pub struct WatchLife {
+    /// A watch without a timeout lasts between once and twice this.
+    pub default_timeout: Duration,
+    pub stopping: CancellationToken,
+    pub is_feed: bool,
+    /// Keeps the collection fed.
+    pub _hold: Option<Hold>,
+}
+
+fn unknown() -> Status {
+    Status::unavailable("this list is not known here")
+}
+
+impl View<'_> {
+    fn check_not_behind(&self, version: u64) -> Result<(), Status> {
+        match self.options.least_version() {
+            wanted if wanted > version => Err(Status::unavailable(format!(
+                "resourceVersion {wanted} is newer than {version}, which is held here"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn list(self) -> Result<Response<Body>, Status> {
+        let mut list = self.collection.list().ok_or_else(unknown)?;
+        self.check_not_behind(list.version)?;
+        if matches!(self.options.version, VersionMatch::Exact(version) if version < list.version) {
+            return Err(Status::expired("the resourceVersion is older than the one held here"));
+        }
+        self.cut_page(&mut list)?;
+        let chunks = stream::iter(list.encode(self.encoding).map(|chunk| Ok(chunk?)));
+        Ok(response::with_body(StatusCode::OK, self.encoding.media_type(), response::streamed(chunks)))
+    }
+
+    /// A continue token names the list's version and last key, and lasts until an item changes.
+    fn cut_page(&self, list: &mut List) -> Result<(), Status> {
+        if let Some(token) = &self.options.continue_token {
+            let expired = || Status::expired("the continue token has expired; start the list again");
+            let decoded = token
+                .strip_prefix(TOKEN_PREFIX)
+                .and_then(|token| BASE64_URL_SAFE_NO_PAD.decode(token).ok())
+                .ok_or_else(expired)?;
+            let (version, after): (u64, String) = serde_json::from_slice(&decoded).map_err(|_| expired())?;
+            if version > list.version || Some(version) < self.collection.changed_at() {
+                return Err(expired());
+            }
+            list.version = version;
+            list.items.retain(|item| item.key() > &*after);
+        }
+        list.items.retain(|item| self.filter.matches(item));
+        if let Some(limit) = self.options.limit.filter(|&limit| limit < list.items.len()) {
+            list.items.truncate(limit);
+            let position = serde_json::json!([list.version, list.items.last().map(Object::key)]);
+            list.continue_token = TOKEN_PREFIX.to_owned() + &BASE64_URL_SAFE_NO_PAD.encode(position.to_string());
+        }
+        Ok(())
+    }
+
+    pub fn watch(self, life: WatchLife) -> Result<Response<Body>, Status> {
+        let start = match self.options.resumes_from() {
+            Some(version) => Start::After(version),
+            None if self.options.initial_events => Start::WithState,
+            None => Start::Now,
+        };
+        let mut subscription = self.collection.subscribe(start).ok_or_else(unknown)?;
+        self.check_not_behind(subscription.version())?;
+        let timeout = self.options.timeout.unwrap_or_else(|| life.default_timeout.mul_f32(1.0 + fastrand::f32()));
+        let watcher = Watcher {
+            initial: std::mem::take(&mut subscription.initial).into_iter(),
+            owes_initial_end: self.options.marks_initial_end,
+            owes_caught_up: life.is_feed,
+            subscription,
+            batch: None,
+            filter: self.filter,
+            encoding: self.encoding,
+            bookmarks: self.options.bookmarks,
+            deadline: Instant::now() + timeout,
+            ended: false,
+            life,
+        };
+        let chunks = stream::try_unfold(watcher, async |mut watcher| {
+            Ok(watcher.next_chunk().await?.map(|chunk| (chunk, watcher)))
+        });
+        Ok(response::with_body(StatusCode::OK, self.encoding.watch_media_type(), response::streamed(chunks)))
+    }
+}
+
+/// Polled only as the client reads, so a slow client holds up nothing but its own queue.
+struct Watcher {
+    subscription: Subscription,
+    initial: std::vec::IntoIter<Object>,
+    owes_initial_end: bool,
+    owes_caught_up: bool,
+    /// The batch being written, and the index of its next event.
+    batch: Option<(Arc<Batch>, usize)>,
+    filter: Filter,
+    encoding: Encoding,
+    bookmarks: bool,
+    deadline: Instant,
+    ended: bool,
+    life: WatchLife,
+}
+
+impl Watcher {
+    /// Whole frames only, so that a watch always ends between two.
+    async fn next_chunk(&mut self) -> Result<Option<Bytes>, Malformed> {
+        let first = loop {
+            if let Some(frame) = self.ready_frame()? {
+                break frame;
+            }
+            if self.ended {
+                return Ok(None);
+            }
+            let update = tokio::select! {
+                biased;
+                () = self.life.stopping.cancelled() => Update::Closed,
+                () = sleep_until(self.deadline) => Update::Closed,
+                update = self.subscription.next() => update,
+            };
+            if let Some(frame) = self.begin(update) {
+                break frame;
+            }
+        };
+        let Some(second) = self.ready_frame()? else { return Ok(Some(first)) };
+        let mut chunk = BytesMut::from(&first[..]);
+        chunk.extend_from_slice(&second);
+        while chunk.len() < CHUNK
+            && let Some(frame) = self.ready_frame()?
+        {
+            chunk.extend_from_slice(&frame);
+        }
+        Ok(Some(chunk.freeze()))
+    }
+
+    /// Returns the last frame, if the update ends the watch with one.
+    fn begin(&mut self, update: Update) -> Option<Bytes> {
+        let last = match update {
+            Update::Batch(batch, known) if !(self.life.is_feed && batch.kind == BatchKind::Difference) => {
+                self.batch = Some((batch, known));
+                return None;
+            }
+            // The client's next watch resumes from here, even if its selector hid the latest events.
+            Update::Closed => self.bookmark(false),
+            _ => Some(watch::error_frame(self.encoding, &Status::expired("too old resource version"))),
+        };
+        self.ended = true;
+        last
+    }
+
+    fn ready_frame(&mut self) -> Result<Option<Bytes>, Malformed> {
+        if let Some(object) = self.initial.find(|object| self.filter.matches(object)) {
+            let standalone = self.subscription.format.standalone(&object, self.encoding)?;
+            return Ok(Some(watch::change_frame(self.encoding, Change::Added, &standalone)));
+        }
+        self.initial = Vec::new().into_iter();
+        if std::mem::take(&mut self.owes_initial_end) {
+            return Ok(self.bookmark(true));
+        }
+        while !self.ended {
+            if let Some(frame) = self.next_of_batch()? {
+                return Ok(Some(frame));
+            }
+            if self.life.stopping.is_cancelled() || self.deadline <= Instant::now() {
+                break;
+            }
+            let Some(update) = self.subscription.ready() else {
+                return Ok(std::mem::take(&mut self.owes_caught_up).then(|| self.bookmark(false)).flatten());
+            };
+            if let Some(last) = self.begin(update) {
+                return Ok(Some(last));
+            }
+        }
+        Ok(None)
+    }
+
+    fn next_of_batch(&mut self) -> Result<Option<Bytes>, Malformed> {
+        let Some((batch, next)) = &mut self.batch else { return Ok(None) };
+        while let Some(event) = batch.events.get(*next) {
+            *next += 1;
+            if let Some(frame) = event.frame(&self.filter, &self.subscription.format, self.encoding)? {
+                return Ok(Some(frame));
+            }
+        }
+        // Unless the batch ends with its last logged event, a bookmark says where the watch stands.
+        let told = batch.kind == BatchKind::Logged
+            && batch.events.last().is_some_and(|last| last.object.version() == batch.to);
+        self.batch = None;
+        Ok((!told).then(|| self.bookmark(false)).flatten())
+    }
+
+    fn bookmark(&self, ends_initial_events: bool) -> Option<Bytes> {
+        let (kind, version) = (&self.subscription.format.kind, self.subscription.version());
+        self.bookmarks.then(|| watch::bookmark_frame(self.encoding, kind, version, ends_initial_events))
+    }
+}

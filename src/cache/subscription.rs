@@ -1,0 +1,144 @@
+//! What a collection tells its watchers, and one watcher's place in that sequence.
+
+use std::{
+    collections::VecDeque,
+    sync::{Arc, OnceLock},
+};
+
+use bytes::Bytes;
+use tokio::sync::mpsc;
+
+use crate::api::{
+    Encoding, Filter, Format, Malformed, Object,
+    watch::{self, Change},
+};
+
+pub struct Event {
+    pub change: Change,
+    pub object: Object,
+    pub previous: Option<Object>,
+    /// By encoding. Made once, however many watchers there are.
+    frames: [OnceLock<Bytes>; 2],
+}
+
+impl Event {
+    pub(super) fn put(object: Object, previous: Option<Object>) -> Self {
+        let change = if previous.is_some() { Change::Modified } else { Change::Added };
+        Self { change, object, previous, frames: Default::default() }
+    }
+
+    pub(super) fn delete(object: Object, previous: Object) -> Self {
+        Self { change: Change::Deleted, object, previous: Some(previous), frames: Default::default() }
+    }
+
+    /// The frame that a watcher with this filter gets, if any. An object that enters or leaves the
+    /// selection is added or deleted.
+    pub fn frame(&self, filter: &Filter, format: &Format, to: Encoding) -> Result<Option<Bytes>, Malformed> {
+        let encode =
+            |change, object: &Object| Ok(Some(watch::change_frame(to, change, &format.standalone(object, to)?)));
+        let selected = self.change != Change::Deleted && filter.matches(&self.object);
+        match (self.previous.as_ref().filter(|previous| filter.matches(previous)), selected, self.change) {
+            (None, false, _) => Ok(None),
+            (None, true, Change::Modified) => encode(Change::Added, &self.object),
+            (Some(previous), false, Change::Modified) => {
+                encode(Change::Deleted, &previous.at_version(self.object.version())?)
+            }
+            _ => match &self.frames[to as usize] {
+                shared if shared.get().is_some() => Ok(shared.get().cloned()),
+                shared => Ok(encode(self.change, &self.object)?.map(|frame| shared.get_or_init(|| frame).clone())),
+            },
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum BatchKind {
+    /// Every change between the two versions, as the API server reported it. None for a bookmark.
+    Logged,
+    /// The difference between two lists. Nothing is known of the versions between them.
+    Difference,
+    /// Changes that the hub originates. They keep their objects' resourceVersions.
+    Local,
+    /// The collection begins here: what watchers know of it is void.
+    Reset,
+}
+
+pub struct Batch {
+    pub kind: BatchKind,
+    pub from: u64,
+    pub to: u64,
+    pub events: Vec<Event>,
+}
+
+impl Batch {
+    pub(super) fn size(&self) -> usize {
+        let objects = self.events.iter().flat_map(|event| event.previous.iter().chain([&event.object]));
+        256 + objects.map(|object| object.bytes().len()).sum::<usize>()
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub enum Start {
+    /// With the present state as `initial`.
+    WithState,
+    Now,
+    After(u64),
+}
+
+pub enum Update {
+    /// A batch, and the index of the first of its events that is new to this watcher.
+    Batch(Arc<Batch>, usize),
+    /// The watcher cannot go on truthfully, and must list again.
+    Expired,
+    /// The watcher fell behind or was dismissed. It may resume.
+    Closed,
+}
+
+pub struct Subscription {
+    pub format: Arc<Format>,
+    pub initial: Vec<Object>,
+    pub(super) version: u64,
+    pub(super) backlog: VecDeque<Arc<Batch>>,
+    pub(super) live: mpsc::Receiver<Arc<Batch>>,
+}
+
+impl Subscription {
+    /// The version up to which updates have been handed out.
+    pub fn version(&self) -> u64 {
+        self.version
+    }
+
+    /// Cancel-safe.
+    pub async fn next(&mut self) -> Update {
+        loop {
+            if let Some(update) = self.ready() {
+                return update;
+            }
+            match self.live.recv().await {
+                Some(batch) => self.backlog.push_back(batch),
+                None => return Update::Closed,
+            }
+        }
+    }
+
+    /// The next update, if there is one already.
+    pub fn ready(&mut self) -> Option<Update> {
+        loop {
+            let batch = self.backlog.pop_front().or_else(|| self.live.try_recv().ok())?;
+            let known = match batch.kind {
+                BatchKind::Reset => return Some(Update::Expired),
+                // A watcher may be ahead of the collection, having read elsewhere.
+                _ if batch.to < self.version => continue,
+                BatchKind::Local => 0,
+                _ if batch.to == self.version && !(batch.kind == BatchKind::Logged && batch.events.is_empty()) => {
+                    continue;
+                }
+                BatchKind::Difference if batch.from < self.version => return Some(Update::Expired),
+                BatchKind::Difference => 0,
+                BatchKind::Logged => batch.events.partition_point(|event| event.object.version() <= self.version),
+            };
+            self.version = batch.to;
+            return Some(Update::Batch(batch, known));
+        }
+    }
+}

@@ -1,0 +1,259 @@
+//! From flags, variables and files to a configuration that is known to be usable.
+
+mod cloud;
+mod flags;
+mod settings;
+#[cfg(test)]
+mod tests;
+mod values;
+
+use std::{
+    ffi::OsString,
+    net::{IpAddr, SocketAddr, UdpSocket},
+    path::PathBuf,
+    sync::Arc,
+};
+
+use crate::{
+    api::{Resource, Scope},
+    identity::{NodeCredential, PoolTrust},
+    pool::{ElectionTiming, LeaseName, PoolConfig},
+    proxy::ProxyConfig,
+    upstream::{Address, Balancing, Timing},
+};
+use flags::{FLAGS, Form, Support};
+use settings::Settings;
+
+pub enum Stop {
+    /// Help, or the version.
+    Print(String),
+    Problems(Vec<String>),
+}
+
+pub struct Config {
+    pub credential: Arc<NodeCredential>,
+    pub servers: Vec<Address>,
+    pub balancing: Balancing,
+    pub timing: Timing,
+    pub store_directory: PathBuf,
+    pub key_file: PathBuf,
+    pub pool_scoped: Vec<Resource>,
+    pub proxy: ProxyConfig,
+    pub pool: PoolConfig,
+    /// Absent for `poolhub coordinator`.
+    pub proxy_address: Option<SocketAddr>,
+    pub admin_address: SocketAddr,
+    pub coordinator_address: Option<SocketAddr>,
+    pub verbose: bool,
+    /// What to log about settings that have no effect.
+    pub notices: Vec<String>,
+}
+
+pub fn read(
+    arguments: impl Iterator<Item = OsString>,
+    variable: impl Fn(&str) -> Option<OsString>,
+) -> Result<Config, Stop> {
+    let mut settings = Settings::gather(arguments, &variable)?;
+    match resolve(&mut settings, &variable) {
+        Some(config) if settings.problems.is_empty() => Ok(config),
+        _ => Err(Stop::Problems(settings.problems)),
+    }
+}
+
+/// Parses everything before it gives up on anything.
+fn resolve(s: &mut Settings, variable: &impl Fn(&str) -> Option<OsString>) -> Option<Config> {
+    let (credential, servers) = cloud::resolve(s, variable);
+    let node = node_name(s, credential.as_ref());
+    let balancing =
+        s.parse("lb-mode", values::one_of(&[("rr", Balancing::RoundRobin), ("priority", Balancing::Priority)]));
+    s.parse("working-mode", values::one_of(&[("edge", ())]));
+    let timing = timing(s);
+    let (root, cache) = (directory(s, "root-dir"), directory(s, "disk-cache-path"));
+    let mut pool_scoped =
+        [s.list("pool-scope-resources", values::pool_scoped), vec![Resource::services(), Resource::endpoint_slices()]]
+            .concat();
+    pool_scoped.sort();
+    pool_scoped.dedup();
+    let node_uids =
+        [s.list("node-uids", values::number(0..=u32::MAX)), vec![0, rustix::process::geteuid().as_raw()]].concat();
+    let default_watch_timeout = s.parse("min-request-timeout", values::duration);
+    let verbosity = s.parse("v", values::number(0..=100));
+
+    let serves = s.parse("serve-coordinator", values::switch).unwrap_or(false) || s.coordinator_only;
+    let joins = s.parse("enable-coordinator", values::switch).unwrap_or(false) && !s.coordinator_only;
+    if (serves || joins)
+        && credential.as_ref().is_some_and(|credential| {
+            certified_node(credential).is_none_or(|named| node.as_ref().is_some_and(|node| *node != named))
+        })
+    {
+        s.problem(
+            "kubeconfig",
+            "a pool needs this node's client certificate: O=system:nodes, CN=system:node:<node-name>",
+        );
+    }
+    let pool = pool(s, node.clone(), timing, serves, joins);
+    let proxy_address = socket(s, "bind-proxy-address", "proxy-port").filter(|_| !s.coordinator_only);
+    let admin_address = socket(s, "bind-address", "serve-port");
+    let coordinator_address = coordinator_socket(s, serves);
+    check_distinct(
+        s,
+        [("proxy-port", proxy_address), ("serve-port", admin_address), ("coordinator-port", coordinator_address)],
+    );
+    let notices = notices(s);
+    Some(Config {
+        credential: credential?.into(),
+        servers,
+        balancing: balancing?,
+        timing: timing?,
+        // YurtHub ignores _internal, so a node can be rolled back to it.
+        store_directory: cache?.join("_internal/poolhub"),
+        key_file: root?.join("poolhub-store.key"),
+        pool_scoped,
+        proxy: ProxyConfig { node: node?, node_uids, default_watch_timeout: default_watch_timeout? },
+        pool: pool?,
+        proxy_address,
+        admin_address: admin_address?,
+        coordinator_address,
+        verbose: verbosity? >= 4,
+        notices,
+    })
+}
+
+fn certified_node(credential: &NodeCredential) -> Option<String> {
+    PoolTrust::node_of(credential.certificate()?.cert.first()?)
+}
+
+fn node_name(s: &mut Settings, credential: Option<&NodeCredential>) -> Option<String> {
+    if !s.text("node-name").is_empty() {
+        return s.parse("node-name", values::name);
+    }
+    let named = credential.and_then(certified_node);
+    if named.is_none() {
+        s.problem("node-name", "required, unless the node's certificate gives it");
+    }
+    named
+}
+
+fn timing(s: &mut Settings) -> Option<Timing> {
+    let interval = s.parse("heartbeat-interval-seconds", values::seconds);
+    let timeout = s.parse("heartbeat-timeout-seconds", values::seconds);
+    let healthy_threshold = s.parse("heartbeat-healthy-threshold", values::number(1..=100));
+    Some(Timing {
+        interval: interval?,
+        timeout: timeout?,
+        healthy_threshold: healthy_threshold?,
+        longest_pause: Timing::LONGEST_PAUSE,
+    })
+}
+
+fn directory(s: &mut Settings, name: &str) -> Option<PathBuf> {
+    let path = s.path(name);
+    match path.as_ref().map(|path| path.ancestors().find(|ancestor| ancestor.exists())) {
+        None => s.problem(name, "may not be empty"),
+        Some(Some(existing)) if !existing.is_dir() => {
+            s.problem(name, format!("{} is not a directory", existing.display()))
+        }
+        Some(_) => {}
+    }
+    path.and_then(|path| std::path::absolute(path).ok())
+}
+
+fn pool(
+    s: &mut Settings,
+    node: Option<String>,
+    timing: Option<Timing>,
+    serves: bool,
+    joins: bool,
+) -> Option<PoolConfig> {
+    let members = s.list("pool-members", values::name);
+    let is_label_value = |name: &str| {
+        Scope::new(Resource::nodes(), "", &format!("pool in ({name})"), "").is_ok() && !name.contains([',', ')'])
+    };
+    let name = s.parse("nodepool-name", |name| {
+        if is_label_value(name) { Ok(name.to_owned()) } else { Err("expected a label value".into()) }
+    });
+    if (serves || joins) && name.as_deref() == Some("") && members.is_empty() {
+        s.problem("nodepool-name", "required for a pool, unless --pool-members is given");
+    }
+    let coordinators = s.list("coordinator-server-addr", Address::parse);
+    if joins && s.text("coordinator-server-addr").trim_matches([',', ' ']).is_empty() {
+        s.problem("coordinator-server-addr", "required with --enable-coordinator");
+    }
+    s.parse("leader-elect-resource-lock", values::one_of(&[("leases", ())]));
+    let campaigns = s.parse("leader-elect", values::switch);
+    let [namespace, lease] =
+        ["leader-elect-resource-namespace", "leader-elect-resource-name"].map(|name| s.parse(name, values::name));
+    let [lease_duration, renew_deadline, retry_period] = ["lease-duration", "renew-deadline", "retry-period"]
+        .map(|name| s.parse(&format!("leader-elect-{name}"), values::duration));
+    let election = ElectionTiming {
+        lease_duration: lease_duration?,
+        renew_deadline: renew_deadline?,
+        retry_period: retry_period?,
+    };
+    if election.lease_duration <= election.renew_deadline {
+        s.problem("leader-elect-lease-duration", "must be longer than --leader-elect-renew-deadline");
+    }
+    if election.renew_deadline <= election.retry_period.mul_f32(1.2) {
+        s.problem("leader-elect-renew-deadline", "must be over 1.2 times --leader-elect-retry-period");
+    }
+    Some(PoolConfig {
+        node: node?,
+        name: name?,
+        members,
+        coordinators: if joins { coordinators } else { Vec::new() },
+        lease: LeaseName { namespace: namespace?, name: lease? },
+        election,
+        campaigns: campaigns?,
+        timing: timing?,
+    })
+}
+
+fn socket(s: &mut Settings, address: &str, port: &str) -> Option<SocketAddr> {
+    s.parse(address, values::ip).zip(s.parse(port, values::port)).map(SocketAddr::from)
+}
+
+fn coordinator_socket(s: &mut Settings, serves: bool) -> Option<SocketAddr> {
+    let ip =
+        if s.text("node-ip").is_empty() { serves.then(default_route_address) } else { s.parse("node-ip", values::ip) };
+    ip.zip(s.parse("coordinator-port", values::port)).map(SocketAddr::from).filter(|_| serves)
+}
+
+/// Every address, if there is no default route yet: a node must start without a network.
+fn default_route_address() -> IpAddr {
+    // Connecting a UDP socket only looks up the route. The address is one reserved for documentation.
+    let routed = UdpSocket::bind("0.0.0.0:0")
+        .and_then(|socket| socket.connect("192.0.2.1:9").and_then(|()| socket.local_addr()));
+    routed.map_or(IpAddr::from([0; 4]), |address| address.ip())
+}
+
+fn check_distinct(s: &mut Settings, sockets: [(&str, Option<SocketAddr>); 3]) {
+    let overlap = |a: SocketAddr, b: SocketAddr| {
+        a.port() == b.port() && (a.ip() == b.ip() || a.ip().is_unspecified() || b.ip().is_unspecified())
+    };
+    for (index, &(name, socket)) in sockets.iter().enumerate() {
+        if let Some((other, _)) =
+            sockets[..index].iter().find(|(_, earlier)| socket.zip(*earlier).is_some_and(|(a, b)| overlap(a, b)))
+        {
+            s.problem(name, format!("the same address and port as --{other}"));
+        }
+    }
+}
+
+fn notices(s: &mut Settings) -> Vec<String> {
+    let mut notices = Vec::new();
+    for flag in FLAGS.iter().filter(|flag| flag.support != Support::Full) {
+        let Some(origin) = s.origin(flag.name).map(String::from) else { continue };
+        let asks_for_nothing = if flag.form == Form::Switch {
+            s.parse(flag.name, values::switch) != Some(true)
+        } else {
+            s.text(flag.name).is_empty()
+        };
+        match flag.support {
+            Support::Ignored => notices.push(format!("{origin} is ignored: it has no meaning for poolhub")),
+            _ if asks_for_nothing => {}
+            Support::Refused => s.problem(flag.name, flag.help),
+            _ => notices.push(format!("{origin} is ignored: {}", flag.help)),
+        }
+    }
+    notices
+}

@@ -1,0 +1,111 @@
+use std::{fs, time::Duration};
+
+use rcgen::{CertificateParams, DnType, KeyPair};
+use tempfile::TempDir;
+
+use super::*;
+
+/// A directory with `node.conf`, a kubeconfig for the node n1 whose paths are relative.
+fn home() -> TempDir {
+    let (home, key, mut params) = (TempDir::new().unwrap(), KeyPair::generate().unwrap(), CertificateParams::default());
+    params.distinguished_name.push(DnType::CommonName, "system:node:n1");
+    params.distinguished_name.push(DnType::OrganizationName, "system:nodes");
+    fs::write(home.path().join("node.pem"), params.self_signed(&key).unwrap().pem() + &key.serialize_pem()).unwrap();
+    let kubeconfig = "\u{feff}# saved on Windows\r\ncontexts: [{name: c, context: {cluster: c, user: u}}]\r\n\
+        clusters: [{name: c, cluster: {server: 'cloud.example:6443', certificate-authority: node.pem}}]\r\n\
+        users: [{name: u, user: {client-certificate: node.pem, client-key: node.pem}}]\r\n";
+    fs::write(home.path().join("node.conf"), kubeconfig).unwrap();
+    home
+}
+
+fn try_read(home: &TempDir, line: &str, variables: &[(&str, &str)]) -> Result<Config, Vec<String>> {
+    let line = format!("poolhub {line}").replace("HOME", home.path().to_str().unwrap());
+    let variable = |name: &str| variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.into());
+    read(line.split_whitespace().map(Into::into), variable).map_err(|stop| match stop {
+        Stop::Problems(problems) => problems,
+        Stop::Print(text) => vec![text],
+    })
+}
+
+#[test]
+fn a_kubeconfig_is_enough() {
+    let config = try_read(&home(), "--kubeconfig HOME/node.conf", &[]).unwrap();
+    assert_eq!((&*config.proxy.node, config.servers[0].to_string()), ("n1", "https://cloud.example:6443".into()));
+    assert_eq!(config.proxy_address.unwrap().to_string(), "127.0.0.1:10261");
+    assert_eq!(config.store_directory.to_str(), Some("/etc/kubernetes/cache/_internal/poolhub"));
+    assert!(config.pool.coordinators.is_empty() && config.coordinator_address.is_none() && config.notices.is_empty());
+}
+
+#[test]
+fn flags_in_gos_spellings_override_variables_which_override_the_file() {
+    let home = home();
+    let file = "\u{feff}kubeconfig: node.conf\r\nproxy-port: 1\r\nserve-port: 2 # comment\r\ncoordinator-port: 3\r\npool-members: [a, b]\r\nlb-mode:\r\n";
+    fs::write(home.path().join("hub.yaml"), file).unwrap();
+    let line = "--config=HOME/hub.yaml --proxy-port=9 --proxy-port 11 -v=4 --serve-coordinator --enable-dummy-if=false --node-ip=::1 \
+                --min-request-timeout=1m30s --server-addr=a,b --server-addr c --log_dir=/x";
+    let config = try_read(&home, line, &[("POOLHUB_PROXY_PORT", "21"), ("POOLHUB_SERVE_PORT", "22")]).unwrap();
+    assert_eq!(
+        [config.proxy_address.unwrap(), config.admin_address, config.coordinator_address.unwrap()]
+            .map(|socket| socket.port()),
+        [11, 22, 3]
+    );
+    assert_eq!(
+        (config.proxy.default_watch_timeout, config.servers.len(), config.verbose),
+        (Duration::from_secs(90), 3, true)
+    );
+    assert_eq!(config.pool.members, ["a", "b"]);
+    assert_eq!(config.notices, ["--log-dir is ignored: it has no meaning for poolhub"]);
+}
+
+#[test]
+fn every_problem_is_reported_at_once_by_name() {
+    let home = home();
+    fs::write(home.path().join("hub.yaml"), "node-nam: x\nserve-port: [1]\nlb-mode: round-robin\n").unwrap();
+    let line = "--config HOME/hub.yaml --kubeconfig HOME/missing --proxy-prot 1 --server-addr http://a --root-dir HOME/node.pem/x \
+                --enable-coordinator --join-token=abcdef.secret --leader-elect-renew-deadline=20s --bind-address";
+    let problems = try_read(&home, line, &[("POOLHUB_NODE_NAME", "N 1")]).err().unwrap().join("\n");
+    for expected in [
+        "--proxy-prot: unknown flag; did you mean proxy-port?",
+        "--bind-address: needs a value",
+        "node-nam: unknown key; did you mean node-name?",
+        "serve-port: expected a single value",
+        "lb-mode: \"round-robin\": expected rr or priority",
+        "--kubeconfig: ",
+        "--server-addr: \"http://a\": only https://",
+        "node.pem is not a directory",
+        "POOLHUB_NODE_NAME: \"N 1\"",
+        "--nodepool-name: required",
+        "--leader-elect-lease-duration: must be longer",
+        "--join-token: poolhub cannot enrol",
+    ] {
+        assert!(problems.contains(expected), "{expected} is not in:\n{problems}");
+    }
+    assert!(!problems.contains("secret"));
+}
+
+#[test]
+fn proxies_follow_the_environment() {
+    let (home, line) = (home(), "--kubeconfig HOME/node.conf --server-addr a.example,b.example");
+    let config = try_read(&home, line, &[("https_proxy", "proxy.example:3128"), ("NO_PROXY", "b.example")]).unwrap();
+    assert_eq!(Vec::from_iter(config.servers.iter().map(|server| server.proxy.is_some())), [true, false]);
+    for bad in ["socks5://user:secret@proxy.example", "ftp://proxy.example"] {
+        let problems = try_read(&home, line, &[("HTTPS_PROXY", bad)]).err().unwrap().concat();
+        assert!(problems.starts_with("HTTPS_PROXY: ") && !problems.contains("secret"), "{problems}");
+    }
+}
+
+#[test]
+fn the_example_config_and_the_manual_match_the_flags() {
+    let home = home();
+    let line = concat!("--config ", env!("CARGO_MANIFEST_DIR"), "/configs/poolhub.yaml --kubeconfig HOME/node.conf");
+    assert!(try_read(&home, line, &[]).unwrap().notices.is_empty());
+    let manual = include_str!("../../docs/configuration.md");
+    for flag in FLAGS {
+        let row = manual.lines().find(|line| line.starts_with('|') && line.contains(&format!("`--{}`", flag.name)));
+        assert!(
+            row.is_some_and(|row| row.contains(flag.default)),
+            "--{} or its default is not in the manual",
+            flag.name
+        );
+    }
+}

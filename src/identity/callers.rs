@@ -1,0 +1,116 @@
+//! From a credential to the identity that the API server reports for it, which keys the cache.
+
+use std::{fmt, sync::Arc};
+
+use http::{HeaderValue, Method, StatusCode};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use tokio::time::Instant;
+
+use super::{REUSE_FOR, digest};
+use crate::{
+    store::{Store, Table, Urgency},
+    upstream::{Call, Credential, Error, Link},
+};
+
+/// Past this, the tokens that were reviewed longest ago are forgotten.
+const TOKEN_LIMIT: usize = 4096;
+
+/// Free of spaces, so that it can begin a key.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity(String);
+
+impl Identity {
+    pub fn node() -> Self {
+        Self("node".into())
+    }
+
+    pub fn is_node(&self) -> bool {
+        self.0 == "node"
+    }
+}
+
+impl fmt::Display for Identity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+#[derive(Clone)]
+pub struct Caller {
+    pub identity: Identity,
+    pub credential: Credential,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Reviewed {
+    identity: Identity,
+    on: i64,
+    #[serde(skip)]
+    at: Option<Instant>,
+}
+
+pub struct Callers {
+    cloud: Arc<Link>,
+    /// By a digest of the token. The token itself is not kept.
+    tokens: Table<Reviewed>,
+}
+
+impl Callers {
+    pub fn load(store: &Store, cloud: Arc<Link>) -> Self {
+        Self { cloud, tokens: Table::load(store, "identity") }
+    }
+
+    /// The caller as last seen, and whether that is recent enough to rely on while online.
+    pub fn remembered(&self, credential: &Credential) -> Option<(Caller, bool)> {
+        let (identity, recent) = match credential {
+            Credential::Node => (Identity::node(), true),
+            Credential::None => (Identity("anonymous".into()), true),
+            Credential::Caller(token) => {
+                let reviewed = self.tokens.get(&digest(token.as_bytes()))?;
+                (reviewed.identity.clone(), reviewed.at.is_some_and(|at| at.elapsed() < REUSE_FOR))
+            }
+        };
+        Some((Caller { identity, credential: credential.clone() }, recent))
+    }
+
+    /// Asks the API server whose token this is. `None` if it is nobody's.
+    pub async fn review(&self, token: &HeaderValue) -> Result<Option<Caller>, Error> {
+        let (key, credential) = (digest(token.as_bytes()), Credential::Caller(token.clone()));
+        let review = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"}).to_string();
+        let reply = self
+            .cloud
+            .call(&credential, Call::write(Method::POST, "/apis/authentication.k8s.io/v1/selfsubjectreviews", review))
+            .await?;
+        let identity = match reply.status {
+            StatusCode::UNAUTHORIZED => {
+                self.tokens.remove(&key);
+                return Ok(None);
+            }
+            // Where the question may not be asked, the token stands for itself.
+            StatusCode::FORBIDDEN | StatusCode::NOT_FOUND => Identity(format!("token-{key}")),
+            status if status.is_success() => match &reply.json()?["status"]["userInfo"] {
+                user if user["username"].is_string() => Identity(format!(
+                    "user-{}",
+                    digest(json!([user["username"], user["uid"], user["groups"]]).to_string().as_bytes())
+                )),
+                _ => Identity(format!("token-{key}")),
+            },
+            _ => return Err(Error::Failed(reply.message())),
+        };
+        let known = self.tokens.get(&key).is_some_and(|reviewed| reviewed.identity == identity);
+        let reviewed =
+            Reviewed { identity: identity.clone(), on: Timestamp::now().as_second(), at: Some(Instant::now()) };
+        self.tokens.put(&key, reviewed, if known { Urgency::Hour } else { Urgency::Second });
+        self.tokens.trim(TOKEN_LIMIT, |_| 1, |_, reviewed| (reviewed.at, reviewed.on));
+        Ok(Some(Caller { identity, credential }))
+    }
+
+    /// The API server has answered 401 to this credential.
+    pub fn forget(&self, credential: &Credential) {
+        if let Credential::Caller(token) = credential {
+            self.tokens.remove(&digest(token.as_bytes()));
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! What a kubeconfig says about the cluster and the node's credential.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use kube::config::Kubeconfig;
+use secrecy::ExposeSecret;
+
+/// PEM, or a token, that is either embedded or in a file which may be replaced.
+#[derive(Clone)]
+pub enum Pem {
+    Embedded(Vec<u8>),
+    File(PathBuf),
+}
+
+impl Pem {
+    /// Embedded data wins over a file, as in client-go.
+    fn choose(field: &str, data: Option<&str>, file: Option<String>, problems: &mut Vec<String>) -> Option<Self> {
+        let Some(data) = data.filter(|data| !data.is_empty()) else {
+            return file.filter(|file| !file.is_empty()).map(|file| Self::File(file.into()));
+        };
+        let decoded = BASE64_STANDARD.decode(String::from_iter(data.split_whitespace()));
+        decoded.map(Self::Embedded).map_err(|_| problems.push(format!("{field}-data is not base64"))).ok()
+    }
+
+    pub(super) fn read(&self, field: &str) -> Result<Vec<u8>, String> {
+        match self {
+            Self::Embedded(bytes) => Ok(bytes.clone()),
+            Self::File(path) => {
+                fs::read(path).map_err(|error| format!("{field}: cannot read {}: {error}", path.display()))
+            }
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct ClusterAccess {
+    pub server: Option<String>,
+    pub server_name: Option<String>,
+    pub proxy_url: Option<String>,
+    pub authority: Option<Pem>,
+    pub certificate: Option<Pem>,
+    pub key: Option<Pem>,
+    pub token: Option<Pem>,
+}
+
+impl ClusterAccess {
+    /// Reads the current context, or the only one.
+    pub fn read(path: &Path) -> Result<Self, Vec<String>> {
+        let one = |problem: String| vec![problem];
+        let config = Kubeconfig::read_from(path).map_err(|error| one(describe(&error)))?;
+        let context = match (config.current_context.as_deref().filter(|name| !name.is_empty()), &config.contexts[..]) {
+            (None, [only]) => only,
+            (None, _) => return Err(one("it has no current-context".into())),
+            (Some(name), all) => all
+                .iter()
+                .find(|context| context.name == name)
+                .ok_or_else(|| one(format!("it has no context {name:?}")))?,
+        };
+        let context = context.context.clone().unwrap_or_default();
+        let user_name = context.user.unwrap_or_default();
+        let cluster =
+            config.clusters.into_iter().find(|cluster| cluster.name == context.cluster).and_then(|named| named.cluster);
+        let user = config.auth_infos.into_iter().find(|user| user.name == user_name).and_then(|named| named.auth_info);
+
+        let mut problems = Vec::new();
+        problems.extend(cluster.is_none().then(|| format!("it has no cluster {:?}", context.cluster)));
+        problems.extend(user.is_none().then(|| format!("it has no user {user_name:?}")));
+        let (cluster, user) = (cluster.unwrap_or_default(), user.unwrap_or_default());
+        for (field, present) in [
+            ("insecure-skip-tls-verify", cluster.insecure_skip_tls_verify == Some(true)),
+            ("exec", user.exec.is_some()),
+            ("auth-provider", user.auth_provider.is_some()),
+            ("username", user.username.is_some()),
+            ("as", user.impersonate.is_some()),
+        ] {
+            problems.extend(
+                present.then(|| format!("{field} is not supported: give a CA, and a client certificate or a token")),
+            );
+        }
+        let key_data = user.client_key_data.as_ref().map(ExposeSecret::expose_secret);
+        let embedded_token = user.token.map(|token| Pem::Embedded(token.expose_secret().into()));
+        let access = Self {
+            server: cluster.server,
+            server_name: cluster.tls_server_name,
+            proxy_url: cluster.proxy_url,
+            authority: Pem::choose(
+                "certificate-authority",
+                cluster.certificate_authority_data.as_deref(),
+                cluster.certificate_authority,
+                &mut problems,
+            ),
+            certificate: Pem::choose(
+                "client-certificate",
+                user.client_certificate_data.as_deref(),
+                user.client_certificate,
+                &mut problems,
+            ),
+            key: Pem::choose("client-key", key_data, user.client_key, &mut problems),
+            token: user.token_file.map(|file| Pem::File(file.into())).or(embedded_token),
+        };
+        if problems.is_empty() { Ok(access) } else { Err(problems) }
+    }
+}
+
+/// The first line only: the YAML parser goes on to quote the file, which may hold a key.
+fn describe(error: &kube::config::KubeconfigError) -> String {
+    error.to_string().lines().next().unwrap_or_default().into()
+}

@@ -1,0 +1,187 @@
+//! Mutual TLS within a pool. Both ends show their node client certificate, which has no SAN and no
+//! server usage, so both are verified as clients: by the cluster's CA, and then by name.
+
+use std::{collections::BTreeSet, fmt, sync::Arc, time::Duration};
+
+use http::HeaderValue;
+use rustls::{
+    ClientConfig, DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme,
+    client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+    pki_types::{CertificateDer, ServerName, UnixTime},
+    server::{
+        ClientHello, NoServerSessionStorage, ResolvesServerCert, WebPkiClientVerifier,
+        danger::{ClientCertVerified, ClientCertVerifier},
+    },
+    sign::CertifiedKey,
+};
+use tokio::sync::{Notify, watch};
+use x509_parser::prelude::{FromDer, X509Certificate};
+
+use super::NodeCredential;
+use crate::upstream::{LinkState, Tls, Verdict};
+
+#[derive(Clone)]
+pub struct PoolTrust {
+    node: Arc<NodeCredential>,
+    issuer: Arc<dyn ClientCertVerifier>,
+    cloud: watch::Receiver<LinkState>,
+    members: watch::Sender<BTreeSet<String>>,
+    strangers: Arc<Notify>,
+}
+
+impl PoolTrust {
+    pub fn new(node: Arc<NodeCredential>, cloud: watch::Receiver<LinkState>) -> Result<Self, String> {
+        let issuer = WebPkiClientVerifier::builder_with_provider(
+            Arc::clone(&node.authorities),
+            Arc::clone(node.client.crypto_provider()),
+        )
+        .build()
+        .map_err(|error| error.to_string())?;
+        Ok(Self { node, issuer, cloud, members: watch::Sender::default(), strangers: Arc::default() })
+    }
+
+    /// The node that a certificate names, if it is a node's.
+    pub fn node_of(certificate: &CertificateDer) -> Option<String> {
+        let (_, parsed) = X509Certificate::from_der(certificate).ok()?;
+        let subject = parsed.subject();
+        let name = subject.iter_common_name().last()?.as_str().ok()?.strip_prefix("system:node:")?;
+        subject.iter_organization().any(|group| group.as_str() == Ok("system:nodes")).then(|| name.into())
+    }
+
+    pub fn members(&self) -> &watch::Sender<BTreeSet<String>> {
+        &self.members
+    }
+
+    pub fn admits(&self, node: &str) -> bool {
+        let member = self.members.borrow().contains(node);
+        if !member {
+            self.strangers.notify_one();
+        }
+        member
+    }
+
+    /// Waits until a node has been turned away. It may have joined since the members were read.
+    pub async fn stranger_seen(&self) {
+        self.strangers.notified().await;
+    }
+
+    /// Admits any node of the cluster. The server checks membership on each request, so that a
+    /// removal takes effect on open connections.
+    pub fn server_config(&self) -> Result<ServerConfig, Error> {
+        let this = Arc::new(self.clone());
+        let builder = ServerConfig::builder_with_provider(Arc::clone(self.node.client.crypto_provider()));
+        let mut config = builder
+            .with_safe_default_protocol_versions()?
+            .with_client_cert_verifier(this.clone())
+            .with_cert_resolver(this);
+        config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+        config.session_storage = Arc::new(NoServerSessionStorage {});
+        Ok(config)
+    }
+
+    /// Dates count only while the cloud is reachable: a site that boots offline may have neither
+    /// the time nor a way to renew.
+    fn verify(&self, certificate: &CertificateDer, chain: &[CertificateDer], now: UnixTime) -> Result<String, Error> {
+        let issued = || {
+            let (_, parsed) = X509Certificate::from_der(certificate).ok()?;
+            Some(UnixTime::since_unix_epoch(Duration::from_secs(
+                parsed.validity().not_before.timestamp().try_into().ok()?,
+            )))
+        };
+        let at = if self.cloud.borrow().verdict == Verdict::Up { now } else { issued().unwrap_or(now) };
+        self.issuer.verify_client_cert(certificate, chain, at)?;
+        Self::node_of(certificate).ok_or_else(|| Error::General("the peer's certificate is not a node's".into()))
+    }
+}
+
+impl Tls for PoolTrust {
+    fn client_config(&self, as_node: bool) -> ClientConfig {
+        self.node.finish(
+            self.node.client.clone().dangerous().with_custom_certificate_verifier(Arc::new(self.clone())),
+            as_node,
+        )
+    }
+
+    /// A token would let the coordinator act as this node in the cloud.
+    fn node_token(&self) -> Option<HeaderValue> {
+        None
+    }
+
+    fn reload(&self) -> bool {
+        self.node.reload()
+    }
+}
+
+impl ResolvesServerCert for PoolTrust {
+    fn resolve(&self, _: ClientHello) -> Option<Arc<CertifiedKey>> {
+        self.node.certificate()
+    }
+}
+
+/// The part that both of rustls's verifier traits have in common.
+macro_rules! delegate_signatures {
+    () => {
+        fn verify_tls12_signature(
+            &self,
+            message: &[u8],
+            certificate: &CertificateDer,
+            signed: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, Error> {
+            self.issuer.verify_tls12_signature(message, certificate, signed)
+        }
+
+        fn verify_tls13_signature(
+            &self,
+            message: &[u8],
+            certificate: &CertificateDer,
+            signed: &DigitallySignedStruct,
+        ) -> Result<HandshakeSignatureValid, Error> {
+            self.issuer.verify_tls13_signature(message, certificate, signed)
+        }
+
+        fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+            self.issuer.supported_verify_schemes()
+        }
+    };
+}
+
+impl ServerCertVerifier for PoolTrust {
+    fn verify_server_cert(
+        &self,
+        certificate: &CertificateDer,
+        chain: &[CertificateDer],
+        _: &ServerName,
+        _: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        match self.verify(certificate, chain, now)? {
+            node if self.admits(&node) => Ok(ServerCertVerified::assertion()),
+            node => Err(Error::General(format!("the node {node:?} is not a member of this pool"))),
+        }
+    }
+
+    delegate_signatures!();
+}
+
+impl ClientCertVerifier for PoolTrust {
+    fn root_hint_subjects(&self) -> &[DistinguishedName] {
+        self.issuer.root_hint_subjects()
+    }
+
+    fn verify_client_cert(
+        &self,
+        certificate: &CertificateDer,
+        chain: &[CertificateDer],
+        now: UnixTime,
+    ) -> Result<ClientCertVerified, Error> {
+        self.verify(certificate, chain, now).map(|_| ClientCertVerified::assertion())
+    }
+
+    delegate_signatures!();
+}
+
+impl fmt::Debug for PoolTrust {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PoolTrust").field("members", &*self.members.borrow()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,115 @@
+//! What the API server last allowed or refused each identity.
+
+use std::sync::Arc;
+
+use http::{Method, StatusCode};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use tokio::time::Instant;
+
+use super::{Caller, Identity, REUSE_FOR};
+use crate::{
+    api::{Scope, Verb},
+    store::{Store, Table, Urgency},
+    upstream::{Call, Error, Link},
+};
+
+/// Past this, the verdicts given longest ago are forgotten.
+const LIMIT: usize = 16_384;
+
+#[derive(Clone, Copy)]
+pub struct Question<'a> {
+    pub verb: Verb,
+    pub scope: &'a Scope,
+}
+
+impl Question<'_> {
+    fn verb(&self) -> String {
+        format!("{:?}", self.verb).to_lowercase()
+    }
+
+    fn key(&self, identity: &Identity) -> String {
+        format!("{identity} {} {}", self.verb(), self.scope)
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Given {
+    allowed: bool,
+    on: i64,
+    #[serde(skip)]
+    at: Option<Instant>,
+}
+
+pub struct Verdicts {
+    cloud: Arc<Link>,
+    given: Table<Given>,
+}
+
+impl Verdicts {
+    pub fn load(store: &Store, cloud: Arc<Link>) -> Self {
+        Self { cloud, given: Table::load(store, "verdict") }
+    }
+
+    /// The verdict on exactly this question, if it is recent enough to rely on while online.
+    pub fn recent(&self, identity: &Identity, question: Question) -> Option<bool> {
+        let given = self.given.get(&question.key(identity))?;
+        given.at.is_some_and(|at| at.elapsed() < REUSE_FOR).then_some(given.allowed)
+    }
+
+    /// The verdict that stands offline: on this question, or else leave to read a scope that holds
+    /// the same objects, unless part of that has been refused since.
+    pub fn standing(&self, identity: &Identity, question: Question) -> Option<bool> {
+        if let Some(given) = self.given.get(&question.key(identity)) {
+            return Some(given.allowed);
+        }
+        if !matches!(question.verb, Verb::Get | Verb::List | Verb::Watch) {
+            return None;
+        }
+        let wider = [Verb::List, Verb::Watch].into_iter().flat_map(|verb| {
+            let prefix = format!("{identity} {} ", Question { verb, ..question }.verb());
+            self.given.scan(&prefix).into_iter().filter_map(move |(key, given)| {
+                Scope::from_uri(&key[prefix.len()..]).filter(|scope| scope.contains(question.scope)).map(|_| given)
+            })
+        });
+        wider.max_by_key(|given| (given.at, given.on)).and_then(|latest| latest.allowed.then_some(true))
+    }
+
+    pub fn record(&self, identity: &Identity, question: Question, allowed: bool) {
+        let key = question.key(identity);
+        let unchanged = self.given.get(&key).is_some_and(|given| given.allowed == allowed);
+        let given = Given { allowed, on: Timestamp::now().as_second(), at: Some(Instant::now()) };
+        self.given.put(&key, given, if unchanged { Urgency::Hour } else { Urgency::Second });
+        if !unchanged {
+            self.given.trim(LIMIT, |_| 1, |key, given| (key.starts_with("node "), given.at, given.on));
+        }
+    }
+
+    /// Asks the API server, as the caller. `None` if the caller may not even ask.
+    pub async fn ask(&self, caller: &Caller, question: Question<'_>) -> Result<Option<bool>, Error> {
+        let scope = question.scope;
+        let mut attributes = json!({
+            "verb": question.verb(), "group": scope.resource.group, "version": scope.resource.version,
+            "resource": scope.resource.plural, "namespace": scope.namespace, "name": scope.name().unwrap_or_default(),
+        });
+        for (name, selector) in [("fieldSelector", scope.field_selector()), ("labelSelector", scope.label_selector())] {
+            if !selector.is_empty() {
+                attributes[name] = json!({"rawSelector": selector});
+            }
+        }
+        let review = json!({"apiVersion": "authorization.k8s.io/v1", "kind": "SelfSubjectAccessReview", "spec": {"resourceAttributes": attributes}});
+        let call =
+            Call::write(Method::POST, "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", review.to_string());
+        let reply = self.cloud.call(&caller.credential, call).await?;
+        if reply.status.is_server_error() || reply.status == StatusCode::TOO_MANY_REQUESTS {
+            return Err(Error::Failed(reply.message()));
+        }
+        let allowed = reply
+            .json()
+            .ok()
+            .filter(|_| reply.status.is_success())
+            .and_then(|review| review["status"]["allowed"].as_bool());
+        Ok(allowed.inspect(|&allowed| self.record(&caller.identity, question, allowed)))
+    }
+}

@@ -1,0 +1,154 @@
+//! The accept loop that every port shares: limits, TLS, and draining.
+
+use std::{convert::Infallible, io, net::SocketAddr, pin::pin, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use futures_util::{FutureExt, future::BoxFuture};
+use http::{Request, Response};
+use http_body_util::BodyExt;
+use hyper::{
+    body::{Body as _, Incoming},
+    server::conn::{http1, http2},
+    service::Service,
+};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use rustls::{ServerConfig, pki_types::CertificateDer};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::{TcpListener, TcpStream},
+    sync::Semaphore,
+    time::{sleep, timeout},
+};
+use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
+use tracing::{debug, warn};
+
+use crate::{
+    api::{Status, response::Body},
+    tasks::Tasks,
+};
+
+/// Past this a new connection is closed at once.
+const CONNECTION_LIMIT: usize = 4096;
+const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
+/// Longer than the 90 s for which Go keeps an idle connection, so that the client closes first.
+const IDLE_LIMIT: Duration = Duration::from_secs(120);
+
+/// The other end of a connection.
+pub struct Peer {
+    pub remote: SocketAddr,
+    pub local: SocketAddr,
+    pub certificate: Option<CertificateDer<'static>>,
+}
+
+pub trait Handler: Send + Sync + 'static {
+    /// What the handler needs to know of a connection's peer.
+    type Client: Clone + Send + Sync + 'static;
+
+    fn identify(&self, peer: &Peer) -> Self::Client;
+
+    fn handle(
+        self: Arc<Self>,
+        client: Self::Client,
+        request: Request<Incoming>,
+    ) -> impl Future<Output = Response<Body>> + Send;
+}
+
+struct Serving<H: Handler>(Arc<H>, H::Client);
+
+impl<H: Handler> Service<Request<Incoming>> for Serving<H> {
+    type Response = Response<Body>;
+    type Error = Infallible;
+    type Future = BoxFuture<'static, Result<Response<Body>, Infallible>>;
+
+    fn call(&self, request: Request<Incoming>) -> Self::Future {
+        Arc::clone(&self.0).handle(self.1.clone(), request).map(Ok).boxed()
+    }
+}
+
+/// Serves until `tasks` stops, and then lets the requests under way finish.
+pub fn serve<H: Handler>(listener: TcpListener, tls: Option<ServerConfig>, handler: Arc<H>, tasks: &Tasks) {
+    let (tls, room, group) = (
+        tls.map(|config| TlsAcceptor::from(Arc::new(config))),
+        Arc::new(Semaphore::new(CONNECTION_LIMIT)),
+        tasks.clone(),
+    );
+    tasks.spawn(async move {
+        loop {
+            match listener.accept().await {
+                Ok((stream, _)) => {
+                    let Ok(permit) = Arc::clone(&room).try_acquire_owned() else { continue };
+                    let served = accept(stream, tls.clone(), Arc::clone(&handler), group.stopping().clone());
+                    group.spawn_graceful(async move {
+                        served.await.unwrap_or_else(|error| debug!(%error, "a client's connection failed"));
+                        drop(permit);
+                    });
+                }
+                Err(error) => {
+                    warn!(%error, "cannot accept a connection");
+                    sleep(Duration::from_millis(250)).await;
+                }
+            }
+        }
+    });
+}
+
+async fn accept<H: Handler>(
+    stream: TcpStream,
+    tls: Option<TlsAcceptor>,
+    handler: Arc<H>,
+    stopping: CancellationToken,
+) -> io::Result<()> {
+    stream.set_nodelay(true)?;
+    let mut peer = Peer { remote: stream.peer_addr()?, local: stream.local_addr()?, certificate: None };
+    let Some(tls) = tls else { return speak(stream, false, &peer, handler, stopping).await.map_err(io::Error::other) };
+    let stream = timeout(HANDSHAKE_LIMIT, tls.accept(stream)).await??;
+    let session = stream.get_ref().1;
+    peer.certificate = session.peer_certificates().and_then(<[_]>::first).cloned();
+    let http2 = session.alpn_protocol() == Some(b"h2");
+    speak(stream, http2, &peer, handler, stopping).await.map_err(io::Error::other)
+}
+
+async fn speak<H: Handler>(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    http2: bool,
+    peer: &Peer,
+    handler: Arc<H>,
+    stopping: CancellationToken,
+) -> hyper::Result<()> {
+    let client = handler.identify(peer);
+    let service = Serving(handler, client);
+    macro_rules! until_drained {
+        ($connection:expr) => {{
+            let mut connection = pin!($connection);
+            if let Some(outcome) = stopping.run_until_cancelled(&mut connection).await {
+                return outcome;
+            }
+            connection.as_mut().graceful_shutdown();
+            connection.await
+        }};
+    }
+    if http2 {
+        let mut builder = http2::Builder::new(TokioExecutor::new());
+        builder.timer(TokioTimer::new()).keep_alive_interval(IDLE_LIMIT / 4);
+        until_drained!(builder.serve_connection(TokioIo::new(stream), service))
+    } else {
+        let mut builder = http1::Builder::new();
+        builder.timer(TokioTimer::new()).header_read_timeout(IDLE_LIMIT);
+        until_drained!(builder.serve_connection(TokioIo::new(stream), service).with_upgrades())
+    }
+}
+
+/// Reads a request's body whole, refusing one that is over `limit` or that pauses for too long.
+pub async fn read_whole(mut body: Incoming, limit: usize) -> Result<Bytes, Status> {
+    const PAUSE_LIMIT: Duration = Duration::from_secs(30);
+    let mut bytes = Vec::new();
+    while bytes.len() as u64 + body.size_hint().lower() <= limit as u64 {
+        match tokio::time::timeout(PAUSE_LIMIT, body.frame()).await {
+            Ok(None) => return Ok(bytes.into()),
+            Ok(Some(Ok(frame))) => bytes.extend_from_slice(&frame.into_data().unwrap_or_default()),
+            _ => return Err(Status::bad_request("the request's body did not arrive whole")),
+        }
+    }
+    Err(Status::too_large(limit))
+}

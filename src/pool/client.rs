@@ -1,0 +1,113 @@
+//! A hub's calls to its coordinator.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use http::{Method, StatusCode};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tokio::{sync::watch, time::timeout};
+
+use super::LeaseName;
+use crate::{
+    api::{Malformed, Resource, Scope},
+    upstream::{Call, Credential, Error, Link, Reply},
+};
+
+pub const STATE_PATH: &str = "/poolhub/v1/state";
+pub const MIRROR_PATH: &str = "/poolhub/v1/mirror";
+pub const UPLOAD_PATH: &str = "/poolhub/v1/upload";
+/// On every reply: which run of which coordinator gave it.
+pub const INSTANCE_HEADER: &str = "x-poolhub-instance";
+
+/// What a coordinator holds. Resources are `group/version/resource`.
+#[derive(Serialize, Deserialize, Default)]
+#[serde(rename_all = "camelCase")]
+pub struct State {
+    pub versions: BTreeMap<String, u64>,
+    /// Since the sync Lease was renewed, by the coordinator's monotonic clock.
+    pub sync_age_ms: Option<u64>,
+    pub synced: Vec<String>,
+}
+
+#[derive(Clone)]
+pub struct Client {
+    pub link: Arc<Link>,
+    /// When it changes, the coordinator has none of what it was sent.
+    pub instance: watch::Sender<Option<String>>,
+}
+
+impl Client {
+    pub fn new(link: Arc<Link>) -> Self {
+        Self { link, instance: watch::Sender::default() }
+    }
+
+    pub async fn call(&self, call: Call<'_>) -> Result<Reply, Error> {
+        let reply = self.link.call(&Credential::Node, call).await?;
+        let instance = reply.headers.get(INSTANCE_HEADER).and_then(|value| value.to_str().ok()).map(String::from);
+        self.instance
+            .send_if_modified(|known| instance.is_some() && std::mem::replace(known, instance.clone()) != instance);
+        Ok(reply)
+    }
+
+    /// A call that must succeed.
+    pub async fn send(&self, call: Call<'_>) -> Result<Reply, Error> {
+        let reply = self.call(call).await?;
+        if reply.status.is_success() { Ok(reply) } else { Err(Error::Failed(reply.message())) }
+    }
+
+    async fn promptly<T>(&self, call: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+        timeout(self.link.patience(), call).await.map_err(|_| Error::Stalled)?
+    }
+
+    pub async fn state(&self) -> Result<State, Error> {
+        Ok(serde_json::from_slice(&self.promptly(self.send(Call::get(STATE_PATH))).await?.body)
+            .map_err(Malformed::from)?)
+    }
+
+    pub async fn read_lease(&self, lease: &LeaseName<impl AsRef<str>>) -> Result<LeaseReply, Error> {
+        self.lease_call(Call::get(&Resource::leases().path_of(lease.namespace.as_ref(), lease.name.as_ref()))).await
+    }
+
+    /// Updates the Lease at `version`, or creates it if that is empty.
+    pub async fn write_lease(
+        &self,
+        lease: &LeaseName<impl AsRef<str>>,
+        version: &str,
+        annotations: Value,
+        spec: Value,
+    ) -> Result<LeaseReply, Error> {
+        let (namespace, name) = (lease.namespace.as_ref(), lease.name.as_ref());
+        let mut metadata = json!({"namespace": namespace, "name": name, "resourceVersion": version});
+        if annotations.is_object() {
+            metadata["annotations"] = annotations;
+        }
+        let body = json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": metadata, "spec": spec});
+        let (method, uri) = match version {
+            "" => (Method::POST, Scope::within(Resource::leases(), namespace).to_string()),
+            _ => (Method::PUT, Resource::leases().path_of(namespace, name)),
+        };
+        self.lease_call(Call::write(method, &uri, body.to_string())).await
+    }
+
+    async fn lease_call(&self, call: Call<'_>) -> Result<LeaseReply, Error> {
+        let reply = self.promptly(self.call(call)).await?;
+        match reply.status {
+            StatusCode::NOT_FOUND => Ok(LeaseReply::Missing),
+            StatusCode::CONFLICT => Ok(LeaseReply::Conflict),
+            status if status.is_success() => Ok(LeaseReply::Stands(reply.json()?)),
+            _ => Err(Error::Failed(reply.message())),
+        }
+    }
+}
+
+pub enum LeaseReply {
+    Stands(Value),
+    Missing,
+    Conflict,
+}
+
+/// The URI of one of the coordinator's own routes, for a resource.
+pub fn uri(path: &str, resource: &Resource, parameters: &[(&str, &str)]) -> String {
+    let mut query = form_urlencoded::Serializer::new(String::new());
+    format!("{path}?{}", query.append_pair("resource", &resource.to_string()).extend_pairs(parameters).finish())
+}

@@ -1,0 +1,109 @@
+//! Drives the elector: makes its calls, and publishes its role.
+
+use std::{sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use serde_json::{Value, json};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep_until},
+};
+use tokio_util::sync::CancellationToken;
+use tracing::{info, warn};
+
+use super::{
+    PoolConfig, PoolStatus,
+    client::{Client, LeaseReply},
+    elector::{Action, HubElector, Outcome, Record},
+};
+use crate::{
+    api::transcode::micro_time,
+    upstream::{Link, Verdict},
+};
+
+pub async fn run(
+    config: PoolConfig,
+    client: Client,
+    cloud: Arc<Link>,
+    status: watch::Sender<PoolStatus>,
+    stopping: CancellationToken,
+) {
+    let mut elector = HubElector::new(&config.node, config.election, Instant::now());
+    let (mut cloud, mut link) = (cloud.watch(), client.link.watch());
+    let (mut lease, mut failure, mut stopped) = (Value::Null, None, false);
+    loop {
+        let now = Instant::now();
+        if stopping.is_cancelled() && !std::mem::replace(&mut stopped, true) {
+            elector.handle_stop(now);
+        }
+        elector.handle_eligible(now, config.campaigns && cloud.borrow_and_update().verdict == Verdict::Up);
+        elector.handle_link(now, link.borrow_and_update().verdict);
+        let action = elector.poll(now);
+        publish(&mut elector, &status, now);
+        let reply = match action {
+            Action::Stopped => return,
+            Action::Read => client.read_lease(&config.lease).await,
+            Action::Write(record) => {
+                client.write_lease(&config.lease, &record.version, Value::Null, spec(&record, &lease)).await
+            }
+            Action::Wait(until) => {
+                tokio::select! {
+                    () = sleep_until(until) => {}
+                    _ = cloud.changed() => {}
+                    _ = link.changed() => {}
+                    () = stopping.cancelled(), if !stopped => {}
+                }
+                continue;
+            }
+        };
+        let cause = reply.as_ref().err().map(ToString::to_string);
+        if std::mem::replace(&mut failure, cause.clone()) != cause && cause.is_some() {
+            warn!(cause, "the coordinator does not answer for the election's Lease");
+        }
+        let outcome = match reply {
+            Ok(LeaseReply::Stands(stands)) => {
+                lease = stands;
+                Outcome::Stands(record(&lease))
+            }
+            Ok(LeaseReply::Missing) => Outcome::Missing,
+            Ok(LeaseReply::Conflict) => Outcome::Conflict,
+            Err(_) => Outcome::Failed,
+        };
+        elector.handle_outcome(Instant::now(), outcome);
+    }
+}
+
+fn publish(elector: &mut HubElector, status: &watch::Sender<PoolStatus>, now: Instant) {
+    let leader = elector.leader(now).map(String::from);
+    status.send_if_modified(|status| std::mem::replace(&mut status.leader, leader.clone()) != leader);
+    while let Some(role) = elector.poll_transition() {
+        info!(?role, leader, "role changed");
+        status.send_modify(|status| {
+            status.role = role;
+            status.ready &= status.is_healthy();
+        });
+    }
+}
+
+fn record(lease: &Value) -> Record {
+    let spec = &lease["spec"];
+    Record {
+        holder: spec["holderIdentity"].as_str().unwrap_or_default().into(),
+        duration: Duration::from_secs(spec["leaseDurationSeconds"].as_u64().unwrap_or(0).min(i32::MAX as u64)),
+        transitions: spec["leaseTransitions"].as_u64().unwrap_or(0),
+        version: lease["metadata"]["resourceVersion"].as_str().unwrap_or_default().into(),
+    }
+}
+
+/// The times are for people and for client-go, which sees a renewal by their change.
+fn spec(record: &Record, previous: &Value) -> Value {
+    let now = json!(micro_time(Timestamp::now()));
+    let renews = previous["spec"]["holderIdentity"] == *record.holder && !record.version.is_empty();
+    json!({
+        "holderIdentity": record.holder,
+        "leaseDurationSeconds": record.duration.as_secs_f64().ceil() as u64,
+        "acquireTime": if renews { &previous["spec"]["acquireTime"] } else { &now },
+        "renewTime": now,
+        "leaseTransitions": record.transitions,
+    })
+}

@@ -1,0 +1,166 @@
+//! The leader's duty: copy the pool-scoped collections into the coordinator, and vouch for them.
+
+use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
+
+use futures_util::future::join_all;
+use http::Method;
+use jiff::Timestamp;
+use serde_json::json;
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
+use tracing::{debug, warn};
+
+use super::{
+    PoolStatus, Role, SYNC_LEASE, SYNC_RENEWAL, SYNC_RESOURCES, SYNC_STALE_AFTER,
+    client::{self, Client, LeaseReply, MIRROR_PATH},
+};
+use crate::{
+    api::{Filter, Resource, list::List, transcode::micro_time},
+    cache::{BatchKind, Cache, Hold, Key, Source, Start, Subscription, Update},
+    upstream::{Call, Error},
+};
+
+const RETRY: Duration = Duration::from_millis(500);
+/// Events that are waiting are sent together, up to about this size.
+const BATCH_BYTES: usize = 1 << 20;
+
+/// For each resource that is settled: whether it is mirrored, or refused by the cloud.
+type Progress = watch::Sender<BTreeMap<Resource, bool>>;
+
+/// Every hub of a pool keeps the pool-scoped collections fed, so that any can take over at once.
+pub async fn run(node: String, client: Client, cache: Arc<Cache>, mut status: watch::Receiver<PoolStatus>) {
+    let holds = join_all(cache.pool_scoped().iter().map(|resource| cache.pin(Key::shared(resource)))).await;
+    let mut instance = client.instance.subscribe();
+    while status.wait_for(|status| status.role == Role::Leader).await.is_ok() {
+        instance.mark_unchanged();
+        let progress = Progress::default();
+        tokio::select! {
+            _ = join_all(holds.iter().map(|hold| keep_mirrored(&client, &cache, hold, &progress))) => {}
+            _ = vouch(&node, &client, &holds, &progress) => {}
+            _ = async { status.wait_for(|status| status.role != Role::Leader).await.is_ok() } => {}
+            _ = instance.changed() => {}
+        }
+    }
+}
+
+async fn keep_mirrored(client: &Client, cache: &Cache, hold: &Hold, progress: &Progress) -> Infallible {
+    let resource = &hold.key.scope.resource;
+    let set = |state: Option<bool>| {
+        progress.send_if_modified(|progress| match state {
+            Some(mirrored) => progress.insert(resource.clone(), mirrored) != state,
+            None => progress.remove(resource).is_some(),
+        })
+    };
+    loop {
+        if hold.caught_up(|source| source == Source::Cloud).await {
+            let Err(error) = mirror(client, cache, hold, || _ = set(Some(true))).await;
+            debug!(%resource, %error, "mirroring starts again");
+            set(None);
+        } else if set(Some(false)) {
+            warn!(%resource, "the cloud refuses this node the resource, so the pool cannot share it; see configs/rbac.yaml");
+        }
+        sleep(RETRY).await;
+    }
+}
+
+/// Continues from the coordinator's version if the history reaches back to it, else sends the list.
+async fn mirror(client: &Client, cache: &Cache, hold: &Hold, in_step: impl Fn()) -> Result<Infallible, Error> {
+    let (resource, collection) = (&hold.key.scope.resource, &hold.collection);
+    let mut theirs = client.state().await?.versions.get(&resource.to_string()).copied();
+    // Ahead of this hub is normal for a moment. Ahead of the cloud means that etcd was restored.
+    let rewind =
+        theirs > collection.version() && cache.cloud_version().await?.is_some_and(|cloud| Some(cloud) < theirs);
+    theirs.take_if(|_| rewind);
+    let dropped = || Error::Failed("the collection was dropped".into());
+    let mut parameters = if rewind { &[("rewind", "true")][..] } else { &[] };
+    loop {
+        if let Some(version) = theirs {
+            let mut subscription = collection.subscribe(Start::After(version)).ok_or_else(dropped)?;
+            while send_events(client, resource, &mut subscription, &in_step).await? {}
+            if hold.source() == Source::Cache {
+                return Err(Error::Failed("the feed has left the cloud".into()));
+            }
+        }
+        let list = collection.source_list().ok_or_else(dropped)?;
+        theirs = Some(list.version);
+        put_list(client, &client::uri(MIRROR_PATH, resource, std::mem::take(&mut parameters)), list).await?;
+    }
+}
+
+pub async fn put_list(client: &Client, uri: &str, list: List) -> Result<(), Error> {
+    let encoding = list.format.encoding;
+    let body = list.encode(encoding).collect::<Result<Vec<_>, _>>()?.concat();
+    client.send(Call { content_type: encoding.media_type(), ..Call::write(Method::PUT, uri, body) }).await.map(drop)
+}
+
+/// Sends the next events. False if only a whole list can say what has changed.
+async fn send_events(
+    client: &Client,
+    resource: &Resource,
+    subscription: &mut Subscription,
+    in_step: &impl Fn(),
+) -> Result<bool, Error> {
+    let (from, format, mut frames) = (subscription.version(), Arc::clone(&subscription.format), Vec::new());
+    let mut next = subscription.ready();
+    if next.is_none() {
+        in_step();
+        next = Some(subscription.next().await);
+    }
+    while let Some(update) = next {
+        match update {
+            Update::Batch(batch, known) if batch.kind == BatchKind::Logged => {
+                for event in &batch.events[known..] {
+                    frames.extend_from_slice(
+                        &event.frame(&Filter::default(), &format, format.encoding)?.unwrap_or_default(),
+                    );
+                }
+            }
+            Update::Batch(batch, _) if batch.kind == BatchKind::Local => {}
+            _ => return Ok(false),
+        }
+        next = (frames.len() < BATCH_BYTES).then(|| subscription.ready()).flatten();
+    }
+    let uri =
+        client::uri(MIRROR_PATH, resource, &[("from", &from.to_string()), ("to", &subscription.version().to_string())]);
+    client.send(Call { content_type: format.encoding.media_type(), ..Call::write(Method::POST, &uri, frames) }).await?;
+    // Under steady churn there is never a moment with nothing to send.
+    in_step();
+    Ok(true)
+}
+
+/// Renews the sync Lease for as long as every mirror is in step with the cloud.
+async fn vouch(node: &str, client: &Client, holds: &[Hold], progress: &Progress) -> Infallible {
+    let mut changes = progress.subscribe();
+    loop {
+        let settled = changes.borrow_and_update().clone();
+        let mirrored = Vec::from_iter(holds.iter().filter(|hold| settled.get(&hold.key.scope.resource) == Some(&true)));
+        let in_step = settled.len() == holds.len()
+            && !mirrored.is_empty()
+            && mirrored.iter().all(|hold| hold.source() == Source::Cloud);
+        let resources = Vec::from_iter(mirrored.iter().map(|hold| hold.key.scope.resource.to_string())).join(",");
+        let renewed = in_step
+            && renew(node, client, &resources)
+                .await
+                .inspect_err(|error| debug!(%error, "cannot renew the sync Lease"))
+                .is_ok();
+        let _ = timeout(if renewed { SYNC_RENEWAL } else { RETRY }, changes.changed()).await;
+    }
+}
+
+async fn renew(node: &str, client: &Client, resources: &str) -> Result<(), Error> {
+    for _ in 0..5 {
+        let version = match client.read_lease(&SYNC_LEASE).await? {
+            LeaseReply::Stands(lease) => lease["metadata"]["resourceVersion"].as_str().unwrap_or_default().to_owned(),
+            _ => String::new(),
+        };
+        let spec = json!({"holderIdentity": node, "leaseDurationSeconds": SYNC_STALE_AFTER.as_secs(), "renewTime": micro_time(Timestamp::now())});
+        if let LeaseReply::Stands(_) =
+            client.write_lease(&SYNC_LEASE, &version, json!({SYNC_RESOURCES: resources}), spec).await?
+        {
+            return Ok(());
+        }
+    }
+    Err(Error::Failed("the Lease keeps changing".into()))
+}

@@ -1,0 +1,56 @@
+//! Every hub keeps its Node and its Pods in the coordinator, with the overlay applied.
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use futures_util::future::join_all;
+use tokio::{sync::watch, time::sleep};
+use tracing::debug;
+
+use super::{
+    client::{self, Client, UPLOAD_PATH},
+    mirror::put_list,
+};
+use crate::cache::{Cache, Hold, Start, Update};
+
+/// Changes gather for this long, since each upload is a whole list.
+const GATHER: Duration = Duration::from_millis(250);
+const RETRY: Duration = Duration::from_secs(1);
+
+/// Sets `uploaded` to the coordinator instance that has both lists. A missing Node is an empty one.
+pub async fn run(client: Client, cache: Arc<Cache>, uploaded: watch::Sender<Option<String>>) {
+    let holds = join_all([cache.own_node(), cache.own_pods()].map(|key| cache.pin(key))).await;
+    let mut instance = client.instance.subscribe();
+    while let Ok(current) = instance.wait_for(Option::is_some).await.map(|current| current.clone()) {
+        let done = watch::Sender::new([false; 2]);
+        let mark = |index: usize| {
+            done.send_modify(|done| done[index] = true);
+            if *done.borrow() == [true; 2] && *uploaded.borrow() != current {
+                uploaded.send_replace(current.clone());
+            }
+        };
+        let uploads = holds.iter().enumerate().map(|(index, hold)| keep_uploaded(&client, hold, move || mark(index)));
+        tokio::select! {
+            _ = join_all(uploads) => {}
+            _ = instance.changed() => {}
+        }
+    }
+}
+
+async fn keep_uploaded(client: &Client, hold: &Hold, done: impl Fn()) -> Infallible {
+    let uri = client::uri(UPLOAD_PATH, &hold.key.scope.resource, &[]);
+    loop {
+        hold.known().await;
+        client.link.until_up().await;
+        let (Some(mut changes), Some(list)) = (hold.collection.subscribe(Start::Now), hold.collection.list()) else {
+            continue;
+        };
+        if let Err(error) = put_list(client, &uri, list).await {
+            debug!(uri, %error, "cannot upload");
+            sleep(RETRY).await;
+            continue;
+        }
+        done();
+        while matches!(changes.next().await, Update::Batch(batch, _) if batch.events.is_empty()) {}
+        sleep(GATHER).await;
+    }
+}

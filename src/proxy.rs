@@ -1,0 +1,161 @@
+//! The API server that the node's clients see: routing, forwarding and the offline table.
+
+mod access;
+mod bookkeeping;
+mod consistent;
+mod forward;
+mod held;
+mod informer;
+mod read;
+mod write;
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use http::{HeaderValue, Method, Request, Response, request::Parts};
+use hyper::body::Incoming;
+use jiff::Timestamp;
+use tokio::sync::Semaphore;
+use tracing::debug;
+
+use crate::{
+    api::{Accept, Status, Target, response::Body},
+    cache::{Cache, Source},
+    identity::{Callers, Verdicts},
+    listener::{Handler, Peer},
+    store::Store,
+    tasks::Tasks,
+    upstream::{self, Credential, Link},
+};
+
+pub struct ProxyConfig {
+    pub node: String,
+    /// Users whose processes on this machine act as the node.
+    pub node_uids: Vec<u32>,
+    pub default_watch_timeout: Duration,
+}
+
+pub struct Proxy {
+    config: ProxyConfig,
+    cloud: Arc<Link>,
+    cache: Arc<Cache>,
+    callers: Callers,
+    verdicts: Verdicts,
+    /// Stops when draining starts.
+    tasks: Tasks,
+    /// Bounds the reads that go on after their clients were answered from the cache.
+    stragglers: Arc<Semaphore>,
+    /// By source.
+    answered: [AtomicU64; 3],
+}
+
+/// One request on its way through the proxy.
+struct Exchange {
+    proxy: Arc<Proxy>,
+    head: Parts,
+    accept: Accept,
+    credential: Credential,
+    /// The cloud has already used up this request's patience, so whatever is held will do.
+    stalled: bool,
+}
+
+struct Answer {
+    response: Response<Body>,
+    source: Source,
+    /// When the API server last confirmed what the cache gives.
+    confirmed_on: Option<i64>,
+}
+
+impl Answer {
+    fn cloud(response: Response<Body>) -> Self {
+        Self { response, source: Source::Cloud, confirmed_on: None }
+    }
+
+    fn local(response: Response<Body>) -> Self {
+        Self { response, source: Source::Cache, confirmed_on: None }
+    }
+
+    fn held(response: Response<Body>, source: Source, confirmed_on: i64) -> Self {
+        Self { response, source, confirmed_on: (source == Source::Cache).then_some(confirmed_on) }
+    }
+}
+
+impl From<upstream::Error> for Status {
+    fn from(error: upstream::Error) -> Self {
+        Self::unavailable(format!(
+            "poolhub cannot reach the API server ({error}), and cannot answer this request itself"
+        ))
+    }
+}
+
+impl Proxy {
+    pub fn new(config: ProxyConfig, cloud: &Arc<Link>, cache: &Arc<Cache>, store: &Store, tasks: &Tasks) -> Arc<Self> {
+        Arc::new(Self {
+            config,
+            cloud: Arc::clone(cloud),
+            cache: Arc::clone(cache),
+            callers: Callers::load(store, Arc::clone(cloud)),
+            verdicts: Verdicts::load(store, Arc::clone(cloud)),
+            tasks: tasks.clone(),
+            stragglers: Arc::new(Semaphore::new(16)),
+            answered: Default::default(),
+        })
+    }
+
+    pub fn answered_from(&self, source: Source) -> u64 {
+        self.answered[source as usize].load(Relaxed)
+    }
+}
+
+impl Handler for Proxy {
+    /// What a request without a credential stands for.
+    type Client = Credential;
+
+    fn identify(&self, peer: &Peer) -> Credential {
+        access::default_credential(peer, &self.config.node_uids)
+    }
+
+    async fn handle(self: Arc<Self>, default: Credential, request: Request<Incoming>) -> Response<Body> {
+        let (head, body) = request.into_parts();
+        let (accept, credential) = (Accept::of(&head.headers), access::credential(&head.headers, default));
+        let mut exchange = Exchange { proxy: self, head, accept, credential, stalled: false };
+        let answer = exchange.route(body).await;
+        let Answer { mut response, source, confirmed_on } =
+            answer.unwrap_or_else(|status| Answer::local(status.response(exchange.accept.status_encoding())));
+
+        response.headers_mut().insert("x-poolhub-source", HeaderValue::from_static(source.name()));
+        if let Some(confirmed_on) = confirmed_on {
+            response
+                .headers_mut()
+                .insert("x-poolhub-age", Timestamp::now().as_second().saturating_sub(confirmed_on).max(0).into());
+        }
+        exchange.proxy.answered[source as usize].fetch_add(1, Relaxed);
+        // No query: that of an exec holds its command line.
+        debug!(method = %exchange.head.method, path = exchange.head.uri.path(), status = response.status().as_u16(), source = source.name());
+        response
+    }
+}
+
+impl Exchange {
+    async fn route(&mut self, body: Incoming) -> Result<Answer, Status> {
+        let target = Target::parse(&self.head.method, &self.head.uri)?;
+        if forward::asks_for_upgrade(&self.head.headers) {
+            return self.upgrade().await;
+        }
+        if access::impersonates(&self.head.headers) {
+            return self.pass_through(forward::streaming(body)).await;
+        }
+        match target {
+            Some(target) if self.head.method != Method::GET => self.write(target, body).await,
+            target => match read::Read::of(self, target).await? {
+                Some(read) => self.read(read).await,
+                None => self.pass_through(forward::streaming(body)).await,
+            },
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! Who is calling, and whether the API server would let them.
+
+use http::{HeaderMap, header};
+
+use super::{Exchange, read::Read};
+use crate::{
+    api::Status,
+    identity::{Caller, Question, socket_owner},
+    listener::Peer,
+    upstream::{self, Credential},
+};
+
+/// The node for a loopback connection from a trusted user. Anyone else is anonymous.
+pub fn default_credential(peer: &Peer, node_uids: &[u32]) -> Credential {
+    let on_loopback = [peer.local, peer.remote].iter().all(|address| address.ip().to_canonical().is_loopback());
+    if on_loopback && socket_owner(peer.remote, peer.local).is_some_and(|uid| node_uids.contains(&uid)) {
+        Credential::Node
+    } else {
+        Credential::None
+    }
+}
+
+pub fn credential(headers: &HeaderMap, default: Credential) -> Credential {
+    // A WebSocket client may put its token here. The node's certificate would outrank it.
+    let protocols = headers.get_all(header::SEC_WEBSOCKET_PROTOCOL);
+    let has_protocol_token =
+        protocols.iter().any(|value| String::from_utf8_lossy(value.as_bytes()).contains("bearer.authorization.k8s.io"));
+    match headers.get(header::AUTHORIZATION) {
+        Some(authorization) => Credential::caller(authorization.clone()),
+        None if has_protocol_token => Credential::None,
+        None => default,
+    }
+}
+
+pub fn impersonates(headers: &HeaderMap) -> bool {
+    headers.keys().any(|name| name.as_str().starts_with("impersonate-"))
+}
+
+impl Exchange {
+    /// `None` for a token that the API server does not accept. A token never seen fails offline.
+    pub(super) async fn caller(&mut self) -> Result<Option<Caller>, Status> {
+        let (proxy, credential) = (self.proxy.clone(), self.credential.clone());
+        let (remembered, token) = match (proxy.callers.remembered(&credential), &credential) {
+            (remembered @ (None | Some((_, false))), Credential::Caller(token)) => {
+                (remembered.map(|(caller, _)| caller), token)
+            }
+            (remembered, _) => return Ok(remembered.map(|(caller, _)| caller)),
+        };
+        match (self.patiently(remembered.is_some(), proxy.callers.review(token)).await, remembered) {
+            (Ok(reviewed), _) => Ok(reviewed),
+            (Err(_), Some(remembered)) => Ok(Some(remembered)),
+            (Err(error), None) => Err(error.into()),
+        }
+    }
+
+    /// The API server's verdict on a read: a recent one, a new one, or offline the one that stands.
+    pub(super) async fn may(&mut self, read: &Read, question: Question<'_>) -> Option<bool> {
+        let proxy = self.proxy.clone();
+        if proxy.verdicts.recent(&read.caller.identity, question) == Some(true) {
+            return Some(true);
+        }
+        let standing = self.standing(&read.caller, question);
+        self.patiently(standing.is_some(), proxy.verdicts.ask(&read.caller, question)).await.unwrap_or(standing)
+    }
+
+    /// What the node holds it may read: a lasting refusal removes the data instead. The Node
+    /// authorizer refuses briefly while it learns of a new pod, and that must not stand offline.
+    pub(super) fn standing(&self, caller: &Caller, question: Question) -> Option<bool> {
+        if caller.identity.is_node() { Some(true) } else { self.proxy.verdicts.standing(&caller.identity, question) }
+    }
+
+    /// Waits for the cloud, but with a fallback at hand only until the request's patience is spent.
+    async fn patiently<T>(
+        &mut self,
+        has_fallback: bool,
+        call: impl Future<Output = Result<T, upstream::Error>>,
+    ) -> Result<T, upstream::Error> {
+        if !has_fallback {
+            return call.await;
+        }
+        if !self.stalled && self.proxy.cloud.judged_up().await {
+            match tokio::time::timeout(self.proxy.cloud.patience(), call).await {
+                Ok(outcome) => return outcome,
+                Err(_) => self.stalled = true,
+            }
+        }
+        Err(upstream::Error::Stalled)
+    }
+}

@@ -1,0 +1,208 @@
+//! The writes that succeed offline: the node's own bookkeeping, and events.
+
+use bytes::Bytes;
+use http::{Response, StatusCode, header};
+use serde_json::{Value, json};
+
+use super::Exchange;
+use crate::{
+    api::{
+        Encoding, Object, Resource, Scope, Status, Target, Verb,
+        patch::PatchType,
+        response::{self, Body},
+        transcode,
+    },
+    cache::Kept,
+    identity::{Caller, Identity, Question},
+    store::Urgency,
+    upstream::Credential,
+};
+
+const LEASE_NAMESPACE: &str = "kube-node-lease";
+/// Above what etcd stores for one object.
+const OBJECT_LIMIT: usize = 3 << 20;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Chore {
+    Lease,
+    CreateNode,
+    Status,
+    CsiNode,
+    Token,
+    Event,
+}
+
+/// `None` leaves the write to fail like any other.
+type Outcome = Result<Option<Response<Body>>, Status>;
+
+impl Exchange {
+    pub(super) fn is_own_lease(&self, target: &Target) -> bool {
+        self.credential == Credential::Node
+            && target.namespace == LEASE_NAMESPACE
+            && target.name == self.proxy.config.node
+    }
+
+    pub(super) fn chore(&self, target: &Target) -> Option<Chore> {
+        let (resource, this_node) = (&target.resource, target.name == self.proxy.config.node);
+        let creates = target.verb == Verb::Create && target.name.is_empty();
+        let changes = matches!(target.verb, Verb::Update | Verb::Patch);
+        Some(match &*target.subresource {
+            "" if resource.is_events() && creates && !target.namespace.is_empty() => Chore::Event,
+            _ if self.credential != Credential::Node => return None,
+            "" if resource.is_leases() && target.verb == Verb::Update && self.is_own_lease(target) => Chore::Lease,
+            "" if resource.is_leases() && creates && target.namespace == LEASE_NAMESPACE => Chore::Lease,
+            "" if *resource == Resource::nodes() && creates => Chore::CreateNode,
+            "" if resource.is("storage.k8s.io", "csinodes") && (creates || (changes && this_node)) => Chore::CsiNode,
+            "status" if changes && (*resource == Resource::pods() || (*resource == Resource::nodes() && this_node)) => {
+                Chore::Status
+            }
+            "token" if resource.is("", "serviceaccounts") && target.verb == Verb::Create => Chore::Token,
+            _ => return None,
+        })
+    }
+
+    pub(super) fn do_offline(&self, chore: Chore, writer: &Caller, target: &Target, body: Bytes) -> Outcome {
+        match chore {
+            Chore::Lease => self.renew_lease(target, &body),
+            Chore::CreateNode => self.create_node(target, &body),
+            Chore::Status => self.report_status(target, &body),
+            Chore::CsiNode => self.report_csi_node(target, &body),
+            Chore::Token => self.replay_token(writer, target, &body),
+            Chore::Event => self.spool_event(writer, target, body),
+        }
+    }
+
+    pub(super) fn body_encoding(&self) -> Result<Encoding, Status> {
+        Encoding::of(&self.head.headers)
+            .ok_or_else(|| Status::unavailable("offline, only JSON and protobuf bodies are understood"))
+    }
+
+    fn reply(&self, code: StatusCode, object: &Value) -> Outcome {
+        response::object(code, object, &self.accept).map(Some)
+    }
+
+    /// The Lease keeps the cloud's resourceVersion, so kubelet's next renewal online is accepted.
+    fn renew_lease(&self, target: &Target, body: &[u8]) -> Outcome {
+        let (mut lease, node) = (self.decode(body)?, &self.proxy.config.node);
+        if lease["metadata"]["name"] != **node {
+            return Ok(None);
+        }
+        match (target.verb, self.held_json(target, node).and_then(Result::ok)) {
+            (Verb::Create, Some(_)) => return Err(Status::already_exists(&target.resource, node)),
+            (_, Some(held)) => lease["metadata"]["resourceVersion"] = held["metadata"]["resourceVersion"].clone(),
+            (_, None) => {}
+        }
+        (lease["kind"], lease["apiVersion"]) = (json!("Lease"), json!("coordination.k8s.io/v1"));
+        lease["metadata"]["namespace"] = json!(LEASE_NAMESPACE);
+        let kept = Kept::of_object(
+            Encoding::Json,
+            transcode::encode(Encoding::Json, &lease)?.into(),
+            Object::from_json(&lease)?.version(),
+        );
+        self.proxy.cache.replies.keep(
+            &Identity::node(),
+            &target.resource.path_of(LEASE_NAMESPACE, node),
+            kept,
+            Urgency::Hour,
+        );
+        self.reply(if target.verb == Verb::Create { StatusCode::CREATED } else { StatusCode::OK }, &lease)
+    }
+
+    fn create_node(&self, target: &Target, body: &[u8]) -> Outcome {
+        let (cache, node, reader) = (&self.proxy.cache, &self.proxy.config.node, Identity::node());
+        let is_held = || {
+            cache.readable(&reader, false, &target.resource).iter().any(|entry| entry.collection.get(node).is_some())
+                || cache.replies.find(&reader, &target.resource.path_of("", node)).iter().any(|kept| kept.found)
+        };
+        if Object::from_body(self.body_encoding()?, body)?.name() == node && is_held() {
+            return Err(Status::already_exists(&target.resource, node));
+        }
+        Ok(None)
+    }
+
+    fn report_status(&self, target: &Target, body: &[u8]) -> Outcome {
+        let Some(mut object) = self.held_json(target, &target.name).transpose()? else { return Ok(None) };
+        let is_pod = target.resource == Resource::pods();
+        if is_pod && object["spec"]["nodeName"] != *self.proxy.config.node {
+            return Ok(None);
+        }
+        let Some(written) = self.written(target, &object, body)? else { return Ok(None) };
+        object["status"] = written["status"].clone();
+        // kubelet sets its Node's labels and annotations through the status.
+        for field in
+            ["labels", "annotations"].into_iter().filter(|field| !is_pod && written["metadata"][field].is_object())
+        {
+            object["metadata"][field] = written["metadata"][field].clone();
+        }
+        self.report(target, StatusCode::OK, object)
+    }
+
+    fn report_csi_node(&self, target: &Target, body: &[u8]) -> Outcome {
+        let node = &self.proxy.config.node;
+        let (code, written) = match (target.verb, self.held_json(target, node)) {
+            (Verb::Create, Some(Ok(_))) => return Err(Status::already_exists(&target.resource, node)),
+            (Verb::Create, _) => (StatusCode::CREATED, Some(self.decode(body)?)),
+            (_, Some(held)) => (StatusCode::OK, self.written(target, &held?, body)?),
+            (_, None) => return Ok(None),
+        };
+        let Some(mut written) = written.filter(|written| written["metadata"]["name"] == **node) else {
+            return Ok(None);
+        };
+        (written["kind"], written["apiVersion"]) = (json!("CSINode"), json!("storage.k8s.io/v1"));
+        self.report(target, code, written)
+    }
+
+    /// What a PUT or a PATCH makes of `held`. `None` for a form that the hub cannot apply.
+    fn written(&self, target: &Target, held: &Value, body: &[u8]) -> Result<Option<Value>, Status> {
+        let content_type =
+            self.head.headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok()).unwrap_or_default();
+        let written = match (target.verb, PatchType::from_media_type(content_type), self.decode(body)) {
+            (Verb::Patch, Some(patch_type), _) => {
+                let mut patched = held.clone();
+                patch_type.apply(&mut patched, &transcode::decode(Encoding::Json, body)?)?;
+                patched
+            }
+            (Verb::Update, _, Ok(whole)) => whole,
+            (Verb::Update, _, Err(status)) if Encoding::of(&self.head.headers) == Some(Encoding::Json) => {
+                return Err(status);
+            }
+            _ => return Ok(None),
+        };
+        // kubelet names the UID, so that a status never lands on another pod of the same name.
+        if written["metadata"]["uid"].as_str().is_some_and(|uid| !uid.is_empty() && held["metadata"]["uid"] != uid) {
+            return Err(Status::conflict(&target.resource, &target.name));
+        }
+        Ok(Some(written))
+    }
+
+    fn report(&self, target: &Target, code: StatusCode, object: Value) -> Outcome {
+        if object.to_string().len() > OBJECT_LIMIT {
+            return Err(Status::too_large(OBJECT_LIMIT));
+        }
+        let response = self.reply(code, &object)?;
+        self.proxy.cache.report(&target.resource, object)?;
+        Ok(response)
+    }
+
+    fn replay_token(&self, writer: &Caller, target: &Target, body: &[u8]) -> Outcome {
+        let issued = self.proxy.cache.tokens.replay(&writer.identity, &target.key(), &self.decode(body)?);
+        issued.map_or(Ok(None), |issued| self.reply(StatusCode::CREATED, &issued))
+    }
+
+    /// Where leave to create one event is taken to hold: for the node, everywhere.
+    pub(super) fn event_scope(&self, target: &Target) -> Scope {
+        Scope::within(target.resource.clone(), if self.credential == Credential::Node { "" } else { &target.namespace })
+    }
+
+    fn spool_event(&self, writer: &Caller, target: &Target, body: Bytes) -> Outcome {
+        let question = Question { verb: Verb::Create, scope: &self.event_scope(target) };
+        if self.proxy.verdicts.standing(&writer.identity, question) != Some(true) {
+            return Ok(None);
+        }
+        let encoding = self.body_encoding()?;
+        Object::from_body(encoding, &body)?;
+        let collection = Scope::within(target.resource.clone(), &target.namespace);
+        self.proxy.cache.spool.add(&self.credential, collection.to_string(), encoding, body.clone())?;
+        Ok(Some(response::whole(StatusCode::CREATED, encoding.media_type(), body)))
+    }
+}

@@ -1,0 +1,176 @@
+//! Consistent reads go to the cloud, and what comes back is kept. If it stalls, what is held answers.
+
+use std::sync::Arc;
+
+use bytes::{Bytes, BytesMut};
+use futures_util::{FutureExt, StreamExt, stream};
+use http::{HeaderValue, Response, StatusCode, header, response::Parts};
+use http_body_util::BodyDataStream;
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use tokio::time::{Instant, timeout, timeout_at};
+
+use super::{Answer, Exchange, read::Read};
+use crate::{
+    api::{
+        Encoding, Object, Resource, Status, Verb, VersionMatch, gzip,
+        list::List,
+        response::{self, Body},
+    },
+    cache::{Kept, Key},
+    store::Urgency,
+    upstream::{Error, Reply},
+};
+
+/// A reply that is larger than this, as it comes, is streamed through and not kept.
+const BUFFER_LIMIT: usize = 32 << 20;
+
+/// How soon a changed reply must be durable.
+pub fn refresh_urgency(resource: &Resource) -> Urgency {
+    match &*resource.plural {
+        "configmaps" | "secrets" => Urgency::Second,
+        "leases" | "pods" | "nodes" => Urgency::Hour,
+        _ => Urgency::Minute,
+    }
+}
+
+impl Exchange {
+    pub(super) async fn consistent_read(&mut self, read: Read) -> Result<Answer, Status> {
+        let (read, cloud) = (Arc::new(read), self.proxy.cloud.clone());
+        // While the cloud is healthy, no Lease is ever read from the cache.
+        let is_lease = read.objects.as_ref().is_some_and(|objects| objects.scope.resource.is_leases());
+        cloud.judged_up().await;
+        let progress = Arc::new(Mutex::new(Instant::now()));
+        let mut fetch = self.duplicate().fetch(Arc::clone(&read), Arc::clone(&progress)).boxed();
+        let outcome = loop {
+            let seen = *progress.lock();
+            let deadline = if self.stalled { seen } else { seen + cloud.patience() };
+            match timeout_at(deadline, &mut fetch).await {
+                Ok(outcome) => break outcome,
+                Err(_) if *progress.lock() > seen => continue,
+                Err(_) => {}
+            }
+            let Some(held) = (!is_lease).then(|| self.held(&read)).flatten().filter(Result::is_ok) else {
+                break fetch.await;
+            };
+            // An answer that is always slow must still refresh what is held.
+            if let Ok(permit) = self.proxy.stragglers.clone().try_acquire_owned() {
+                self.proxy.tasks.spawn(fetch.map(|_| drop(permit)));
+            }
+            return held;
+        };
+        match outcome {
+            Ok(response) if is_lease || !self.cannot_serve(&read, response.status()) => Ok(Answer::cloud(response)),
+            Ok(response) => self.held(&read).filter(Result::is_ok).unwrap_or(Ok(Answer::cloud(response))),
+            Err(error) if is_lease && !cloud.judged_down().await => Err(error.into()),
+            Err(error) => self.held(&read).unwrap_or_else(|| Err(error.into())),
+        }
+    }
+
+    fn duplicate(&self) -> Self {
+        Self {
+            proxy: self.proxy.clone(),
+            head: self.head.clone(),
+            accept: self.accept.clone(),
+            credential: self.credential.clone(),
+            stalled: false,
+        }
+    }
+
+    async fn fetch(self, read: Arc<Read>, progress: Arc<Mutex<Instant>>) -> Result<Response<Body>, Error> {
+        let (cloud, newest) = (&self.proxy.cloud, self.proxy.cache.newest_version());
+        let mut request = self.upstream_request(response::body(""));
+        // The WAN is metered, whatever the client takes.
+        request.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
+        if self.proxy.cache.replies.find(&read.caller.identity, &read.uri).is_empty() {
+            // A 304 would leave nothing to keep.
+            request.headers_mut().remove(header::IF_NONE_MATCH);
+        }
+        let mut response =
+            timeout(cloud.stall_limit(), cloud.send(&self.credential, request)).await.map_err(|_| Error::Stalled)??;
+        self.received(&mut response);
+        self.note_verdict(&read, response.status());
+        let (mut head, mut body) = response.into_parts();
+        let (mut buffer, must_inflate) = (BytesMut::new(), gzip::is_applied(&head.headers) && !self.takes_gzip());
+        *progress.lock() = Instant::now();
+        while let Some(chunk) = Reply::next_chunk(&mut body, cloud.stall_limit()).await? {
+            *progress.lock() = Instant::now();
+            buffer.extend_from_slice(&chunk);
+            if buffer.len() > BUFFER_LIMIT {
+                self.proxy.cache.replies.forget(&read.caller.identity, &read.uri);
+                if must_inflate {
+                    drop(body);
+                    return self.send(response::body("")).await;
+                }
+                let whole = stream::iter([Ok(buffer.freeze())]).chain(BodyDataStream::new(body));
+                return Ok(Response::from_parts(head, response::streamed(whole)));
+            }
+        }
+        let wire = buffer.freeze();
+        let plain = match gzip::is_applied(&head.headers).then(|| gzip::inflate(&wire, Reply::LIMIT)) {
+            Some(Err(_)) if !must_inflate => return Ok(Response::from_parts(head, response::body(wire))),
+            inflated => inflated.transpose()?.unwrap_or_else(|| wire.clone()),
+        };
+        self.keep(&read, &head, &wire, &plain, newest);
+        if must_inflate {
+            head.headers.remove(header::CONTENT_ENCODING);
+            head.headers.remove(header::CONTENT_LENGTH);
+        }
+        Ok(Response::from_parts(head, response::body(if must_inflate { plain } else { wire })))
+    }
+
+    pub(super) fn takes_gzip(&self) -> bool {
+        let codings =
+            self.head.headers.get(header::ACCEPT_ENCODING).and_then(|value| value.to_str().ok()).unwrap_or_default();
+        codings.split(',').any(|coding| coding.trim() == "gzip")
+    }
+
+    /// `newest` is the highest resourceVersion that the hub knew of before it asked.
+    fn keep(&self, read: &Read, head: &Parts, wire: &Bytes, plain: &[u8], newest: u64) {
+        let (cache, encoding) = (&self.proxy.cache, Encoding::of(&head.headers));
+        let found = match head.status {
+            StatusCode::OK => true,
+            // A balancer's 404 page is no word of the API server's that an object is gone.
+            StatusCode::NOT_FOUND if encoding.is_some() || read.objects.is_none() => false,
+            StatusCode::NOT_FOUND => return cache.replies.forget(&read.caller.identity, &read.uri),
+            _ => return,
+        };
+        if let Some(objects) = read.objects.as_ref().filter(|objects| found && objects.target.verb == Verb::List) {
+            if matches!(objects.options.version, VersionMatch::Exact(_)) {
+                return;
+            }
+            if let Some((preferred, _)) = self.accept.preferred()
+                && let Some(page) =
+                    encoding.and_then(|encoding| List::parse(encoding, plain).ok()).filter(|page| page.version > 0)
+                && let Some(shape) = page.format.shape()
+            {
+                cache.replies.forget_missing(&read.caller.identity, &read.uri);
+                let key = Key {
+                    owner: read.caller.identity.clone(),
+                    scope: objects.scope.clone(),
+                    shape,
+                    encoding: preferred,
+                };
+                return cache.seed(key, objects.options.continue_token.as_deref(), page);
+            }
+        }
+        let version = || {
+            encoding
+                .filter(|_| read.objects.is_some())
+                .and_then(|encoding| Object::from_standalone(encoding, plain).ok())
+        };
+        let text =
+            |value: Option<&HeaderValue>| value.and_then(|value| value.to_str().ok()).unwrap_or_default().to_owned();
+        let kept = Kept {
+            accept: text(self.head.headers.get(header::ACCEPT)),
+            found,
+            content_type: text(head.headers.get(header::CONTENT_TYPE)),
+            gzip: gzip::is_applied(&head.headers),
+            body: Bytes::copy_from_slice(wire),
+            version: if found { version().map_or(0, |(_, object)| object.version()) } else { newest },
+            on: Timestamp::now().as_second(),
+        };
+        let refresh = read.objects.as_ref().map_or(Urgency::Minute, |objects| refresh_urgency(&objects.scope.resource));
+        cache.replies.keep(&read.caller.identity, &read.uri, kept, refresh);
+    }
+}

@@ -1,0 +1,198 @@
+//! Reads answered from what the hub holds: a kept reply or a collection, whichever is newer.
+
+use std::sync::Arc;
+
+use http::{HeaderValue, Response, StatusCode, header};
+use jiff::Timestamp;
+use serde_json::Value;
+
+use super::{
+    Answer, Exchange,
+    read::{Objects, Read},
+};
+use crate::{
+    api::{Accept, Encoding, Format, Object, Scope, Shape, Status, Target, Verb, response},
+    cache::{Entry, Kept, Source},
+    identity::Identity,
+};
+
+/// The newest word on one object.
+enum Found {
+    Reply(Arc<Kept>),
+    Item(Arc<Entry>, Object),
+    /// A collection that would hold it does not.
+    Absent(Arc<Entry>),
+}
+
+impl Found {
+    fn object(&self) -> Option<(Format, Object)> {
+        match self {
+            Self::Reply(kept) => kept.object(),
+            Self::Item(entry, object) => Some(((*entry.collection.format()?).clone(), object.clone())),
+            Self::Absent(_) => None,
+        }
+    }
+}
+
+impl Exchange {
+    /// `None` if the answer is unknown.
+    pub(super) fn held(&self, read: &Read) -> Option<Result<Answer, Status>> {
+        let (cache, reader) = (&self.proxy.cache, &read.caller.identity);
+        let accept = self.head.headers.get(header::ACCEPT).map_or(&b""[..], HeaderValue::as_bytes);
+        let mut kept = cache.replies.find(reader, &read.uri);
+        kept.retain(|kept| !kept.found || kept.accept.as_bytes() == accept || self.suits(kept));
+        kept.sort_by_key(|kept| kept.accept.as_bytes() != accept);
+        let kept = kept.into_iter().next();
+        let Some(objects) = &read.objects else { return self.replay(&*kept?).map(Ok) };
+
+        let standing = self.standing(&read.caller, objects.question());
+        if standing == Some(false) {
+            return Some(Err(Status::forbidden("the API server refused this request when it was last asked")));
+        }
+        let entries = cache.readable(reader, standing == Some(true), &objects.scope.resource);
+        match objects.target.verb {
+            Verb::Get => self.held_get(reader, objects, &entries, kept),
+            _ => self.held_list(objects, &entries, kept),
+        }
+    }
+
+    /// Whether a reply that was made for another Accept header will do.
+    fn suits(&self, kept: &Kept) -> bool {
+        let plain = Encoding::from_media_type(&kept.content_type).filter(|_| !kept.content_type.contains("as="));
+        let made_plain = plain.is_some() && Accept::parse(&kept.accept).preferred().is_some();
+        match kept.object() {
+            Some((format, _)) => format.negotiate(&self.accept).is_some(),
+            None => made_plain && plain.is_some_and(|encoding| self.accept.allows(encoding, Shape::Whole)),
+        }
+    }
+
+    fn held_list(
+        &self,
+        objects: &Objects,
+        entries: &[Arc<Entry>],
+        kept: Option<Arc<Kept>>,
+    ) -> Option<Result<Answer, Status>> {
+        let covering = entries.iter().find_map(|entry| {
+            let format = entry.collection.format()?;
+            Some((entry, entry.key.scope.narrow_to(&objects.scope, format.shape()?)?, format.negotiate(&self.accept)?))
+        });
+        let unchanged_since = |kept: &Kept| {
+            covering
+                .as_ref()
+                .is_none_or(|(entry, ..)| kept.version == 0 || entry.collection.changed_at() <= Some(kept.version))
+        };
+        if let Some(kept) = kept.filter(|kept| {
+            objects.target.verb == Verb::List && objects.options.least_version() == 0 && unchanged_since(kept)
+        }) {
+            return self.replay(&kept).map(Ok);
+        }
+        let (entry, filter, encoding) = covering?;
+        let hold = (objects.target.verb == Verb::Watch)
+            .then(|| self.proxy.cache.hold(entry.key.clone(), &self.credential, None))
+            .flatten();
+        Some(self.serve_view(entry, filter, encoding, objects, hold, Source::Cache))
+    }
+
+    fn held_get(
+        &self,
+        reader: &Identity,
+        objects: &Objects,
+        entries: &[Arc<Entry>],
+        kept: Option<Arc<Kept>>,
+    ) -> Option<Result<Answer, Status>> {
+        let target = &objects.target;
+        let found = find(&objects.scope, &target.key(), entries, kept, &self.accept);
+        let object = found.as_ref().and_then(Found::object);
+        let confirmed_on = match &found {
+            Some(Found::Reply(kept)) => kept.on,
+            Some(Found::Item(entry, _) | Found::Absent(entry)) => entry.confirmed_on(),
+            None => Timestamp::now().as_second(),
+        };
+        let held = |response| Some(Ok(Answer::held(response, Source::Cache, confirmed_on)));
+        if let Some(reported) = self.proxy.cache.reported(&target.resource, &target.key())
+            && object.as_ref().map_or(reader.is_node(), |(_, object)| reported["metadata"]["uid"] == object.uid())
+            && self.accept.preferred().is_some_and(|(_, shape)| shape == Shape::Whole)
+            && let Ok(response) = response::object(StatusCode::OK, &reported, &self.accept)
+        {
+            return held(response);
+        }
+        match (found?, object) {
+            (Found::Reply(kept), object)
+                if kept.found
+                    && object
+                        .as_ref()
+                        .is_none_or(|(format, _)| format.negotiate(&self.accept) == Some(format.encoding)) =>
+            {
+                self.replay(&kept).map(Ok)
+            }
+            (_, Some((format, object))) => {
+                let encoding = format.negotiate(&self.accept)?;
+                held(response::whole(StatusCode::OK, encoding.media_type(), format.standalone(&object, encoding).ok()?))
+            }
+            (_, None) => {
+                held(Status::not_found(&target.resource, &target.name).response(self.accept.status_encoding()))
+            }
+        }
+    }
+
+    /// One of the node's objects as JSON, with the overlay applied. An error if it is known not to exist.
+    pub(super) fn held_json(&self, target: &Target, name: &str) -> Option<Result<Value, Status>> {
+        let (cache, resource, node) = (&self.proxy.cache, &target.resource, Identity::node());
+        let key = Object::key_of(&target.namespace, name);
+        if let Some(reported) = cache.reported(resource, &key) {
+            return Some(Ok(reported));
+        }
+        let json = Accept::parse(Encoding::Json.media_type());
+        let as_json = |kept: &Arc<Kept>| {
+            !kept.found || kept.object().is_some_and(|(format, _)| format.negotiate(&json).is_some())
+        };
+        let kept = cache.replies.find(&node, &resource.path_of(&target.namespace, name)).into_iter().find(as_json);
+        let scope = Scope::named(resource.clone(), &target.namespace, name);
+        let Some((format, object)) = find(&scope, &key, &cache.readable(&node, false, resource), kept, &json)?.object()
+        else {
+            return Some(Err(Status::not_found(resource, name)));
+        };
+        serde_json::from_slice(&format.standalone(&object, Encoding::Json).ok()?).ok().map(Ok)
+    }
+
+    fn replay(&self, kept: &Kept) -> Option<Answer> {
+        let compressed = kept.gzip && self.takes_gzip();
+        let mut response =
+            Response::new(response::body(if compressed { kept.body.clone() } else { kept.plain_body()? }));
+        *response.status_mut() = if kept.found { StatusCode::OK } else { StatusCode::NOT_FOUND };
+        response.headers_mut().insert(header::CONTENT_TYPE, kept.content_type.parse().ok()?);
+        response
+            .headers_mut()
+            .extend(compressed.then_some((header::CONTENT_ENCODING, HeaderValue::from_static("gzip"))));
+        Some(Answer::held(response, Source::Cache, kept.on))
+    }
+}
+
+/// `entries` are newest first. A collection with a selector can show that an object exists, but
+/// only one that covers its name can show that it does not.
+fn find(scope: &Scope, key: &str, entries: &[Arc<Entry>], kept: Option<Arc<Kept>>, accept: &Accept) -> Option<Found> {
+    let mut words = entries.iter().filter_map(|entry| match entry.collection.get(key) {
+        Some(item) => Some((entry, Some(item))),
+        None => entry.key.scope.contains(scope).then_some((entry, None)),
+    });
+    let servable = |entry: &Entry| entry.collection.format().is_some_and(|format| format.negotiate(accept).is_some());
+    let word = words.find(|(entry, item)| item.is_none() || servable(entry));
+    let outranks = |kept: &Kept| match &word {
+        None => true,
+        Some((_, Some(item))) => (kept.found && kept.version == 0) || kept.version >= item.version(),
+        Some((entry, None)) => kept.found && Some(kept.version) > entry.collection.version(),
+    };
+    if let Some(kept) = kept.filter(|kept| outranks(kept)) {
+        return Some(Found::Reply(kept));
+    }
+    // An older collection lacks what a newer one holds in a form that this client cannot take.
+    let newer_has_it = |older: &Entry| {
+        entries
+            .iter()
+            .any(|entry| entry.collection.version() > older.collection.version() && entry.collection.get(key).is_some())
+    };
+    match word? {
+        (entry, Some(item)) => Some(Found::Item(Arc::clone(entry), item)),
+        (entry, None) => (!newer_has_it(entry)).then(|| Found::Absent(Arc::clone(entry))),
+    }
+}

@@ -1,0 +1,98 @@
+//! Informer reads: watches, streaming lists and lists with a resourceVersion, served from a
+//! collection whose one feed all its clients share.
+
+use http::StatusCode;
+
+use super::{
+    Answer, Exchange,
+    read::{Objects, Read},
+};
+use crate::{
+    api::{Encoding, Filter, Resource, Shape, Status, Verb},
+    cache::{
+        Entry, Hold, Key, Settled, Source,
+        serve::{View, WatchLife},
+    },
+};
+
+enum Miss {
+    /// The shared collection is not for this request; the caller's own may be.
+    NotShared,
+    Other,
+}
+
+impl Exchange {
+    /// `None` leaves the request to the API server, or to whatever else is held.
+    pub(super) async fn informer_read(&mut self, read: &Read, objects: &Objects) -> Option<Answer> {
+        let (preferred, shape) = self.accept.preferred()?;
+        let resource = &objects.scope.resource;
+        let shared = Key::shared(resource);
+        if self.proxy.cache.pool_scoped().contains(resource)
+            && shape == Shape::Whole
+            && let Some(filter) = shared.scope.narrow_to(&objects.scope, shape)
+        {
+            match self.serve_from(shared, filter, read, objects).await {
+                Err(Miss::NotShared) => {}
+                outcome => return outcome.ok(),
+            }
+        }
+        // The overlay must understand these objects whole, and kubelet accepts JSON.
+        let overlaid = read.caller.identity.is_node()
+            && shape == Shape::Whole
+            && [Resource::pods(), Resource::nodes()].contains(resource);
+        let encoding = if overlaid && self.accept.allows(Encoding::Json, shape) { Encoding::Json } else { preferred };
+        let own = Key { owner: read.caller.identity.clone(), scope: objects.scope.clone(), shape, encoding };
+        self.serve_from(own, Filter::default(), read, objects).await.ok()
+    }
+
+    async fn serve_from(&mut self, key: Key, filter: Filter, read: &Read, objects: &Objects) -> Result<Answer, Miss> {
+        let cache = self.proxy.cache.clone();
+        let resumes_from = objects.options.resumes_from().filter(|_| objects.target.verb == Verb::Watch);
+        let own = key.owner == read.caller.identity;
+        let vouched = own && cache.entry(&key).is_none_or(|entry| entry.vouches_for_owner());
+        // For the node, resuming a watch is like keeping it open: a review each time would cost more
+        // WAN bytes than the watch itself, and the feed's own renewal finds a revocation.
+        if !(read.caller.identity.is_node() && (vouched || resumes_from.is_some())) {
+            match self.may(read, objects.question()).await {
+                Some(true) => {}
+                None if vouched || (own && read.caller.identity.is_node()) => {}
+                None if !own => return Err(Miss::NotShared),
+                _ => return Err(Miss::Other),
+            }
+        }
+        let hold = cache.hold(key, &self.credential, resumes_from).ok_or(Miss::Other)?;
+        // A resumed watch shows nothing stale, so it need not wait for the feed to catch up.
+        let source = match hold.settle(self.stalled || resumes_from.is_some()).await {
+            Settled::Held(source) => source,
+            Settled::Refused(StatusCode::FORBIDDEN | StatusCode::PAYLOAD_TOO_LARGE) => return Err(Miss::NotShared),
+            Settled::Refused(_) | Settled::Unknown => return Err(Miss::Other),
+        };
+        let entry = hold.entry();
+        let encoding =
+            entry.collection.format().and_then(|format| format.negotiate(&self.accept)).ok_or(Miss::NotShared)?;
+        let source =
+            if resumes_from.is_some() && source == Source::Cache { cache.source_for(&entry.key) } else { source };
+        self.serve_view(&entry, filter, encoding, objects, Some(hold), source).map_err(|_| Miss::Other)
+    }
+
+    /// A list or a watch of a collection. `hold` keeps the collection fed while a watch lasts.
+    pub(super) fn serve_view(
+        &self,
+        entry: &Entry,
+        filter: Filter,
+        encoding: Encoding,
+        objects: &Objects,
+        hold: Option<Hold>,
+        source: Source,
+    ) -> Result<Answer, Status> {
+        let view = View { collection: &entry.collection, filter, encoding, options: &objects.options };
+        let response = if objects.target.verb == Verb::Watch {
+            let (default_timeout, stopping) =
+                (self.proxy.config.default_watch_timeout, self.proxy.tasks.stopping().clone());
+            view.watch(WatchLife { default_timeout, stopping, is_feed: false, _hold: hold })
+        } else {
+            view.list()
+        };
+        Ok(Answer::held(response?, source, entry.confirmed_on()))
+    }
+}

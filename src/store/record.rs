@@ -1,0 +1,167 @@
+//! How a document lies in sled. `docs/architecture.md` describes the format.
+
+use std::io::{self, Read, Write};
+
+use flate2::{Compression, bufread::DeflateDecoder, write::DeflateEncoder};
+use ring::{
+    aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey},
+    rand::{SecureRandom, SystemRandom},
+};
+
+use super::Rendered;
+
+pub const KEY_LENGTH: usize = 32;
+
+/// A document as it was found at start. Parts stay compressed until they are read.
+pub struct Stored {
+    pub name: String,
+    pub head: Vec<u8>,
+    parts: Vec<Vec<u8>>,
+}
+
+impl Stored {
+    /// Decodes every piece of every part; `None` if any one fails.
+    pub fn pieces<T>(&self, decode: impl Fn(&[u8]) -> Option<T>) -> Option<Vec<T>> {
+        let mut decoded = Vec::new();
+        for part in &self.parts {
+            for piece in split(&inflate(part)?)? {
+                decoded.push(decode(piece)?);
+            }
+        }
+        Some(decoded)
+    }
+}
+
+pub struct Codec(LessSafeKey);
+
+impl Codec {
+    pub fn new(key: &[u8]) -> Option<Self> {
+        UnboundKey::new(&CHACHA20_POLY1305, key).ok().map(|key| Self(LessSafeKey::new(key)))
+    }
+
+    /// Adds to `batch` what turns the stored document into `document`.
+    pub fn write(
+        &self,
+        db: &sled::Db,
+        batch: &mut sled::Batch,
+        name: &str,
+        document: Option<&Rendered>,
+    ) -> io::Result<()> {
+        let manifest_key = manifest_key(name);
+        let stored = db.get(&manifest_key)?.and_then(|sealed| self.read_manifest(&manifest_key, &sealed));
+        let stored = stored.map(|(fingerprints, _)| fingerprints).unwrap_or_default();
+        let parts = document.map_or(&[][..], |document| &document.parts);
+        for index in parts.len()..stored.len() {
+            batch.remove(part_key(name, index));
+        }
+        for (index, part) in
+            parts.iter().enumerate().filter(|(index, part)| stored.get(*index) != Some(&part.fingerprint))
+        {
+            let key = part_key(name, index);
+            batch.insert(&*key, self.seal(&part_binding(&key, part.fingerprint), &part.pieces)?);
+        }
+        let Some(document) = document else {
+            batch.remove(manifest_key);
+            return Ok(());
+        };
+        let fingerprints = Vec::from_iter(parts.iter().flat_map(|part| part.fingerprint.to_be_bytes()));
+        batch.insert(&*manifest_key, self.seal(&manifest_key, &[&fingerprints, &document.head])?);
+        Ok(())
+    }
+
+    /// Every whole document, and the keys of the records that belong to none.
+    pub fn read_all(&self, db: &sled::Db) -> sled::Result<(Vec<Stored>, Vec<sled::IVec>)> {
+        let records: Vec<_> = db.scan_prefix(DOCUMENTS).collect::<sled::Result<_>>()?;
+        let (mut documents, mut broken) = (Vec::new(), Vec::new());
+        for records in records.chunk_by(|a, b| name_in(&a.0) == name_in(&b.0)) {
+            match self.read(records) {
+                Some(document) => documents.push(document),
+                None => broken.extend(records.iter().map(|(key, _)| key.clone())),
+            }
+        }
+        Ok((documents, broken))
+    }
+
+    fn read(&self, records: &[(sled::IVec, sled::IVec)]) -> Option<Stored> {
+        let ((key, sealed), parts) = records.split_first()?;
+        let (fingerprints, head) = self.read_manifest(key, sealed)?;
+        let open = |((key, sealed), fingerprint): (&(sled::IVec, sled::IVec), u64)| {
+            self.open(&part_binding(key, fingerprint), sealed)
+        };
+        (parts.len() == fingerprints.len()).then_some(())?;
+        let parts = parts.iter().zip(fingerprints).map(open).collect::<Option<_>>()?;
+        Some(Stored { name: String::from_utf8(name_in(key).to_vec()).ok()?, head, parts })
+    }
+
+    fn read_manifest(&self, key: &[u8], sealed: &[u8]) -> Option<(Vec<u64>, Vec<u8>)> {
+        let plain = inflate(&self.open(key, sealed)?)?;
+        let [fingerprints, head] = split(&plain)?[..] else { return None };
+        Some((fingerprints.as_chunks().0.iter().copied().map(u64::from_be_bytes).collect(), head.to_vec()))
+    }
+
+    fn seal(&self, binding: &[u8], pieces: &[impl AsRef<[u8]>]) -> io::Result<Vec<u8>> {
+        let mut encoder = DeflateEncoder::new(Vec::new(), Compression::fast());
+        for piece in pieces.iter().map(AsRef::as_ref) {
+            encoder.write_all(&u32::try_from(piece.len()).map_err(io::Error::other)?.to_be_bytes())?;
+            encoder.write_all(piece)?;
+        }
+        let (mut sealed, nonce) = (encoder.finish()?, random::<NONCE_LEN>()?);
+        let result =
+            self.0.seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), Aad::from(binding), &mut sealed);
+        result.map_err(|_| io::Error::other("a record is too large to encrypt"))?;
+        sealed.extend_from_slice(&nonce);
+        Ok(sealed)
+    }
+
+    fn open(&self, binding: &[u8], sealed: &[u8]) -> Option<Vec<u8>> {
+        let (sealed, nonce) = sealed.split_last_chunk()?;
+        let mut plain = sealed.to_vec();
+        let length =
+            self.0.open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::from(binding), &mut plain).ok()?.len();
+        plain.truncate(length);
+        Some(plain)
+    }
+}
+
+pub fn random<const N: usize>() -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    SystemRandom::new().fill(&mut bytes).map_err(|_| io::Error::other("the system has no randomness"))?;
+    Ok(bytes)
+}
+
+const DOCUMENTS: &[u8] = b"d";
+/// Never part of UTF-8, so no name can run into another's records.
+const NAME_END: u8 = 0xff;
+
+fn manifest_key(name: &str) -> Vec<u8> {
+    [DOCUMENTS, name.as_bytes(), &[NAME_END]].concat()
+}
+
+fn part_key(name: &str, index: usize) -> Vec<u8> {
+    [&manifest_key(name)[..], &(index as u32).to_be_bytes()].concat()
+}
+
+fn name_in(key: &[u8]) -> &[u8] {
+    key.get(DOCUMENTS.len()..).and_then(|rest| rest.split(|&byte| byte == NAME_END).next()).unwrap_or_default()
+}
+
+/// Ties a part to its place and its manifest: one left from another commit does not decrypt.
+fn part_binding(key: &[u8], fingerprint: u64) -> Vec<u8> {
+    [key, &fingerprint.to_be_bytes()].concat()
+}
+
+/// Only for authenticated bytes, whose size this program chose.
+fn inflate(compressed: &[u8]) -> Option<Vec<u8>> {
+    let mut plain = Vec::new();
+    DeflateDecoder::new(compressed).read_to_end(&mut plain).ok()?;
+    Some(plain)
+}
+
+fn split(mut plain: &[u8]) -> Option<Vec<&[u8]>> {
+    let mut pieces = Vec::new();
+    while !plain.is_empty() {
+        let length = u32::from_be_bytes(plain.split_off(..4)?.try_into().ok()?);
+        pieces.push(plain.split_off(..length as usize)?);
+    }
+    Some(pieces)
+}

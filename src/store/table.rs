@@ -1,0 +1,96 @@
+//! A durable map of small values: in memory, with one document per entry.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use parking_lot::Mutex;
+use serde::{Serialize, de::DeserializeOwned};
+
+use super::{Document, Rendered, Store, Urgency};
+
+pub struct Table<V> {
+    store: Store,
+    prefix: String,
+    entries: Mutex<BTreeMap<String, Arc<V>>>,
+}
+
+struct Entry<V>(Arc<V>);
+
+impl<V: Serialize + Send + Sync> Document for Entry<V> {
+    fn render(&self) -> Option<Rendered> {
+        Some(Rendered { head: serde_json::to_vec(&*self.0).ok()?, parts: Vec::new() })
+    }
+}
+
+impl<V: Serialize + DeserializeOwned + Send + Sync + 'static> Table<V> {
+    pub fn load(store: &Store, name: &str) -> Self {
+        let prefix = format!("{name}/");
+        let entries = store.take(&prefix).into_iter().filter_map(|stored| {
+            Some((stored.name[prefix.len()..].to_owned(), Arc::new(serde_json::from_slice(&stored.head).ok()?)))
+        });
+        Self { store: store.clone(), entries: Mutex::new(entries.collect()), prefix }
+    }
+
+    pub fn get(&self, key: &str) -> Option<Arc<V>> {
+        self.entries.lock().get(key).cloned()
+    }
+
+    /// The entries whose keys begin with `prefix`, in key order.
+    pub fn scan(&self, prefix: &str) -> Vec<(String, Arc<V>)> {
+        let entries = self.entries.lock();
+        let found = entries.range(prefix.to_owned()..).take_while(|(key, _)| key.starts_with(prefix));
+        found.map(|(key, value)| (key.clone(), Arc::clone(value))).collect()
+    }
+
+    pub fn count(&self) -> usize {
+        self.entries.lock().len()
+    }
+
+    pub fn put(&self, key: &str, value: V, urgency: Urgency) {
+        let (value, mut entries) = (Arc::new(value), self.entries.lock());
+        entries.insert(key.into(), Arc::clone(&value));
+        self.store.save(&format!("{}{key}", self.prefix), urgency, Arc::new(Entry(value)));
+    }
+
+    pub fn remove(&self, key: &str) {
+        let mut entries = self.entries.lock();
+        if entries.remove(key).is_some() {
+            self.store.remove(&format!("{}{key}", self.prefix), Urgency::Second);
+        }
+    }
+
+    pub fn retain(&self, keep: impl Fn(&str, &V) -> bool) {
+        self.scan("").iter().filter(|(key, value)| !keep(key, value)).for_each(|(key, _)| self.remove(key));
+    }
+
+    /// Removes the entries of lowest rank until the sizes of the rest add up to `limit` or less.
+    pub fn trim<R: Ord>(&self, limit: usize, size: impl Fn(&V) -> usize, rank: impl Fn(&str, &V) -> R) {
+        let mut total: usize = self.entries.lock().values().map(|value| size(value)).sum();
+        if total <= limit {
+            return;
+        }
+        let mut entries = self.scan("");
+        entries.sort_by_cached_key(|(key, value)| rank(key, value));
+        for (key, value) in entries {
+            if total <= limit {
+                break;
+            }
+            total = total.saturating_sub(size(&value));
+            self.remove(&key);
+        }
+    }
+}
+
+/// For `#[serde(with)]` on a `Bytes` field of a table's value.
+pub mod base64_bytes {
+    use base64::prelude::{BASE64_STANDARD, Engine};
+    use bytes::Bytes;
+    use serde::{Deserialize, Deserializer, Serializer, de::Error};
+
+    pub fn serialize<S: Serializer>(bytes: &Bytes, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&BASE64_STANDARD.encode(bytes))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Bytes, D::Error> {
+        BASE64_STANDARD.decode(String::deserialize(deserializer)?).map(Bytes::from).map_err(D::Error::custom)
+    }
+}

@@ -1,0 +1,216 @@
+//! One connection to a server. It is ended, with every request on it, when it falls silent.
+
+use std::{
+    io,
+    pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+    },
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use futures_util::{FutureExt, future::BoxFuture};
+use http::{Request, Response};
+use http_body_util::BodyExt;
+use hyper::{
+    body::Incoming,
+    client::conn::{TrySendError, http1, http2},
+};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use parking_lot::Mutex;
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    net::TcpStream,
+    time::Instant,
+};
+use tokio_rustls::client::TlsStream;
+use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
+
+use super::Error;
+use crate::{api::response::Body, tasks::Tasks};
+
+/// What one stream may have in flight: 350 kB/s at a round trip of 1.5 s.
+const STREAM_WINDOW: u32 = 512 << 10;
+/// Large enough that readers who stall their own streams cannot stall the others.
+const CONNECTION_WINDOW: u32 = 1 << 30;
+
+#[derive(Default)]
+pub struct Traffic {
+    pub received: AtomicU64,
+    pub sent: AtomicU64,
+}
+
+/// What a socket shares with those who watch over it.
+pub struct Pulse {
+    last_read: Mutex<Instant>,
+    /// Cancelled to end the socket, and when it has ended.
+    pub ended: CancellationToken,
+}
+
+impl Pulse {
+    pub fn last_read(&self) -> Instant {
+        *self.last_read.lock()
+    }
+}
+
+/// A TCP stream that counts its bytes and can be ended from outside.
+pub struct Socket {
+    stream: TcpStream,
+    traffic: Arc<Traffic>,
+    pub pulse: Arc<Pulse>,
+    /// One for each direction, since each may be polled by another task.
+    ended: [Pin<Box<WaitForCancellationFutureOwned>>; 2],
+}
+
+impl Socket {
+    pub fn new(stream: TcpStream, traffic: &Arc<Traffic>, ended: CancellationToken) -> Self {
+        let waits = [(); 2].map(|()| Box::pin(ended.clone().cancelled_owned()));
+        let pulse = Arc::new(Pulse { last_read: Mutex::new(Instant::now()), ended });
+        Self { stream, traffic: Arc::clone(traffic), pulse, ended: waits }
+    }
+
+    fn check(&mut self, direction: usize, cx: &mut Context<'_>) -> io::Result<()> {
+        match self.ended[direction].as_mut().poll(cx) {
+            Poll::Ready(()) => Err(io::Error::new(io::ErrorKind::TimedOut, "the connection fell silent")),
+            Poll::Pending => Ok(()),
+        }
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        self.pulse.ended.cancel();
+    }
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        self.check(0, cx)?;
+        let before = buf.filled().len();
+        ready!(Pin::new(&mut self.stream).poll_read(cx, buf))?;
+        self.traffic.received.fetch_add((buf.filled().len() - before) as u64, Relaxed);
+        *self.pulse.last_read.lock() = Instant::now();
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[io::IoSlice::new(buf)])
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[io::IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        self.check(1, cx)?;
+        let written = ready!(Pin::new(&mut self.stream).poll_write_vectored(cx, bufs))?;
+        self.traffic.sent.fetch_add(written as u64, Relaxed);
+        Poll::Ready(Ok(written))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(cx)
+    }
+}
+
+enum Sender {
+    /// With the number of streams that the server allows.
+    Http2(http2::SendRequest<Body>, Arc<AtomicUsize>),
+    /// For upgrades, and for servers behind a balancer without HTTP/2.
+    Http1(http1::SendRequest<Body>),
+}
+
+/// Whoever has a request on a connection holds a clone of it, so the count of clones is its load.
+pub struct Connection {
+    sender: Mutex<Sender>,
+    pub multiplexed: bool,
+    pub pulse: Arc<Pulse>,
+    /// Cancelled when it takes no new requests. Those under way may go on.
+    pub retired: CancellationToken,
+    pub last_used: Mutex<Instant>,
+}
+
+impl Connection {
+    pub async fn handshake(stream: TlsStream<Socket>, ping_after: Duration, tasks: &Tasks) -> Result<Arc<Self>, Error> {
+        let failed = |error: hyper::Error| Error::from_cause(&error);
+        let pulse = Arc::clone(&stream.get_ref().0.pulse);
+        let multiplexed = stream.get_ref().1.alpn_protocol() == Some(b"h2");
+        let retired = pulse.ended.child_token();
+        let retire = retired.clone().drop_guard();
+        let sender = if multiplexed {
+            let mut builder = http2::Builder::new(TokioExecutor::new());
+            builder.initial_stream_window_size(STREAM_WINDOW).initial_connection_window_size(CONNECTION_WINDOW);
+            // hyper only sends the pings. The server's watchdog judges them, by a deadline that
+            // follows the round trip and takes any byte for a sign of life.
+            builder.timer(TokioTimer::new()).keep_alive_interval(ping_after).keep_alive_while_idle(true);
+            builder.keep_alive_timeout(Duration::from_secs(600));
+            let (sender, mut driver) = builder.handshake(TokioIo::new(stream)).await.map_err(failed)?;
+            let streams = Arc::new(AtomicUsize::new(driver.current_max_send_streams()));
+            let allowed = Arc::clone(&streams);
+            let driver = std::future::poll_fn(move |cx| {
+                allowed.store(driver.current_max_send_streams(), Relaxed);
+                driver.poll_unpin(cx)
+            });
+            tasks.spawn(driver.map(|_| drop(retire)));
+            Sender::Http2(sender, streams)
+        } else {
+            let (mut sender, driver) = http1::handshake(TokioIo::new(stream)).await.map_err(failed)?;
+            tasks.spawn(driver.with_upgrades().map(|_| drop(retire)));
+            sender.ready().await.map_err(failed)?;
+            Sender::Http1(sender)
+        };
+        Ok(Arc::new(Self {
+            sender: Mutex::new(sender),
+            multiplexed,
+            pulse,
+            retired,
+            last_used: Mutex::new(Instant::now()),
+        }))
+    }
+
+    /// Requests under way, given that the pool holds one clone.
+    pub fn load(self: &Arc<Self>) -> usize {
+        Arc::strong_count(self) - 1
+    }
+
+    pub fn has_room(self: &Arc<Self>) -> bool {
+        match &*self.sender.lock() {
+            Sender::Http2(sender, streams) => !sender.is_closed() && self.load() < streams.load(Relaxed),
+            Sender::Http1(sender) => sender.is_ready() && self.load() == 0,
+        }
+    }
+
+    /// A failure hands the request back if it was never sent.
+    pub async fn send(
+        self: Arc<Self>,
+        request: Request<Body>,
+    ) -> Result<Response<Body>, (Error, Option<Box<Request<Body>>>)> {
+        *self.last_used.lock() = Instant::now();
+        let sending: BoxFuture<Result<Response<Incoming>, TrySendError<_>>> = match &mut *self.sender.lock() {
+            Sender::Http2(sender, _) => sender.try_send_request(request).boxed(),
+            Sender::Http1(sender) => sender.try_send_request(request).boxed(),
+        };
+        match sending.await {
+            Ok(response) => Ok(response.map(|body| {
+                let holding_the_connection = move |error| {
+                    let _ = &self;
+                    io::Error::other(error)
+                };
+                body.map_err(holding_the_connection).boxed_unsync()
+            })),
+            Err(mut error) => Err((Error::from_cause(error.error()), error.take_message().map(Box::new))),
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! From a server's address to a TLS stream, directly or through an HTTP proxy.
+
+use std::{fmt, sync::Arc};
+
+use http::{HeaderValue, Uri, uri::Authority};
+use hyper_util::client::{
+    legacy::connect::{HttpConnector, proxy::Tunnel},
+    proxy::matcher::Matcher,
+};
+use rustls::{ClientConfig, pki_types::ServerName};
+use tokio::net::TcpStream;
+use tower_service::Service;
+
+use super::Error;
+
+/// The node's side of TLS, and its credential.
+pub trait Tls: Send + Sync {
+    /// The settings for a new connection, with or without the node's certificate. The link sets ALPN.
+    fn client_config(&self, as_node: bool) -> ClientConfig;
+
+    /// The node's Authorization header, if it has a token.
+    fn node_token(&self) -> Option<HeaderValue>;
+
+    /// Reads the node's credential again, and says whether it has changed.
+    fn reload(&self) -> bool;
+}
+
+#[derive(Clone)]
+pub struct HttpProxy {
+    uri: Uri,
+    authorization: Option<HeaderValue>,
+}
+
+impl HttpProxy {
+    /// The proxy that `rules` choose for a server.
+    pub fn choose(rules: &Matcher, address: &Address) -> Result<Option<Self>, String> {
+        match rules.intercept(&address.origin) {
+            None => Ok(None),
+            Some(proxy) if proxy.uri().scheme_str() == Some("http") => {
+                Ok(Some(Self { uri: proxy.uri().clone(), authorization: proxy.basic_auth().cloned() }))
+            }
+            Some(proxy) => Err(format!("the proxy {} is not supported: only http:// proxies are", proxy.uri())),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Address {
+    origin: Uri,
+    authority: Authority,
+    /// Put before every path, for a server behind a reverse proxy.
+    prefix: String,
+    pub server_name: ServerName<'static>,
+    pub proxy: Option<HttpProxy>,
+}
+
+impl Address {
+    /// Reads `https://host[:port][/prefix]`; the scheme may be left out.
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let url = if text.contains("://") { text.to_owned() } else { format!("https://{text}") };
+        let origin: Uri = url.parse().map_err(|error| format!("not a URL: {error}"))?;
+        if origin.scheme_str() != Some("https") {
+            return Err("only https:// servers are supported".into());
+        }
+        let authority = origin.authority().ok_or("the URL has no host")?.clone();
+        if authority.as_str().contains('@') || origin.query().is_some() {
+            return Err("the URL may have neither a user nor a query".into());
+        }
+        if authority.as_str() != authority.host() && authority.port_u16().is_none_or(|port| port == 0) {
+            return Err("the port must be from 1 to 65535".into());
+        }
+        let host = authority.host().trim_matches(['[', ']']).to_owned();
+        let server_name = ServerName::try_from(host).map_err(|_| "the host is neither a name nor an address")?;
+        Ok(Self { prefix: origin.path().trim_end_matches('/').into(), origin, authority, server_name, proxy: None })
+    }
+
+    pub(super) fn authority(&self) -> &Authority {
+        &self.authority
+    }
+
+    /// The URI of a request for `path`: absolute for HTTP/2, a path for HTTP/1.1.
+    pub(super) fn uri(&self, path: &Uri, absolute: bool) -> Result<Uri, Error> {
+        let path = format!("{}{}", self.prefix, path.path_and_query().map_or("/", |path| path.as_str()));
+        let uri =
+            if absolute { Uri::builder().scheme("https").authority(self.authority.clone()) } else { Uri::builder() };
+        uri.path_and_query(path).build().map_err(|error| Error::from_cause(&error))
+    }
+
+    pub(super) async fn connect(&self) -> Result<TcpStream, Error> {
+        let mut connector = HttpConnector::new();
+        connector.enforce_http(false);
+        connector.set_nodelay(true);
+        let stream = match &self.proxy {
+            None => connector.call(self.origin.clone()).await.map_err(|error| Error::from_cause(&error))?,
+            Some(proxy) => {
+                let mut tunnel = Tunnel::new(proxy.uri.clone(), connector);
+                if let Some(authorization) = &proxy.authorization {
+                    tunnel = tunnel.with_auth(authorization.clone());
+                }
+                tunnel.call(self.origin.clone()).await.map_err(|error| Error::from_cause(&error))?
+            }
+        };
+        Ok(stream.into_inner())
+    }
+}
+
+pub(super) fn connector(tls: &dyn Tls, as_node: bool, protocols: &[&[u8]]) -> tokio_rustls::TlsConnector {
+    let mut config = tls.client_config(as_node);
+    config.alpn_protocols = protocols.iter().map(|protocol| protocol.to_vec()).collect();
+    Arc::new(config).into()
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "https://{}{}", self.authority, self.prefix)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_as_people_write_them() {
+        let uri = |text| {
+            Address::parse(text).map(|address| address.uri(&Uri::from_static("/api?a=b"), true).unwrap().to_string())
+        };
+        assert_eq!(uri("10.0.0.1:6443").unwrap(), "https://10.0.0.1:6443/api?a=b");
+        assert_eq!(uri("https://[fd00::1]/k8s/c-1/").unwrap(), "https://[fd00::1]/k8s/c-1/api?a=b");
+        for bad in ["http://a", "https://", "https://a:99999", "https://u:p@a", "a b", "https://a?x"] {
+            assert!(uri(bad).is_err(), "{bad}");
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! One server's health and when to dial it: a state machine that is given the time.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+const FIRST_MINUTE: Duration = Duration::from_secs(60);
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+/// With the time that an attempt takes, traffic returns within 5 s of a short outage's end.
+const EARLY_PAUSE: Duration = Duration::from_secs(3);
+/// The least time between attempts caused by network changes or by connections that end at once.
+const LEAST_PAUSE: Duration = Duration::from_millis(200);
+
+/// Ordered so that the best of several servers is the greatest.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Verdict {
+    Down,
+    Unknown,
+    Up,
+}
+
+pub struct Health {
+    verdict: Verdict,
+    longest_pause: Duration,
+    /// Absent while connected.
+    search: Option<Search>,
+    last_dial: Option<Instant>,
+}
+
+/// Attempts overlap: one that outlasts the verdict may still succeed on a slow link, and a new one
+/// finds a healed link while an older one hangs.
+struct Search {
+    since: Instant,
+    down_at: Instant,
+    next_dial: Instant,
+    pause: Duration,
+}
+
+impl Health {
+    pub fn new(now: Instant, deadline: Duration, longest_pause: Duration) -> Self {
+        let mut health = Self { verdict: Verdict::Unknown, longest_pause, search: None, last_dial: None };
+        health.handle_lost(now, deadline);
+        health
+    }
+
+    pub fn verdict(&self) -> Verdict {
+        self.verdict
+    }
+
+    pub fn handle_connected(&mut self) {
+        (self.verdict, self.search) = (Verdict::Up, None);
+    }
+
+    /// The connection has ended. The verdict stands until a new one fails or takes over `deadline`.
+    pub fn handle_lost(&mut self, now: Instant, deadline: Duration) {
+        let next_dial = self.soonest_dial(now);
+        self.search = Some(Search { since: now, down_at: next_dial + deadline, next_dial, pause: FIRST_PAUSE });
+    }
+
+    pub fn handle_failed(&mut self) {
+        if self.search.is_some() {
+            self.verdict = Verdict::Down;
+        }
+    }
+
+    pub fn handle_network_change(&mut self, now: Instant) {
+        let soonest = self.soonest_dial(now);
+        if let Some(search) = &mut self.search {
+            search.next_dial = search.next_dial.min(soonest);
+        }
+    }
+
+    fn soonest_dial(&self, now: Instant) -> Instant {
+        self.last_dial.map_or(now, |last| now.max(last + LEAST_PAUSE))
+    }
+
+    /// Advances to `now`, and says whether to start an attempt. `jitter` is in `0.0..1.0`.
+    pub fn poll_dial(&mut self, now: Instant, jitter: f32) -> bool {
+        let Some(search) = &mut self.search else { return false };
+        if now >= search.down_at {
+            self.verdict = Verdict::Down;
+        }
+        if now < search.next_dial {
+            return false;
+        }
+        let longest = if now < search.since + FIRST_MINUTE { EARLY_PAUSE } else { self.longest_pause };
+        search.pause = (search.pause * 2).min(longest).min(self.longest_pause);
+        search.next_dial = now + search.pause.mul_f32(0.5 + jitter / 2.0);
+        if self.verdict != Verdict::Down {
+            // A second handshake would only compete with the first.
+            search.next_dial = search.next_dial.max(now + (search.down_at - now) / 2);
+        }
+        self.last_dial = Some(now);
+        true
+    }
+
+    /// When `poll_dial` must be called next.
+    pub fn next_wake(&self) -> Option<Instant> {
+        let search = self.search.as_ref()?;
+        Some(if self.verdict == Verdict::Down { search.next_dial } else { search.next_dial.min(search.down_at) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SECOND: Duration = Duration::from_secs(1);
+
+    fn started(now: Instant) -> Health {
+        let mut health = Health::new(now, SECOND * 2, SECOND * 30);
+        assert!(health.poll_dial(now, 0.0));
+        health
+    }
+
+    #[test]
+    fn silence_at_start_is_an_outage_at_the_deadline_and_a_late_answer_ends_it() {
+        let start = Instant::now();
+        let mut health = started(start);
+        health.poll_dial(start + SECOND, 0.0);
+        assert_eq!(health.verdict(), Verdict::Unknown);
+        health.poll_dial(start + SECOND * 2, 0.0);
+        assert_eq!(health.verdict(), Verdict::Down);
+        health.handle_connected();
+        assert_eq!((health.verdict(), health.next_wake()), (Verdict::Up, None));
+    }
+
+    #[test]
+    fn a_closed_connection_is_an_outage_only_if_the_next_fails() {
+        let start = Instant::now();
+        let mut health = started(start);
+        health.handle_connected();
+        health.handle_lost(start + SECOND, SECOND * 2);
+        assert!(health.poll_dial(start + SECOND, 0.0));
+        assert_eq!(health.verdict(), Verdict::Up);
+        health.handle_failed();
+        assert_eq!(health.verdict(), Verdict::Down);
+    }
+
+    #[test]
+    fn pauses_stay_under_4_s_in_the_first_minute_and_30_s_later() {
+        for mut rng in (0..50).map(fastrand::Rng::with_seed) {
+            let start = Instant::now();
+            let (mut health, mut last, mut longest) = (started(start), start, Duration::ZERO);
+            while let Some(now) = health.next_wake().filter(|&now| now < start + SECOND * 600) {
+                if health.poll_dial(now, rng.f32()) {
+                    assert!(now - last <= SECOND * if last < start + FIRST_MINUTE { 4 } else { 30 });
+                    (longest, last) = (longest.max(now - last), now);
+                }
+            }
+            assert!(longest > SECOND * 15);
+            health.handle_network_change(last + SECOND);
+            assert!(health.poll_dial(last + SECOND, 0.0));
+        }
+    }
+}

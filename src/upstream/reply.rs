@@ -1,0 +1,59 @@
+//! A reply that has been read whole.
+
+use std::time::Duration;
+
+use bytes::{Bytes, BytesMut};
+use http::{HeaderMap, Response, StatusCode};
+use http_body_util::BodyExt;
+use serde_json::Value;
+
+use super::Error;
+use crate::api::{Encoding, Malformed, gzip, response::Body, transcode};
+
+pub struct Reply {
+    pub status: StatusCode,
+    pub headers: HeaderMap,
+    /// Decompressed.
+    pub body: Bytes,
+}
+
+impl Reply {
+    /// The largest reply that the hub reads for itself, compressed or not.
+    pub const LIMIT: usize = 256 << 20;
+
+    /// Fails if the body pauses for `stall`. Calls `progress` for each part that arrives.
+    pub async fn read(response: Response<Body>, stall: Duration, progress: impl Fn()) -> Result<Self, Error> {
+        let (head, mut body) = response.into_parts();
+        let mut bytes = BytesMut::new();
+        while let Some(chunk) = Self::next_chunk(&mut body, stall).await? {
+            progress();
+            bytes.extend_from_slice(&chunk);
+            if bytes.len() > Self::LIMIT {
+                return Err(Error::TooLarge);
+            }
+        }
+        let body = if gzip::is_applied(&head.headers) { gzip::inflate(&bytes, Self::LIMIT)? } else { bytes.freeze() };
+        Ok(Self { status: head.status, headers: head.headers, body })
+    }
+
+    /// The next data of a body; `None` at its end.
+    pub async fn next_chunk(body: &mut Body, stall: Duration) -> Result<Option<Bytes>, Error> {
+        let frame = tokio::time::timeout(stall, body.frame()).await.map_err(|_| Error::Stalled)?;
+        let frame = frame.transpose().map_err(|error| Error::from_cause(&error))?;
+        Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
+    }
+
+    pub fn encoding(&self) -> Result<Encoding, Malformed> {
+        Encoding::of(&self.headers).ok_or_else(|| Malformed::new("the reply is neither JSON nor protobuf"))
+    }
+
+    pub fn json(&self) -> Result<Value, Malformed> {
+        transcode::decode(self.encoding()?, &self.body)
+    }
+
+    /// What a refusal says, for a log.
+    pub fn message(&self) -> String {
+        let message = self.json().ok().and_then(|status| Some(status["message"].as_str()?.chars().take(300).collect()));
+        format!("{}: {}", self.status, message.unwrap_or_else(String::new))
+    }
+}

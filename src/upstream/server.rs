@@ -1,0 +1,363 @@
+//! One server: its connections by credential, and the driver of its health.
+
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use http::{HeaderValue, Request, Response, StatusCode, header};
+use parking_lot::Mutex;
+use tokio::{
+    sync::watch,
+    task::JoinSet,
+    time::{Instant, sleep, sleep_until, timeout},
+};
+use tokio_util::sync::CancellationToken;
+use tracing::{debug, info, warn};
+
+use super::{
+    Address, Credential, Error, Reply, ServerReport, Timing, Tls, Verdict,
+    connection::{Connection, Socket, Traffic},
+    dial,
+    health::Health,
+    timing::RoundTrip,
+};
+use crate::{
+    api::response::{self, Body},
+    store::{Table, Urgency},
+    tasks::Tasks,
+};
+
+/// How long one attempt to connect may go on after the verdict, so that a slow link is found at all.
+const ATTEMPT_LIMIT: Duration = Duration::from_secs(20);
+const ATTEMPTS_AT_ONCE: usize = 16;
+const IDLE_LIMIT: Duration = Duration::from_secs(90);
+const CONNECTIONS_PER_CREDENTIAL: usize = 256;
+/// A starting API server refuses what it will soon allow, so its readiness is awaited. One that
+/// stays unready is used all the same: it may be the last.
+const UNREADY_LIMIT: Duration = Duration::from_secs(20);
+
+type Pool = Arc<Mutex<Vec<Arc<Connection>>>>;
+
+pub struct Server {
+    name: &'static str,
+    address: Address,
+    tls: Arc<dyn Tls>,
+    timing: Timing,
+    tasks: Tasks,
+    verdict: Mutex<Verdict>,
+    round_trip: Arc<Mutex<RoundTrip>>,
+    remembered: Arc<Table<Duration>>,
+    traffic: Arc<Traffic>,
+    /// By credential, each with a lock that lets one request dial for all.
+    pools: [(Pool, tokio::sync::Mutex<()>); 3],
+    /// Cancelled and replaced when the server is judged down, which ends everything sent to it.
+    outage: Mutex<CancellationToken>,
+    unready_since: Mutex<Option<Instant>>,
+}
+
+impl Server {
+    pub fn new(
+        name: &'static str,
+        address: Address,
+        tls: &Arc<dyn Tls>,
+        timing: Timing,
+        remembered: &Arc<Table<Duration>>,
+        tasks: &Tasks,
+    ) -> Self {
+        let mut round_trip = RoundTrip::default();
+        if let Some(known) = remembered.get(&address.to_string()) {
+            round_trip.record(*known);
+        }
+        Self {
+            name,
+            address,
+            tls: Arc::clone(tls),
+            timing,
+            tasks: tasks.clone(),
+            verdict: Mutex::new(Verdict::Unknown),
+            round_trip: Arc::new(Mutex::new(round_trip)),
+            remembered: Arc::clone(remembered),
+            traffic: Arc::default(),
+            pools: Default::default(),
+            outage: Mutex::new(tasks.stopping().child_token()),
+            unready_since: Mutex::default(),
+        }
+    }
+
+    pub fn verdict(&self) -> Verdict {
+        *self.verdict.lock()
+    }
+
+    pub fn patience(&self) -> Duration {
+        self.round_trip.lock().stretch(self.timing.timeout)
+    }
+
+    pub fn report(&self) -> ServerReport {
+        ServerReport {
+            address: self.address.to_string(),
+            healthy: self.verdict() == Verdict::Up,
+            round_trip: self.round_trip.lock().estimate(),
+            bytes_received: self.traffic.received.load(Relaxed),
+            bytes_sent: self.traffic.sent.load(Relaxed),
+        }
+    }
+
+    pub async fn send(
+        &self,
+        credential: &Credential,
+        request: Request<Body>,
+    ) -> Result<Response<Body>, (Error, Option<Box<Request<Body>>>)> {
+        let connection = match self.until_outage(self.connection(credential)).await {
+            Ok(connection) => connection,
+            Err(error) => return Err((error, Some(request.into()))),
+        };
+        let response = self.send_on(connection, credential, request).await?;
+        if response.status() == StatusCode::UNAUTHORIZED && *credential == Credential::Node && self.tls.reload() {
+            info!("the node's credential has changed on disk; reconnecting with the new one");
+            self.pool(credential).0.lock().iter().for_each(|connection| connection.retired.cancel());
+        }
+        Ok(response)
+    }
+
+    pub async fn upgrade(&self, credential: &Credential, request: Request<Body>) -> Result<Response<Body>, Error> {
+        let connection = self.until_outage(self.dial(credential, &[b"http/1.1"], self.current_outage())).await?;
+        self.send_on(connection, credential, request).await.map_err(|(error, _)| error)
+    }
+
+    async fn send_on(
+        &self,
+        connection: Arc<Connection>,
+        credential: &Credential,
+        mut request: Request<Body>,
+    ) -> Result<Response<Body>, (Error, Option<Box<Request<Body>>>)> {
+        let path = request.uri().clone();
+        *request.uri_mut() = self.address.uri(&path, connection.multiplexed).map_err(|error| (error, None))?;
+        let host = HeaderValue::from_str(self.address.authority().as_str()).ok().filter(|_| !connection.multiplexed);
+        let authorization = match credential {
+            Credential::Node => self.tls.node_token(),
+            Credential::Caller(authorization) => Some(authorization.clone()),
+            Credential::None => None,
+        };
+        for (name, value) in [(header::HOST, host), (header::AUTHORIZATION, authorization)] {
+            request.headers_mut().remove(&name);
+            request.headers_mut().extend(value.map(|value| (name, value)));
+        }
+        let sent = Instant::now();
+        let response = connection.send(request).await.map_err(|(error, mut unsent)| {
+            if let Some(request) = &mut unsent {
+                *request.uri_mut() = path;
+            }
+            (error, unsent)
+        })?;
+        self.record_round_trip(sent.elapsed());
+        Ok(response)
+    }
+
+    fn record_round_trip(&self, sample: Duration) {
+        let (key, mut round_trip) = (self.address.to_string(), self.round_trip.lock());
+        round_trip.record(sample);
+        if round_trip.differs_from(self.remembered.get(&key).map_or(Duration::ZERO, |known| *known)) {
+            self.remembered.put(&key, round_trip.estimate(), Urgency::Minute);
+        }
+    }
+
+    fn current_outage(&self) -> CancellationToken {
+        self.outage.lock().clone()
+    }
+
+    async fn until_outage<T>(&self, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+        if self.verdict() != Verdict::Up {
+            return Err(Error::Unreachable);
+        }
+        let work = self.current_outage().run_until_cancelled_owned(timeout(ATTEMPT_LIMIT + self.patience(), work));
+        work.await.ok_or(Error::Unreachable)?.map_err(|_| Error::Stalled)?
+    }
+
+    fn pool(&self, credential: &Credential) -> &(Pool, tokio::sync::Mutex<()>) {
+        // The API server closes a connection after an anonymous request, so those stay apart too.
+        &self.pools[match credential {
+            Credential::Node => 0,
+            Credential::Caller(_) => 1,
+            Credential::None => 2,
+        }]
+    }
+
+    async fn connection(&self, credential: &Credential) -> Result<Arc<Connection>, Error> {
+        let (pool, dialling) = self.pool(credential);
+        let existing = || {
+            pool.lock().iter().find(|connection| !connection.retired.is_cancelled() && connection.has_room()).cloned()
+        };
+        if let Some(connection) = existing() {
+            return Ok(connection);
+        }
+        let _dialling = dialling.lock().await;
+        if let Some(connection) = existing() {
+            return Ok(connection);
+        }
+        if pool.lock().len() >= CONNECTIONS_PER_CREDENTIAL {
+            return Err(Error::Failed(format!(
+                "all {CONNECTIONS_PER_CREDENTIAL} connections to {} are busy",
+                self.address
+            )));
+        }
+        let connection = self.dial(credential, &[b"h2", b"http/1.1"], self.current_outage()).await?;
+        self.adopt(credential, &connection);
+        Ok(connection)
+    }
+
+    async fn dial(
+        &self,
+        credential: &Credential,
+        protocols: &[&[u8]],
+        ended_by: CancellationToken,
+    ) -> Result<Arc<Connection>, Error> {
+        let socket = Socket::new(self.address.connect().await?, &self.traffic, ended_by.child_token());
+        let connector = dial::connector(&*self.tls, *credential == Credential::Node, protocols);
+        let stream = connector
+            .connect(self.address.server_name.clone(), socket)
+            .await
+            .map_err(|error| Error::from_cause(&error))?;
+        Connection::handshake(stream, self.timing.ping_after(), &self.tasks).await
+    }
+
+    /// Pools a connection, under a watchdog that ends it when it falls silent and drops it when idle.
+    fn adopt(&self, credential: &Credential, connection: &Arc<Connection>) {
+        let pool = Arc::clone(&self.pool(credential).0);
+        pool.lock().push(Arc::clone(connection));
+        let (pulse, retired, multiplexed) =
+            (Arc::clone(&connection.pulse), connection.retired.clone(), connection.multiplexed);
+        let (timing, round_trip, outage) = (self.timing, Arc::clone(&self.round_trip), self.current_outage());
+        self.tasks.spawn(async move {
+            let is_wanted = |connection: &Arc<Connection>| {
+                !connection.retired.is_cancelled()
+                    && (connection.load() > 0 || connection.last_used.lock().elapsed() < IDLE_LIMIT)
+            };
+            loop {
+                pool.lock().retain(is_wanted);
+                let allowed = timing.ping_after() + round_trip.lock().stretch(timing.timeout);
+                let silent_at = if multiplexed { pulse.last_read() } else { Instant::now() } + allowed;
+                if silent_at <= Instant::now() || outage.is_cancelled() || pulse.ended.is_cancelled() {
+                    break;
+                }
+                tokio::select! {
+                    () = sleep_until(silent_at) => {}
+                    () = outage.cancelled() => {}
+                    () = pulse.ended.cancelled() => {}
+                }
+            }
+            pulse.ended.cancel();
+            retired.cancel();
+            pool.lock().retain(is_wanted);
+        });
+    }
+
+    /// Keeps one connection as the node, whose life is the server's health. Calls `publish` after
+    /// every change, saying whether the server has been reached anew.
+    pub async fn monitor(self: Arc<Self>, mut network_changes: watch::Receiver<()>, publish: impl Fn(bool)) {
+        let mut health = Health::new(Instant::now(), self.patience(), self.timing.longest_pause);
+        let mut attempts = JoinSet::new();
+        let mut cause = Error::Stalled;
+        loop {
+            if health.poll_dial(Instant::now(), fastrand::f32()) && attempts.len() < ATTEMPTS_AT_ONCE {
+                let answers = if health.verdict() == Verdict::Down { self.timing.healthy_threshold } else { 1 };
+                attempts.spawn(timeout(ATTEMPT_LIMIT + self.patience(), Arc::clone(&self).attempt(answers)));
+            }
+            self.set_verdict(health.verdict(), &cause);
+            publish(false);
+            let outcome = tokio::select! {
+                Some(outcome) = attempts.join_next() => outcome.ok().and_then(Result::ok).unwrap_or(Err(Error::Stalled)),
+                () = sleep_until(health.next_wake().unwrap_or_else(Instant::now)) => continue,
+                Ok(()) = network_changes.changed() => {
+                    health.handle_network_change(Instant::now());
+                    continue;
+                }
+            };
+            let (connection, answer) = match outcome {
+                Ok(reached) => reached,
+                Err(error) => {
+                    debug!(server = %self.address, %error, "an attempt to connect failed");
+                    cause = error;
+                    health.handle_failed();
+                    continue;
+                }
+            };
+            attempts = JoinSet::new();
+            self.adopt(&Credential::Node, &connection);
+            health.handle_connected();
+            self.set_verdict(Verdict::Up, &cause);
+            publish(true);
+            // After silence most of the time for a verdict is spent.
+            let deadline =
+                if self.until_lost(connection, answer).await { self.timing.timeout / 2 } else { self.timing.timeout };
+            health.handle_lost(Instant::now(), self.round_trip.lock().stretch(deadline));
+            cause = Error::Stalled;
+        }
+    }
+
+    fn set_verdict(&self, verdict: Verdict, cause: &Error) {
+        if std::mem::replace(&mut *self.verdict.lock(), verdict) == verdict {
+            return;
+        }
+        if verdict == Verdict::Up {
+            info!(server = %self.address, "{} is reachable", self.name);
+        } else {
+            warn!(server = %self.address, %cause, "{} is unreachable", self.name);
+            std::mem::replace(&mut *self.outage.lock(), self.tasks.stopping().child_token()).cancel();
+        }
+    }
+
+    async fn attempt(self: Arc<Self>, answers: u32) -> Result<(Arc<Connection>, StatusCode), Error> {
+        self.tls.reload();
+        // Not ended by the outage: on a slow link this is the attempt that will end it.
+        let dial = || self.dial(&Credential::Node, &[b"h2", b"http/1.1"], self.tasks.stopping().clone());
+        let mut connection = dial().await?;
+        let sent = Instant::now();
+        let mut answer = self.probe(Arc::clone(&connection)).await?;
+        // The way to the server may have changed, so earlier samples are void.
+        *self.round_trip.lock() = RoundTrip::default();
+        self.record_round_trip(sent.elapsed());
+        for _ in 1..answers {
+            if !connection.multiplexed || answer == StatusCode::UNAUTHORIZED {
+                connection = dial().await?;
+            }
+            answer = self.probe(Arc::clone(&connection)).await?;
+        }
+        Ok((connection, answer))
+    }
+
+    async fn probe(&self, connection: Arc<Connection>) -> Result<StatusCode, Error> {
+        let mut request = Request::new(response::body(""));
+        *request.uri_mut() = http::Uri::from_static("/readyz");
+        let response = self.send_on(connection, &Credential::Node, request).await.map_err(|(error, _)| error)?;
+        let status = Reply::read(response, ATTEMPT_LIMIT, || {}).await?.status;
+        let mut unready_since = self.unready_since.lock();
+        if !status.is_server_error() {
+            *unready_since = None;
+        } else if unready_since.get_or_insert_with(Instant::now).elapsed() < UNREADY_LIMIT {
+            return Err(Error::Failed(format!("/readyz answers {status}")));
+        }
+        Ok(status)
+    }
+
+    /// Waits until the server can no longer be taken to be up, and says whether it fell silent.
+    async fn until_lost(&self, connection: Arc<Connection>, answer: StatusCode) -> bool {
+        if answer == StatusCode::UNAUTHORIZED {
+            warn!(server = %self.address, "the node's credential is refused: check its expiry and the node's clock");
+        } else if connection.multiplexed {
+            connection.retired.cancelled().await;
+            return connection.pulse.last_read().elapsed() > self.timing.ping_after();
+        }
+        drop(connection);
+        // HTTP/1.1 has no pings, and the API server closes a connection after a 401.
+        loop {
+            sleep(self.timing.ping_after()).await;
+            self.tls.reload();
+            let probe = async { self.probe(self.connection(&Credential::Node).await?).await };
+            match timeout(self.patience(), probe).await {
+                Ok(Ok(now)) if (now == StatusCode::UNAUTHORIZED) == (answer == StatusCode::UNAUTHORIZED) => {}
+                outcome => return outcome.is_err(),
+            }
+        }
+    }
+}
