@@ -1,0 +1,88 @@
+//! Nobody gets through the hub what the API server would refuse them.
+
+use serde_json::json;
+
+use crate::lab::{Lab, client::with, link::Cut, objects::*, process, until_eq};
+
+const WHO_AM_I: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
+
+#[tokio::test]
+async fn each_caller_is_itself_upstream_and_has_its_own_cache() {
+    let lab = Lab::start().await;
+    let mut hub = lab.lone_hub().await;
+    let mut with_secret = pod("p", "n1");
+    with_secret["spec"]["volumes"] = json!([{"name": "v", "secret": {"secretName": "s"}}]);
+    lab.admin.create(SECRETS, &json!({"metadata": {"name": "s"}, "stringData": {"key": "hidden"}})).await;
+    lab.admin.create(PODS, &with_secret).await;
+    let (reader_token, other_token) = (lab.token("reader").await, lab.token("other").await);
+    lab.kubectl(&["create", "rolebinding", "reader", "--clusterrole=poolhub", "--serviceaccount=default:reader"]).await;
+    let (node, reader, other) = (hub.client.clone(), hub.client.bearer(&reader_token), hub.client.bearer(&other_token));
+    let forged = hub.client.bearer("not-a-token").header("user-agent", "kubelet/v1.34.3");
+
+    for (client, user) in
+        [(&node, "system:node:n1"), (&reader, "system:serviceaccount:default:reader"), (&node, "system:node:n1")]
+    {
+        assert_eq!(client.create(WHO_AM_I, &json!({})).await["status"]["userInfo"]["username"], user);
+    }
+    let secret = at(SECRETS, "s");
+    until_eq("the node may read its pod's Secret", 200, async || node.get(&secret).await.code).await;
+    let (slices, all_slices) = (with(SLICES, "resourceVersion=0"), with(ALL_SLICES, "resourceVersion=0"));
+    until_eq("the reader may read slices", 200, async || reader.get(&slices).await.code).await;
+    let impersonating = node.header("impersonate-user", "someone");
+    let cases = [
+        (&node, &all_slices, 200, 200),
+        (&reader, &slices, 200, 200),
+        (&reader, &all_slices, 403, 403),
+        (&other, &slices, 403, 403),
+        (&other, &secret, 403, 403),
+        (&forged, &all_slices, 401, 503),
+        (&forged, &secret, 401, 503),
+        (&impersonating, &secret, 403, 503),
+        (&node, &secret, 200, 200),
+    ];
+    for (index, (client, uri, online, _)) in cases.iter().enumerate() {
+        assert_eq!(client.get(uri).await.code, *online, "online case {index}");
+    }
+    hub.cut(Cut::Refused).await;
+    hub.restart().await;
+    for (index, (client, uri, _, offline)) in cases.iter().enumerate() {
+        assert_eq!(client.get(uri).await.code, *offline, "offline case {index}");
+    }
+    // Never asked online, so unknown, though the node holds both.
+    assert_eq!([reader.get(&secret).await.code, other.get(ALL_SERVICES).await.code], [503, 503]);
+    assert!(!hub.log().contains(&reader_token));
+}
+
+#[tokio::test]
+async fn a_new_token_of_the_same_account_finds_its_cache() {
+    let lab = Lab::start().await;
+    let mut hub = lab.lone_hub().await;
+    lab.grant("system:serviceaccounts", "get,list,watch", "configmaps").await;
+    lab.admin.create(CONFIG_MAPS, &config_map("a", "1")).await;
+    let (old, new) = (hub.client.bearer(&lab.token("app").await), hub.client.bearer(&lab.token("app").await));
+    old.get(CONFIG_MAPS).await.ok();
+    new.get("/version").await.ok();
+    hub.cut(Cut::Refused).await;
+    assert_eq!(new.get(CONFIG_MAPS).await.names(), ["a"]);
+    assert_eq!(hub.client.get(CONFIG_MAPS).await.code, 503);
+}
+
+#[tokio::test]
+async fn another_local_user_is_anonymous_unless_listed() {
+    if !rustix::process::geteuid().is_root() {
+        assert!(std::env::var_os("CI").is_none(), "this test needs root, and CI must run it");
+        return crate::lab::not_run("a request from another local user: it needs root");
+    }
+    let lab = Lab::start().await;
+    let mut hub = lab.lone_hub().await;
+    let url = format!("http://{}{ALL_SERVICES}", hub.client.address);
+    let as_nobody = async || {
+        let mut curl = process::command("curl");
+        std::os::unix::process::CommandExt::uid(&mut curl, 65534).args(["-s", "-o/dev/null", "-w%{http_code}", &url]);
+        process::output(curl).await.unwrap()
+    };
+    assert_eq!(as_nobody().await, "403");
+    hub.flags.push("--node-uids=65534".into());
+    hub.restart().await;
+    assert_eq!(as_nobody().await, "200");
+}

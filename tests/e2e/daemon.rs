@@ -1,0 +1,98 @@
+//! The process as an operator meets it: flags, the management port, systemd and signals.
+
+use std::{net::TcpListener, os::unix::net::UnixDatagram};
+
+use serde_json::json;
+
+use crate::lab::{Lab, link::Cut, objects::*, process, until};
+
+#[tokio::test]
+async fn the_management_port_systemd_and_a_clean_stop() {
+    let lab = Lab::stock(None).await;
+    let systemd = UnixDatagram::bind(lab.path("notify")).unwrap();
+    systemd.set_nonblocking(true).unwrap();
+    let notified = async || {
+        let mut message = [0; 64];
+        let length = until("systemd is notified", async || systemd.recv(&mut message).ok()).await;
+        String::from_utf8_lossy(&message[..length]).trim().to_owned()
+    };
+    let mut hub = lab.hub(1);
+    hub.variables.push(("NOTIFY_SOCKET", lab.path("notify").display().to_string()));
+    hub.start().await;
+    assert_eq!(notified().await, "READY=1");
+
+    let status = hub.status().await;
+    let contract =
+        ["/node", "/pool", "/role", "/leader", "/cloud/healthy", "/cloud/via", "/coordinator", "/poolScopedSource"];
+    let expected = json!(["n1", "site-a", "Init", "", true, "direct", {"healthy": false, "ready": false}, "cloud"]);
+    assert_eq!(json!(contract.map(|pointer| status.pointer(pointer))), expected);
+    let watch = hub.client.inform(ALL_SERVICES).await;
+    lab.admin.create(SERVICES, &service("last")).await;
+    watch.until_story(&["ADDED last"]).await;
+    let metrics = hub.admin.get("/metrics").await.text();
+    assert!(
+        metrics.contains(&format!("node_yurthub_server_healthy_status{{server=\"{}\"}} 1\n", hub.link.url())),
+        "{metrics}"
+    );
+    assert!(metrics.contains("poolhub_requests_total{source=\"cloud\"} 2\n"), "{metrics}");
+
+    // That Service would not be due on disk for a minute.
+    hub.stop().await;
+    assert_eq!(notified().await, "STOPPING=1");
+    assert!(watch.ended().await);
+    assert!(!hub.log().contains("/api/v1"), "a request was logged");
+    hub.link.cut(Cut::Refused).await;
+    hub.start().await;
+    assert_eq!(hub.admin.get("/v1/healthz").await.text(), "OK");
+    assert_eq!(hub.client.get(ALL_SERVICES).await.names(), ["kubernetes", "last"]);
+    assert_eq!(hub.status().await["cloud"]["via"], "none");
+    assert_eq!(hub.log().matches("source changed").count(), 2);
+
+    let second = process::output(hub.command()).await.unwrap_err();
+    assert!(second.contains("is in use by another poolhub"), "{second}");
+    hub.stop().await;
+    let _taken = [10261, 10267].map(|port| TcpListener::bind((hub.ip, port)).unwrap());
+    let refused = process::output(hub.command()).await.unwrap_err();
+    assert!(
+        refused.contains("--proxy-port: cannot listen") && refused.contains("--serve-port: cannot listen"),
+        "{refused}"
+    );
+}
+
+#[test]
+fn bad_flags_and_files_are_all_named_and_the_exit_is_not_zero() {
+    let arguments = ["--kubeconfig=/no/such/file", "--proxy-port=http", "--lb-mode=random", "--nodename=n1"];
+    let output = process::command(process::poolhub()).args(arguments).output().unwrap();
+    let problems = String::from_utf8(output.stderr).unwrap();
+    assert_eq!(output.status.code(), Some(64));
+    for named in
+        ["--kubeconfig: /no/such/file", "--proxy-port: \"http\"", "--lb-mode: \"random\"", "--nodename: unknown flag"]
+    {
+        assert!(problems.contains(named), "{problems}");
+    }
+}
+
+#[tokio::test]
+async fn a_malformed_request_gets_a_status_online_and_offline() {
+    let lab = Lab::start().await;
+    let mut hub = lab.lone_hub().await;
+    hub.client.inform(ALL_SERVICES).await;
+    for offline in [false, true] {
+        if offline {
+            hub.cut(Cut::Refused).await;
+        }
+        for (query, code) in [
+            ("labelSelector=a%20b%20c", 400),
+            ("fieldSelector=x", 400),
+            ("limit=many", 400),
+            ("watch=1&sendInitialEvents=true", 422),
+        ] {
+            let reply = hub.client.get(&format!("{ALL_SERVICES}?{query}")).await;
+            assert_eq!((reply.code, &reply.json()["kind"]), (code, &json!("Status")), "{query}");
+        }
+        for path in ["/api/v1/%ff", "/api/v1/namespaces//secrets", "/api/v1/services/../secrets"] {
+            assert_eq!(hub.client.get(path).await.json()["reason"], "BadRequest", "{path}");
+        }
+        assert_eq!(hub.client.send("POST", "/api/v1/nodes", "{not json").await.json()["reason"], "BadRequest");
+    }
+}

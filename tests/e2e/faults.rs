@@ -1,0 +1,153 @@
+//! Faults that a real API server cannot be made to show, from a scripted one that speaks HTTP/1.1.
+
+use std::{
+    convert::Infallible,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
+
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use http::{Request, Response};
+use http_body_util::{BodyExt, StreamBody};
+use hyper::{body::Frame, service::service_fn};
+use hyper_util::rt::TokioIo;
+use serde_json::json;
+use tokio::net::TcpListener;
+
+use crate::lab::{Lab, client::with, hub::Hub, objects::*, pki, until};
+
+#[derive(Clone, Copy, Debug)]
+enum Script {
+    Healthy,
+    Status(u16),
+    Truncated,
+    Stalled,
+    /// A 200 that is no list.
+    Garbage,
+    Endless,
+}
+
+#[derive(Clone)]
+struct Scripted {
+    script: Arc<Mutex<Script>>,
+    paths: Arc<Mutex<Vec<String>>>,
+    sent: Arc<AtomicUsize>,
+}
+
+impl Scripted {
+    async fn serving(lab: &Lab) -> (Self, Hub) {
+        let scripted =
+            Self { script: Arc::new(Mutex::new(Script::Healthy)), paths: Arc::default(), sent: Arc::default() };
+        let listener = TcpListener::bind((lab.host(60), 6443)).await.unwrap();
+        let (tls, server) =
+            (tokio_rustls::TlsAcceptor::from(Arc::new(pki::server_tls(&lab.path("apiserver.pem")))), scripted.clone());
+        tokio::spawn(async move {
+            while let Ok((stream, _)) = listener.accept().await {
+                let (tls, server) = (tls.clone(), server.clone());
+                tokio::spawn(async move {
+                    let service =
+                        service_fn(|request| std::future::ready(Ok::<_, Infallible>(server.answer(&request))));
+                    let Ok(stream) = tls.accept(stream).await else { return };
+                    let _ = hyper::server::conn::http1::Builder::new()
+                        .serve_connection(TokioIo::new(stream), service)
+                        .await;
+                });
+            }
+        });
+        let mut hub = lab.hub(1);
+        hub.flags.push(format!("--server-addr={}:6443", lab.host(60)));
+        hub.start().await;
+        (scripted, hub)
+    }
+
+    fn play(&self, script: Script) {
+        *self.script.lock().unwrap() = script;
+    }
+
+    fn answer<B>(
+        &self,
+        request: &Request<B>,
+    ) -> Response<StreamBody<stream::BoxStream<'static, Result<Frame<Bytes>, Infallible>>>> {
+        self.paths.lock().unwrap().push(request.uri().path().into());
+        let pods = json!([{"metadata": {"name": "a", "namespace": "default", "resourceVersion": "5"}}]);
+        let list = Bytes::from(
+            json!({"kind": "PodList", "apiVersion": "v1", "metadata": {"resourceVersion": "9"}, "items": pods})
+                .to_string(),
+        );
+        let (once, sent) = (|bytes: Bytes| stream::iter([bytes]), Arc::clone(&self.sent));
+        let script = if request.uri().path() == "/readyz" { Script::Healthy } else { *self.script.lock().unwrap() };
+        let (code, chunks) = match script {
+            Script::Healthy => (200, once(list).boxed()),
+            Script::Status(code) => (code, once("{}".into()).boxed()),
+            Script::Truncated => (200, once(list.slice(..list.len() - 5)).boxed()),
+            Script::Stalled => (200, once(list.slice(..10)).chain(stream::pending()).boxed()),
+            Script::Garbage => {
+                (200, once(r#"{"kind":"Status","apiVersion":"v1","metadata":{"resourceVersion":"10"}}"#.into()).boxed())
+            }
+            Script::Endless => (
+                200,
+                stream::repeat(Bytes::from(vec![b'x'; 1 << 16]))
+                    .take(1 << 14)
+                    .inspect(move |chunk| _ = sent.fetch_add(chunk.len(), Relaxed))
+                    .boxed(),
+            ),
+        };
+        let response = Response::builder()
+            .status(code)
+            .header("content-type", "application/json")
+            .header("location", "/elsewhere");
+        response.body(StreamBody::new(chunks.map(|chunk| Ok(Frame::data(chunk))).boxed())).unwrap()
+    }
+}
+
+#[tokio::test]
+async fn a_failing_server_never_replaces_or_becomes_an_answer() {
+    let lab = Lab::stock(None).await;
+    let (server, hub) = Scripted::serving(&lab).await;
+    let informer = with(PODS_OF_N1, "resourceVersion=0");
+    for script in [Script::Status(500), Script::Truncated, Script::Garbage] {
+        server.play(script);
+        hub.client.get(&informer).await;
+        server.play(Script::Status(503));
+        assert_eq!(hub.client.get(&informer).await.code, 503, "after {script:?}");
+    }
+    server.play(Script::Healthy);
+    assert_eq!(hub.client.get(PODS_OF_N1).await.outcome(), (200, "cloud"));
+    for script in [Script::Truncated, Script::Garbage] {
+        server.play(script);
+        hub.client.get(PODS_OF_N1).await;
+    }
+    for script in [Script::Status(500), Script::Status(503), Script::Stalled] {
+        server.play(script);
+        let reply = hub.client.get(PODS_OF_N1).await;
+        assert_eq!((reply.outcome(), reply.names()), ((200, "cache"), vec!["a".into()]), "{script:?}");
+    }
+    // These are answers, and a redirect is the client's to follow.
+    for code in [429, 302] {
+        server.play(Script::Status(code));
+        assert_eq!(hub.client.get(PODS_OF_N1).await.outcome(), (code, "cloud"));
+    }
+    assert!(!server.paths.lock().unwrap().contains(&"/elsewhere".into()));
+    assert_eq!(hub.status().await["cloud"]["healthy"], true);
+}
+
+#[tokio::test]
+async fn a_client_that_does_not_read_holds_the_server_back() {
+    let lab = Lab::stock(None).await;
+    let (server, hub) = Scripted::serving(&lab).await;
+    server.play(Script::Endless);
+    let mut body = hub.client.open("GET", &at(PODS, "p/log?follow=true"), Bytes::new()).await.unwrap().into_body();
+    let mut samples = Vec::new();
+    let stalled_at = until("the server can send no more", async || {
+        samples.insert(0, server.sent.load(Relaxed));
+        (samples.get(10) == samples.first()).then(|| samples[0])
+    })
+    .await;
+    assert!(stalled_at < 64 << 20, "the hub took {stalled_at} bytes of 1 GiB that nobody read");
+    while server.sent.load(Relaxed) == stalled_at {
+        body.frame().await.unwrap().unwrap();
+    }
+}

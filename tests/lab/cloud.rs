@@ -1,0 +1,108 @@
+//! etcd and kube-apiserver.
+
+use std::{
+    fs,
+    net::{IpAddr, SocketAddr},
+    path::{Path, PathBuf},
+};
+
+use super::{
+    Network,
+    client::Client,
+    pki::Pki,
+    process::{Process, command, output, program},
+    until,
+};
+
+pub struct ControlPlane {
+    pub address: SocketAddr,
+    pub admin: Client,
+    home: PathBuf,
+    etcd_ip: IpAddr,
+    /// The API server, then etcd: the order in which they end.
+    processes: Vec<Process>,
+}
+
+impl ControlPlane {
+    pub async fn start(pki: &Pki, home: &Path, network: &Network, ip: IpAddr) -> Self {
+        let address = SocketAddr::new(ip, 6443);
+        pki.server("apiserver", (1..=120).map(|host| network.host(host)).chain([ip]));
+        let admin = pki.user("admin", "admin", "system:masters");
+        pki.kubeconfig("admin", &format!("https://{address}"), Some(&admin));
+        let admin = Client::tls(address, Some(&admin));
+        let mut cloud = Self { address, admin, home: home.into(), etcd_ip: network.host(1), processes: Vec::new() };
+        cloud.resume().await;
+        cloud
+    }
+
+    /// Afterwards the API server accepts no earlier resourceVersion: its watch cache starts anew.
+    pub async fn restart(&mut self) {
+        self.processes.clear();
+        self.resume().await;
+    }
+
+    /// Takes a backup of etcd, which needs a restart.
+    pub async fn back_up(&mut self) {
+        self.processes.clear();
+        let mut copy = command("cp");
+        copy.current_dir(&self.home).args(["-a", "etcd", "etcd-backup"]);
+        output(copy).await.unwrap();
+        self.resume().await;
+    }
+
+    /// Goes back to the backup, and its resourceVersions.
+    pub async fn restore(&mut self) {
+        self.processes.clear();
+        fs::remove_dir_all(self.home.join("etcd")).unwrap();
+        fs::rename(self.home.join("etcd-backup"), self.home.join("etcd")).unwrap();
+        self.resume().await;
+    }
+
+    async fn resume(&mut self) {
+        let (client, peer) = (format!("http://{}:2379", self.etcd_ip), format!("http://{}:2380", self.etcd_ip));
+        let mut etcd = command(program("etcd"));
+        etcd.current_dir(&self.home).args(["--data-dir=etcd", "--heartbeat-interval=10", "--election-timeout=100"]);
+        etcd.args(["--listen-client-urls", &client, "--advertise-client-urls", &client, "--listen-peer-urls", &peer]);
+        self.processes.push(Process::spawn(&mut etcd, &self.home.join("etcd.log")));
+        let etcd = Client::plain((self.etcd_ip, 2379).into());
+        self.until_ok(&etcd, "/health").await;
+
+        let ip = self.address.ip().to_string();
+        let mut server = command(program("kube-apiserver"));
+        server
+            .current_dir(&self.home)
+            .args(["--etcd-servers", &client, "--bind-address", &ip, "--advertise-address", &ip])
+            .args([
+                "--tls-cert-file=apiserver.pem",
+                "--tls-private-key-file=apiserver.pem",
+                "--client-ca-file=ca.crt",
+                "--authorization-mode=Node,RBAC",
+                "--enable-admission-plugins=NodeRestriction",
+                "--endpoint-reconciler-type=none",
+                "--service-cluster-ip-range=10.96.0.0/16",
+                "--service-account-issuer=https://kubernetes.default.svc",
+                "--service-account-key-file=sa.pub",
+                "--service-account-signing-key-file=sa.key",
+                "--kubelet-preferred-address-types=InternalIP",
+                "--kubelet-client-certificate=admin.pem",
+                "--kubelet-client-key=admin.pem",
+            ]);
+        self.processes.insert(0, Process::spawn(&mut server, &self.home.join("apiserver.log")));
+        for path in ["/readyz", "/api/v1/namespaces/kube-node-lease", "/api/v1/namespaces/default/services/kubernetes"]
+        {
+            self.until_ok(&self.admin.clone(), path).await;
+        }
+        // No controller manager runs to create it.
+        self.admin
+            .post("/api/v1/namespaces/default/serviceaccounts", &serde_json::json!({"metadata": {"name": "default"}}))
+            .await;
+    }
+
+    async fn until_ok(&mut self, client: &Client, path: &str) {
+        until(path, async || {
+            self.processes.iter_mut().for_each(Process::assert_running);
+            client.try_get(path).await.ok().filter(|reply| reply.code == 200)
+        })
+        .await;
+    }
+}

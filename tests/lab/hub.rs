@@ -1,0 +1,161 @@
+//! One poolhub process, with its own disk and its own link to the cloud.
+
+use std::{net::IpAddr, path::PathBuf, process::Command, sync::Arc, time::Duration};
+
+use serde_json::Value;
+
+use super::{
+    Home, Lab, POOL,
+    client::Client,
+    link::{Cut, Link},
+    process::{self, Process},
+    until, until_eq,
+};
+
+pub struct Hub {
+    process: Option<Process>,
+    pub name: String,
+    pub ip: IpAddr,
+    pub link: Link,
+    /// The proxy's port. Without a token its caller is the node.
+    pub client: Client,
+    pub admin: Client,
+    /// For clients of the hub.
+    pub kubeconfig: PathBuf,
+    pub flags: Vec<String>,
+    pub variables: Vec<(&'static str, String)>,
+    home: Arc<Home>,
+}
+
+impl Hub {
+    pub(super) fn new(lab: &Lab, index: u8) -> Self {
+        let (name, ip, link) = (format!("n{index}"), lab.host(10 + index), lab.link(100 + index));
+        let own = lab.pki.kubeconfig(&name, &link.url(), Some(&lab.pki.node(&name)));
+        let (own, disk) = (own.display(), lab.path(&name));
+        let disk = disk.display();
+        let flags = [
+            format!("--kubeconfig={own}"),
+            format!("--node-name={name}"),
+            format!("--nodepool-name={POOL}"),
+            format!("--root-dir={disk}/root"),
+            format!("--disk-cache-path={disk}/cache"),
+            format!("--bind-address={ip}"),
+            format!("--bind-proxy-address={ip}"),
+            format!("--node-ip={ip}"),
+            "--enable-dummy-if=false".into(),
+        ];
+        Self {
+            process: None,
+            kubeconfig: lab.pki.kubeconfig(&format!("via-{name}"), &format!("http://{ip}:10261"), None),
+            client: Client::plain((ip, 10261).into()),
+            admin: Client::plain((ip, 10267).into()),
+            flags: flags.into(),
+            variables: Vec::new(),
+            home: Arc::clone(&lab.home),
+            name,
+            ip,
+            link,
+        }
+    }
+
+    /// Joins the coordinator at `ip`, and runs it if that is this hub's address.
+    pub fn join(&mut self, ip: IpAddr) {
+        self.flags.extend(["--enable-coordinator".into(), format!("--coordinator-server-addr=https://{ip}:10270")]);
+        self.flags.extend((ip == self.ip).then(|| "--serve-coordinator".into()));
+    }
+
+    pub fn store(&self) -> PathBuf {
+        self.home.0.path().join(&self.name).join("cache/_internal/poolhub")
+    }
+
+    pub fn log_path(&self) -> PathBuf {
+        self.home.0.path().join(format!("{}.hub.log", self.name))
+    }
+
+    pub fn log(&self) -> String {
+        std::fs::read_to_string(self.log_path()).unwrap()
+    }
+
+    pub fn command(&self) -> Command {
+        let mut command = process::command(process::poolhub());
+        command.args(&self.flags).envs(self.variables.iter().cloned());
+        command
+    }
+
+    /// Starts the process, and waits until it listens.
+    pub async fn spawn(&mut self) {
+        let mut process = Process::spawn(&mut self.command(), &self.log_path());
+        until("the hub listens", async || {
+            process.assert_running();
+            self.admin.try_get("/v1/healthz").await.ok()
+        })
+        .await;
+        self.process = Some(process);
+    }
+
+    /// Starts the process, and waits until it is ready.
+    pub async fn start(&mut self) {
+        self.spawn().await;
+        until_eq("the hub is ready", "OK", async || self.admin.get("/v1/readyz").await.text()).await;
+    }
+
+    pub async fn stop(&mut self) {
+        assert!(self.process.take().unwrap().terminate().await.success());
+    }
+
+    pub fn kill(&mut self) {
+        self.process = None;
+    }
+
+    pub async fn restart(&mut self) {
+        self.stop().await;
+        self.start().await;
+    }
+
+    pub async fn status(&self) -> Value {
+        self.admin.get("/v1/status").await.ok()
+    }
+
+    /// Waits until a field of the status, named by a JSON pointer, has a value.
+    pub async fn until_status(&self, pointer: &str, expected: impl Into<Value>) -> Duration {
+        let what = format!("{} has this {pointer}", self.name);
+        until_eq(&what, expected.into(), async || self.status().await.pointer(pointer).unwrap().clone()).await
+    }
+
+    /// Cuts the link, and returns how long the hub took to notice.
+    pub async fn cut(&mut self, cut: Cut) -> Duration {
+        self.link.cut(cut).await;
+        self.until_status("/cloud/healthy", false).await
+    }
+
+    /// Heals the link, and returns how long the hub took to notice.
+    pub async fn heal(&mut self) -> Duration {
+        self.link.heal();
+        self.until_status("/cloud/healthy", true).await
+    }
+
+    pub async fn kubectl(&self, arguments: &[&str]) -> Result<String, String> {
+        process::kubectl(&self.kubeconfig, arguments).await
+    }
+}
+
+/// Waits until exactly one of these hubs leads, and the others follow it and read from the
+/// coordinator. Returns the leader's index.
+pub async fn until_settled(hubs: &[&Hub]) -> usize {
+    until("the pool has settled", async || {
+        let mut statuses = Vec::new();
+        for hub in hubs {
+            statuses.push(hub.status().await);
+        }
+        let leader = statuses.iter().position(|status| status["role"] == "Leader")?;
+        let settled = |(index, status): (usize, &Value)| {
+            let (role, source) = if index == leader { ("Leader", "cloud") } else { ("Follower", "coordinator") };
+            status["role"] == role
+                && status["poolScopedSource"] == source
+                && status["leader"] == *hubs[leader].name
+                && status["coordinator"]["ready"] == true
+        };
+        statuses.iter().enumerate().all(settled).then_some(leader)
+    })
+    .await
+}

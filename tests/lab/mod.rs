@@ -1,0 +1,227 @@
+//! A real etcd and kube-apiserver, and hubs that reach it over links which can be cut.
+//!
+//! Each lab has loopback addresses of its own, so labs run side by side on the usual ports.
+
+#![allow(dead_code, reason = "the test tiers and the demo each use a part")]
+
+pub mod client;
+pub mod cloud;
+pub mod hub;
+pub mod link;
+pub mod objects;
+pub mod pki;
+pub mod process;
+
+use std::{
+    fmt::Debug,
+    io::Write,
+    net::{IpAddr, TcpListener},
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use tempfile::TempDir;
+
+use client::Client;
+use cloud::ControlPlane;
+use hub::Hub;
+use link::Link;
+use pki::Pki;
+
+pub const POOL: &str = "site-a";
+/// How long a condition may take. It only ends a failed test: no test passes by being fast.
+const PATIENCE: Duration = Duration::from_secs(90);
+
+pub struct Lab {
+    pub cloud: ControlPlane,
+    pub admin: Client,
+    pub pki: Pki,
+    network: Network,
+    home: Arc<Home>,
+}
+
+/// A lab's directory. It outlives the lab's processes, and shows their logs if a test fails.
+pub struct Home(TempDir);
+
+impl Drop for Home {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.0.disable_cleanup(true);
+            let logs = std::fs::read_dir(self.0.path()).into_iter().flatten().flatten().map(|entry| entry.path());
+            for log in logs.filter(|path| path.to_string_lossy().ends_with("hub.log")) {
+                let text = std::fs::read_to_string(&log).unwrap_or_default();
+                let lines = Vec::from_iter(text.lines());
+                eprintln!("--- {}\n{}", log.display(), lines[lines.len().saturating_sub(40)..].join("\n"));
+            }
+            eprintln!("--- the lab's files are kept in {}", self.0.path().display());
+        }
+    }
+}
+
+/// A /24 of loopback, claimed by listening in it.
+pub struct Network(TcpListener);
+
+impl Network {
+    pub fn claim() -> Self {
+        let candidates = std::iter::repeat_with(|| IpAddr::from([127, fastrand::u8(1..255), fastrand::u8(..), 254]));
+        Self(
+            candidates.take(100).find_map(|ip| TcpListener::bind((ip, 10_000)).ok()).expect("no free loopback network"),
+        )
+    }
+
+    pub fn host(&self, host: u8) -> IpAddr {
+        let IpAddr::V4(claimed) = self.0.local_addr().unwrap().ip() else { unreachable!() };
+        let [a, b, c, _] = claimed.octets();
+        IpAddr::from([a, b, c, host])
+    }
+}
+
+impl Lab {
+    /// With `configs/rbac.yaml` applied.
+    pub async fn start() -> Self {
+        let lab = Self::stock(None).await;
+        lab.apply_rbac().await;
+        lab
+    }
+
+    /// With nothing installed. The API server listens on `address`, or on loopback.
+    pub async fn stock(address: Option<IpAddr>) -> Self {
+        let (home, network) = (Arc::new(Home(TempDir::with_prefix("poolhub-lab-").unwrap())), Network::claim());
+        let pki = Pki::new(home.0.path());
+        let cloud = ControlPlane::start(&pki, home.0.path(), &network, address.unwrap_or(network.host(1))).await;
+        Self { admin: cloud.admin.clone(), cloud, pki, network, home }
+    }
+
+    pub async fn apply_rbac(&self) {
+        self.kubectl(&["apply", "-f", repository().join("configs/rbac.yaml").to_str().unwrap()]).await;
+        self.until_allowed("system:node:n1", "system:nodes", "list", "endpointslices.discovery.k8s.io").await;
+    }
+
+    /// Grants a group verbs on resources, both comma-separated, and waits until that is in force.
+    pub async fn grant(&self, group: &str, verbs: &str, resources: &str) -> String {
+        let name = format!("grant-{}", fastrand::u32(..));
+        self.kubectl(&["create", "clusterrole", &name, "--verb", verbs, "--resource", resources]).await;
+        self.kubectl(&["create", "clusterrolebinding", &name, "--clusterrole", &name, "--group", group]).await;
+        let first = |list: &str| list.split([',', '/']).next().unwrap().to_owned();
+        self.until_allowed("anyone", group, &first(verbs), &first(resources)).await;
+        name
+    }
+
+    async fn until_allowed(&self, user: &str, group: &str, verb: &str, resource: &str) {
+        let (resource, api_group) = resource.split_once('.').unwrap_or((resource, ""));
+        let attributes = serde_json::json!({"verb": verb, "resource": resource, "group": api_group});
+        let review = serde_json::json!({"spec": {"user": user, "groups": [group], "resourceAttributes": attributes}});
+        let allowed = async || {
+            self.admin.create("/apis/authorization.k8s.io/v1/subjectaccessreviews", &review).await["status"]["allowed"]
+                .clone()
+        };
+        until_eq("the grant is in force", true, allowed).await;
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.home.0.path().join(name)
+    }
+
+    /// Runs kubectl as the cluster's administrator.
+    pub async fn kubectl(&self, arguments: &[&str]) -> String {
+        process::kubectl(&self.path("admin.conf"), arguments).await.unwrap()
+    }
+
+    /// A token of a new service account in `default`.
+    pub async fn token(&self, account: &str) -> String {
+        self.admin
+            .post("/api/v1/namespaces/default/serviceaccounts", &serde_json::json!({"metadata": {"name": account}}))
+            .await;
+        let issued = self
+            .admin
+            .create(&format!("/api/v1/namespaces/default/serviceaccounts/{account}/token"), &serde_json::json!({}))
+            .await;
+        issued["status"]["token"].as_str().unwrap().into()
+    }
+
+    /// A further link to the API server.
+    pub fn link(&self, host: u8) -> Link {
+        Link::open((self.network.host(host), 6443).into(), self.cloud.address)
+    }
+
+    pub fn host(&self, host: u8) -> IpAddr {
+        self.network.host(host)
+    }
+
+    /// The hub of the node `n<index>`, not yet started.
+    pub fn hub(&self, index: u8) -> Hub {
+        Hub::new(self, index)
+    }
+
+    /// A running hub of the registered node n1.
+    pub async fn lone_hub(&self) -> Hub {
+        self.admin.create("/api/v1/nodes", &objects::node("n1")).await;
+        let mut hub = self.hub(1);
+        hub.start().await;
+        hub
+    }
+
+    /// Three hubs of registered nodes, not yet started, that look for their coordinator on `host`.
+    pub async fn pool(&self, host: u8) -> [Hub; 3] {
+        let mut hubs = [1, 2, 3].map(|index| self.hub(index));
+        for hub in &mut hubs {
+            self.admin.create("/api/v1/nodes", &objects::node(&hub.name)).await;
+            hub.join(self.host(10 + host));
+        }
+        hubs
+    }
+
+    /// How many watches of a resource the API server has open, its own included.
+    pub async fn watches(&self, resource: &str) -> u64 {
+        let metrics = self.admin.get("/metrics").await.text();
+        let labels = [format!("resource=\"{resource}\""), "verb=\"WATCH\"".into()];
+        let series = metrics.lines().filter(|line| {
+            line.starts_with("apiserver_longrunning_requests{") && labels.iter().all(|label| line.contains(label))
+        });
+        series.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum()
+    }
+}
+
+pub fn repository() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+}
+
+/// Waits until `probe` gives something.
+pub async fn until<T>(what: &str, mut probe: impl AsyncFnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(found) = probe().await {
+            return found;
+        }
+        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+}
+
+/// Waits until `probe` gives `expected`, and returns how long that took.
+pub async fn until_eq<T: PartialEq<E> + Debug, E: Debug>(
+    what: &str,
+    expected: E,
+    mut probe: impl AsyncFnMut() -> T,
+) -> Duration {
+    let start = Instant::now();
+    loop {
+        let found = probe().await;
+        if found == expected {
+            return start.elapsed();
+        }
+        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}: expected {expected:?}, found {found:?}");
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+}
+
+/// Reports a measured time, past the test harness's capture. Times are never asserted.
+pub fn figure(what: &str, time: Duration) {
+    writeln!(std::io::stderr(), "figure: {what}: {:.2} s", time.as_secs_f64()).unwrap();
+}
+
+/// Says, past the test harness's capture, that a test could not run.
+pub fn not_run(what: &str) {
+    writeln!(std::io::stderr(), "\n*** NOT RUN: {what} ***").unwrap();
+}

@@ -1,0 +1,44 @@
+//! Objects and paths that tests share. Namespaced ones are in `default`.
+
+use serde_json::{Value, json};
+
+use super::POOL;
+
+pub const ALL_SERVICES: &str = "/api/v1/services";
+pub const ALL_SLICES: &str = "/apis/discovery.k8s.io/v1/endpointslices";
+pub const SERVICES: &str = "/api/v1/namespaces/default/services";
+pub const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
+pub const PODS: &str = "/api/v1/namespaces/default/pods";
+pub const CONFIG_MAPS: &str = "/api/v1/namespaces/default/configmaps";
+pub const SECRETS: &str = "/api/v1/namespaces/default/secrets";
+pub const PODS_OF_N1: &str = "/api/v1/pods?fieldSelector=spec.nodeName%3Dn1";
+pub const POOL_LABEL: &str = "node-restriction.kubernetes.io/pool";
+
+pub fn at(collection: &str, name: &str) -> String {
+    format!("{collection}/{name}")
+}
+
+pub fn node(name: &str) -> Value {
+    json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name, "labels": {POOL_LABEL: POOL}}})
+}
+
+pub fn pod(name: &str, node: &str) -> Value {
+    json!({"metadata": {"name": name}, "spec": {"nodeName": node, "containers": [{"name": "main", "image": "none"}]}})
+}
+
+pub fn service(name: &str) -> Value {
+    json!({"metadata": {"name": name, "labels": {"app": name}}, "spec": {"selector": {"app": name}, "ports": [{"port": 80}]}})
+}
+
+pub fn slice(name: &str, address: &str) -> Value {
+    json!({"metadata": {"name": name}, "addressType": "IPv4", "endpoints": [{"addresses": [address]}], "ports": [{"port": 80}]})
+}
+
+pub fn config_map(name: &str, value: &str) -> Value {
+    json!({"metadata": {"name": name}, "data": {"key": value}})
+}
+
+/// Text that does not compress, so that a download shows in a link's byte count.
+pub fn noise(length: usize) -> String {
+    std::iter::repeat_with(fastrand::alphanumeric).take(length).collect()
+}
