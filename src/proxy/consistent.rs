@@ -8,9 +8,13 @@ use http::{HeaderValue, Response, StatusCode, header, response::Parts};
 use http_body_util::BodyDataStream;
 use jiff::Timestamp;
 use parking_lot::Mutex;
+use serde::de::IgnoredAny;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::{Answer, Exchange, read::Read};
+use super::{
+    Answer, Exchange,
+    read::{Objects, Read},
+};
 use crate::{
     api::{
         Encoding, Object, Resource, Status, Verb, VersionMatch, gzip,
@@ -125,7 +129,7 @@ impl Exchange {
         codings.split(',').any(|coding| coding.trim() == "gzip")
     }
 
-    /// `newest` is the highest resourceVersion that the hub knew of before it asked.
+    /// Keeps nothing that does not parse. `newest` is the highest resourceVersion that the hub knew of before it asked.
     fn keep(&self, read: &Read, head: &Parts, wire: &Bytes, plain: &[u8], newest: u64) {
         let (cache, encoding) = (&self.proxy.cache, Encoding::of(&head.headers));
         let found = match head.status {
@@ -135,29 +139,25 @@ impl Exchange {
             StatusCode::NOT_FOUND => return cache.replies.forget(&read.caller.identity, &read.uri),
             _ => return,
         };
-        if let Some(objects) = read.objects.as_ref().filter(|objects| found && objects.target.verb == Verb::List) {
-            if matches!(objects.options.version, VersionMatch::Exact(_)) {
-                return;
-            }
-            if let Some((preferred, _)) = self.accept.preferred()
-                && let Some(page) =
-                    encoding.and_then(|encoding| List::parse(encoding, plain).ok()).filter(|page| page.version > 0)
-                && let Some(shape) = page.format.shape()
+        let version = match (&read.objects, encoding) {
+            _ if !found => newest,
+            (Some(objects), _) if matches!(objects.options.version, VersionMatch::Exact(_)) => return,
+            (Some(objects), Some(encoding))
+                if objects.target.verb == Verb::List && self.accept.preferred().is_some() =>
             {
-                cache.replies.forget_missing(&read.caller.identity, &read.uri);
-                let key = Key {
-                    owner: read.caller.identity.clone(),
-                    scope: objects.scope.clone(),
-                    shape,
-                    encoding: preferred,
-                };
-                return cache.seed(key, objects.options.continue_token.as_deref(), page);
+                match List::parse(encoding, plain) {
+                    Ok(page) if page.version > 0 => return self.seed(read, objects, page),
+                    // An aggregated API may have no resourceVersions.
+                    Ok(_) => 0,
+                    Err(_) => return,
+                }
             }
-        }
-        let version = || {
-            encoding
-                .filter(|_| read.objects.is_some())
-                .and_then(|encoding| Object::from_standalone(encoding, plain).ok())
+            (Some(_), Some(encoding)) => match Object::from_standalone(encoding, plain) {
+                Ok((kind, object)) if kind.name != "Status" => object.version(),
+                _ => return,
+            },
+            (None, Some(Encoding::Json)) if serde_json::from_slice::<IgnoredAny>(plain).is_err() => return,
+            _ => 0,
         };
         let text =
             |value: Option<&HeaderValue>| value.and_then(|value| value.to_str().ok()).unwrap_or_default().to_owned();
@@ -167,10 +167,21 @@ impl Exchange {
             content_type: text(head.headers.get(header::CONTENT_TYPE)),
             gzip: gzip::is_applied(&head.headers),
             body: Bytes::copy_from_slice(wire),
-            version: if found { version().map_or(0, |(_, object)| object.version()) } else { newest },
+            version,
             on: Timestamp::now().as_second(),
         };
         let refresh = read.objects.as_ref().map_or(Urgency::Minute, |objects| refresh_urgency(&objects.scope.resource));
         cache.replies.keep(&read.caller.identity, &read.uri, kept, refresh);
+    }
+
+    fn seed(&self, read: &Read, objects: &Objects, page: List) {
+        let (Some((encoding, _)), Some(shape)) = (self.accept.preferred(), page.format.shape()) else { return };
+        let (cache, owner) = (&self.proxy.cache, read.caller.identity.clone());
+        cache.replies.forget_missing(&owner, &read.uri);
+        cache.seed(
+            Key { owner, scope: objects.scope.clone(), shape, encoding },
+            objects.options.continue_token.as_deref(),
+            page,
+        );
     }
 }
