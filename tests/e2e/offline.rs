@@ -81,7 +81,7 @@ async fn a_write_that_the_table_does_not_name_fails_and_is_never_replayed() {
     lab.admin.create(PODS, &pod("p", "n1")).await;
     let (map, lease) = (
         hub.client.create(CONFIG_MAPS, &config_map("a", "1")).await,
-        hub.client.create(leases, &json!({"metadata": {"name": "lock"}})).await,
+        lab.admin.create(leases, &json!({"metadata": {"name": "lock"}})).await,
     );
     for uri in [CONFIG_MAPS, PODS_OF_N1, &at(leases, "lock"), leases] {
         hub.client.get(uri).await.ok();

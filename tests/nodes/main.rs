@@ -1,1 +1,175 @@
-fn main() {}
+//! The root tier: real kubelet, containerd and kube-proxy. Run it with `scripts/test`, which gives it
+//! namespaces of its own and runs its tests one at a time.
+
+#[path = "../lab/mod.rs"]
+mod lab;
+mod node;
+
+use std::time::Instant;
+
+use serde_json::{Value, json};
+
+use lab::{
+    figure,
+    objects::*,
+    process::{Process, program},
+    until, until_eq,
+};
+use node::{Node, Site, is_ready};
+
+const CLUSTER_IP: &str = "10.96.0.80";
+
+/// A pod that runs only with its ConfigMap, Secret and token, and serves all three over HTTP.
+fn web_pod(name: &str, node: &str, host_port: Option<u16>) -> Value {
+    let script = format!(
+        "set -e; cat /config/key /secret/key >/tmp/index.html; cp /var/run/secrets/kubernetes.io/serviceaccount/token /tmp/token; \
+         httpd -p {} -h /tmp; echo serving; exec sh -c 'while sleep 1; do echo tick; done' pod:$0",
+        host_port.unwrap_or(80)
+    );
+    let container = json!({
+        "name": "main", "image": "localhost/busybox:lab", "imagePullPolicy": "Never", "command": ["sh", "-c", script, name],
+        "volumeMounts": [{"name": "config", "mountPath": "/config"}, {"name": "secret", "mountPath": "/secret"}],
+    });
+    json!({
+        "metadata": {"name": name, "labels": {"app": name}},
+        "spec": {
+            "nodeName": node, "hostNetwork": host_port.is_some(), "terminationGracePeriodSeconds": 1, "tolerations": [{"operator": "Exists"}], "containers": [container],
+            "volumes": [{"name": "config", "configMap": {"name": "config"}}, {"name": "secret", "secret": {"secretName": "secret"}}],
+        },
+    })
+}
+
+/// Boots the node with the pods `doomed`, `host` and `web`, the last behind a Service.
+async fn run_workload(site: &Site, node: &mut Node) {
+    let admin = &site.lab.admin;
+    node.boot();
+    site.until_ready(node).await;
+    admin.create(CONFIG_MAPS, &config_map("config", "config,")).await;
+    admin.create(SECRETS, &json!({"metadata": {"name": "secret"}, "stringData": {"key": "secret"}})).await;
+    let mut web = service("web");
+    web["spec"]["clusterIP"] = json!(CLUSTER_IP);
+    admin.create(SERVICES, &web).await;
+    for (name, host_port) in [("doomed", None), ("host", Some(8080)), ("web", None)] {
+        admin.create(PODS, &web_pod(name, &node.name, host_port)).await;
+    }
+    node.until_running(&["doomed", "host", "web"]).await;
+    until_eq("the Service answers", "config,secret", async || node.fetch(CLUSTER_IP).await).await;
+}
+
+async fn reboot(node: &mut Node, what: &str) {
+    node.power_off();
+    let start = Instant::now();
+    node.boot();
+    node.until_running(&["doomed", "host", "web"]).await;
+    figure(what, start.elapsed());
+}
+
+async fn survives_an_offline_reboot(gates: &str) {
+    let site = Site::start().await;
+    let (admin, mut node) = (&site.lab.admin, site.node(1, Some(""), gates));
+    run_workload(&site, &mut node).await;
+    reboot(&mut node, &format!("pods after an online reboot ({gates})")).await;
+    until_eq("the Service answers again", "config,secret", async || node.fetch(CLUSTER_IP).await).await;
+    let token = node.fetch("127.0.0.1:8080/token").await;
+
+    node.cut().await;
+    figure("black hole noticed on a real node", node.until_hub("/cloud/healthy", false).await);
+    reboot(&mut node, &format!("pods after a reboot in a black hole ({gates})")).await;
+    assert_eq!(node.fetch("127.0.0.1:8080").await, "config,secret");
+    assert!(token.starts_with("ey") && node.fetch("127.0.0.1:8080/token").await == token);
+    let rules = async || node.shell("iptables-save -t nat").await.unwrap();
+    until("kube-proxy has written its rules", async || {
+        Some(rules().await).filter(|rules| rules.contains(CLUSTER_IP) && rules.contains("DNAT"))
+    })
+    .await;
+    let reported = until("kubelet's report is in the overlay", async || {
+        let pod: Value = serde_json::from_str(&node.fetch(&format!("127.0.0.1:10261{PODS}/web")).await).ok()?;
+        let ip = pod["status"]["podIP"].as_str()?.to_owned();
+        (node.fetch(&ip).await == "config,secret").then_some(ip)
+    })
+    .await;
+    assert_ne!(admin.get(&at(PODS, "web")).await.ok()["status"]["podIP"], reported);
+
+    admin.delete(&at(PODS, "doomed")).await;
+    admin.create(PODS, &web_pod("new", &node.name, None)).await;
+    until_eq("the cloud has given the Node up", false, async || is_ready(&admin.get("/api/v1/nodes/n1").await.ok()))
+        .await;
+    assert_eq!(Vec::from_iter(node.running().await), ["doomed", "host", "web"]);
+
+    node.heal().await;
+    let healed = Instant::now();
+    figure("back on the cloud on a real node", node.until_hub("/cloud/healthy", true).await);
+    node.until_running(&["host", "new", "web"]).await;
+    site.until_ready(&node).await;
+    until_eq("the cloud has the pod's new state", (true, json!(reported)), async || {
+        let pod = admin.get(&at(PODS, "web")).await.ok();
+        (is_ready(&pod), pod["status"]["podIP"].clone())
+    })
+    .await;
+    figure("Node and pods Ready after the heal", healed.elapsed());
+    until_eq("the Service answers after the heal", "config,secret", async || node.fetch(CLUSTER_IP).await).await;
+    let log = std::fs::read_to_string(node.disk.join("kubelet.log")).unwrap();
+    assert!(
+        !log.contains("Unable to decode an event") && !log.contains("unable to decode"),
+        "kubelet could not read the hub"
+    );
+}
+
+#[tokio::test]
+async fn a_node_survives_an_offline_reboot() {
+    survives_an_offline_reboot("WatchListClient=false").await;
+}
+
+#[tokio::test]
+async fn a_node_with_streaming_lists_survives_an_offline_reboot() {
+    survives_an_offline_reboot("WatchListClient=true").await;
+}
+
+/// The yardstick for the figures above, and proof that the lab's reboot and cut are real.
+#[tokio::test]
+async fn a_node_without_a_hub_comes_back_only_online() {
+    let site = Site::start().await;
+    let mut node = site.node(1, None, "");
+    run_workload(&site, &mut node).await;
+    reboot(&mut node, "pods after an online reboot with no hub").await;
+    node.cut().await;
+    node.power_off();
+    std::fs::remove_file(node.disk.join("kubelet.log")).unwrap();
+    node.boot();
+    let log = || std::fs::read_to_string(node.disk.join("kubelet.log")).unwrap_or_default();
+    until("kubelet has failed to reach the cloud", async || {
+        log().contains("Failed to ensure lease exists").then_some(())
+    })
+    .await;
+    assert!(node.running().await.is_empty());
+}
+
+#[tokio::test]
+async fn exec_logs_and_port_forward_pass_through_the_hub() {
+    let site = Site::start().await;
+    let mut node = site.node(1, Some(""), "");
+    site.lab.grant("system:nodes", "get,create", "pods,pods/exec,pods/log,pods/portforward").await;
+    run_workload(&site, &mut node).await;
+    let kubectl = format!("{:?} --server=http://127.0.0.1:10261 --cache-dir=/run/kubectl", program("kubectl"));
+    for (websockets, port) in [(true, 9001), (false, 9002)] {
+        let kubectl = format!(
+            "KUBECTL_REMOTE_COMMAND_WEBSOCKETS={websockets} KUBECTL_PORT_FORWARD_WEBSOCKETS={websockets} {kubectl}"
+        );
+        let counted = node.shell(&format!("head -c 3000000 /dev/zero | {kubectl} exec -i web -- wc -c")).await;
+        assert_eq!(counted.unwrap().trim(), "3000000");
+        let _forward = Process::spawn(
+            &mut node.command(&format!("{kubectl} port-forward web {port}:80")).unwrap(),
+            &node.disk.join("forward.log"),
+        );
+        until_eq("the forwarded port answers", "config,secret", async || {
+            node.fetch(&format!("127.0.0.1:{port}")).await
+        })
+        .await;
+    }
+    let followed = node.disk.join("followed.log");
+    let _follow = Process::spawn(&mut node.command(&format!("{kubectl} logs -f --tail=0 web")).unwrap(), &followed);
+    until("new lines arrive", async || {
+        std::fs::read_to_string(&followed).unwrap().starts_with("tick\ntick\n").then_some(())
+    })
+    .await;
+}

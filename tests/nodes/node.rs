@@ -1,0 +1,168 @@
+//! Real nodes, driven through `tests/lab/node.sh`.
+
+use std::{collections::BTreeSet, fs, path::PathBuf, process::Command, time::Duration};
+
+use serde_json::{Value, json};
+
+use crate::lab::{
+    Lab,
+    objects::{self, CONFIG_MAPS},
+    process::{self, Process, command, program},
+    repository, until, until_eq,
+};
+
+fn script(arguments: &[&str]) -> Command {
+    let mut script = command(repository().join("tests/lab/node.sh"));
+    script.args(arguments);
+    script
+}
+
+async fn run(arguments: &[&str]) {
+    process::output(script(arguments)).await.unwrap();
+}
+
+/// A control plane with its controllers, on a bridge that nodes can join.
+pub struct Site {
+    _controllers: Process,
+    pub lab: Lab,
+}
+
+impl Site {
+    pub async fn start() -> Self {
+        run(&["network"]).await;
+        let lab = Lab::stock(Some([10, 77, 0, 1].into())).await;
+        lab.apply_rbac().await;
+        run(&["images", lab.path("images.tar").to_str().unwrap()]).await;
+        let mut controllers = command(program("kube-controller-manager"));
+        controllers.current_dir(lab.path("")).args([
+            "--kubeconfig=admin.conf",
+            "--secure-port=0",
+            "--leader-elect=false",
+            "--service-account-private-key-file=sa.key",
+            "--root-ca-file=ca.crt",
+            "--flex-volume-plugin-dir=flex",
+        ]);
+        let controllers = Process::spawn(&mut controllers, &lab.path("controllers.log"));
+        until_eq("the controllers run", 200, async || {
+            lab.admin.get(&objects::at(CONFIG_MAPS, "kube-root-ca.crt")).await.code
+        })
+        .await;
+        Self { _controllers: controllers, lab }
+    }
+
+    /// The node `n<index>`, not yet booted. With `hub`, its kubelet and kube-proxy go through a hub
+    /// that has these further flags.
+    pub fn node(&self, index: u8, hub: Option<&str>, gates: &str) -> Node {
+        let (lab, name) = (&self.lab, format!("n{index}"));
+        let (disk, own) =
+            (lab.path(&name), lab.pki.kubeconfig(&name, "https://10.77.0.1:6443", Some(&lab.pki.node(&name))));
+        fs::create_dir(&disk).unwrap();
+        if let Some(flags) = hub {
+            let line = format!(
+                "exec {:?} --kubeconfig {own:?} --disk-cache-path /var/lib/cache {flags}\n",
+                process::poolhub()
+            );
+            fs::write(disk.join("hub.sh"), line).unwrap();
+        }
+        let kubeconfig = if hub.is_some() { repository().join("configs/kubelet.kubeconfig") } else { own };
+        let settings = format!(
+            "BIN={:?}\nCA={:?}\nKUBECONFIG_FILE={kubeconfig:?}\nGATES={gates:?}\n",
+            program(""),
+            lab.path("ca.crt")
+        );
+        fs::write(disk.join("settings"), settings).unwrap();
+        Node { process: None, index: index.to_string(), name, disk }
+    }
+
+    pub async fn until_ready(&self, node: &Node) {
+        until_eq("the Node is Ready", true, async || {
+            is_ready(&self.lab.admin.get(&format!("/api/v1/nodes/{}", node.name)).await.json())
+        })
+        .await;
+    }
+}
+
+/// Whether a Node or a Pod has the condition Ready.
+pub fn is_ready(object: &Value) -> bool {
+    let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
+    conditions.any(|condition| condition["type"] == "Ready" && condition["status"] == json!("True"))
+}
+
+pub struct Node {
+    process: Option<Process>,
+    index: String,
+    pub name: String,
+    pub disk: PathBuf,
+}
+
+impl Node {
+    pub fn boot(&mut self) {
+        self.process = Some(Process::spawn(
+            &mut script(&["boot", self.disk.to_str().unwrap(), &self.index]),
+            &self.disk.join("boot.log"),
+        ));
+    }
+
+    /// Kills every process of the node at once. Only its disk is left.
+    pub fn power_off(&mut self) {
+        self.process = None;
+        let cleaned = script(&["clean", self.disk.to_str().unwrap(), &self.index]).status();
+        assert!(cleaned.is_ok_and(|status| status.success()) || std::thread::panicking());
+    }
+
+    pub async fn cut(&self) {
+        run(&["cut", &self.index]).await;
+    }
+
+    pub async fn heal(&self) {
+        run(&["heal", &self.index]).await;
+    }
+
+    /// A shell command in the node's namespaces. `None` until they exist.
+    pub fn command(&self, line: &str) -> Option<Command> {
+        let outer = self.process.as_ref()?.id();
+        let init = fs::read_to_string(format!("/proc/{outer}/task/{outer}/children")).ok()?.trim().to_owned();
+        fs::read_to_string(format!("/proc/{init}/comm")).ok().filter(|name| name.trim() == "tini")?;
+        let mut inside = command("nsenter");
+        inside.args(["--target", &init, "--mount", "--net", "--pid", "--uts", "--", "bash", "-c", line]);
+        Some(inside)
+    }
+
+    /// Standard output, or what went wrong.
+    pub async fn shell(&self, line: &str) -> Result<String, String> {
+        process::output(until("the node has booted", async || self.command(line)).await).await
+    }
+
+    /// The names of the test pods whose main process runs. Each ends its command line with `pod:<name>`.
+    pub async fn running(&self) -> BTreeSet<String> {
+        let lines = self.shell("pgrep --list-full --full ' po[d]:'").await.unwrap_or_default();
+        lines.lines().filter_map(|line| Some(line.rsplit_once(" pod:")?.1.into())).collect()
+    }
+
+    pub async fn until_running(&self, pods: &[&str]) -> Duration {
+        until_eq("these pods run", BTreeSet::from_iter(pods.iter().map(|pod| pod.to_string())), async || {
+            self.running().await
+        })
+        .await
+    }
+
+    /// What an HTTP server answers, seen from the node.
+    pub async fn fetch(&self, url: &str) -> String {
+        self.shell(&format!("curl --silent --max-time 2 {url}")).await.unwrap_or_default()
+    }
+
+    pub async fn until_hub(&self, pointer: &str, expected: impl Into<Value>) -> Duration {
+        let field = async || {
+            let status: Value =
+                serde_json::from_str(&self.fetch("127.0.0.1:10267/v1/status").await).unwrap_or_default();
+            status.pointer(pointer).cloned().unwrap_or_default()
+        };
+        until_eq(&format!("the hub has this {pointer}"), expected.into(), field).await
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        self.power_off();
+    }
+}
