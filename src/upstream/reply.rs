@@ -53,7 +53,6 @@ impl Reply {
 
     /// What a refusal says, for a log.
     pub fn message(&self) -> String {
-        let message = self.json().ok().and_then(|status| Some(status["message"].as_str()?.chars().take(300).collect()));
-        format!("{}: {}", self.status, message.unwrap_or_else(String::new))
+        format!("{}: {:.300}", self.status, self.json().unwrap_or_default()["message"].as_str().unwrap_or_default())
     }
 }

@@ -19,6 +19,8 @@ use tokio::net::TcpListener;
 
 use crate::lab::{Lab, client::with, hub::Hub, objects::*, pki, until};
 
+type Frames = stream::BoxStream<'static, Result<Frame<Bytes>, Infallible>>;
+
 #[derive(Clone, Copy, Debug)]
 enum Script {
     Healthy,
@@ -67,10 +69,7 @@ impl Scripted {
         *self.script.lock().unwrap() = script;
     }
 
-    fn answer<B>(
-        &self,
-        request: &Request<B>,
-    ) -> Response<StreamBody<stream::BoxStream<'static, Result<Frame<Bytes>, Infallible>>>> {
+    fn answer<B>(&self, request: &Request<B>) -> Response<StreamBody<Frames>> {
         self.paths.lock().unwrap().push(request.uri().path().into());
         let pods = json!([{"metadata": {"name": "a", "namespace": "default", "resourceVersion": "5"}}]);
         let list = Bytes::from(

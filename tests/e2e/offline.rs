@@ -45,7 +45,8 @@ async fn with_an_empty_or_damaged_cache_a_pod_list_is_a_503() {
 
     // The worst damage is a return to the time when the node really had no pods.
     let file = hub.store().join("data/sled/db");
-    let damages: [fn(&[u8], Vec<u8>) -> Vec<u8>; 3] = [
+    type Damage = fn(&[u8], Vec<u8>) -> Vec<u8>;
+    let damages: [Damage; 3] = [
         |earlier, _| earlier.to_vec(),
         |_, bytes| bytes[..bytes.len() / 2].to_vec(),
         |_, bytes| bytes.iter().map(|byte| byte ^ 0x55).collect(),

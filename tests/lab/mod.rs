@@ -216,12 +216,16 @@ pub async fn until_eq<T: PartialEq<E> + Debug, E: Debug>(
     }
 }
 
-/// Reports a measured time, past the test harness's capture. Times are never asserted.
-pub fn figure(what: &str, time: Duration) {
-    writeln!(std::io::stderr(), "figure: {what}: {:.2} s", time.as_secs_f64()).unwrap();
+/// Prints past the test harness's capture.
+fn announce(line: &str) {
+    std::io::stderr().write_all(format!("{line}\n").as_bytes()).unwrap();
 }
 
-/// Says, past the test harness's capture, that a test could not run.
+/// Reports a measured time. Times are never asserted.
+pub fn figure(what: &str, time: Duration) {
+    announce(&format!("figure: {what}: {:.2} s", time.as_secs_f64()));
+}
+
 pub fn not_run(what: &str) {
-    writeln!(std::io::stderr(), "\n*** NOT RUN: {what} ***").unwrap();
+    announce(&format!("\n*** NOT RUN: {what} ***"));
 }

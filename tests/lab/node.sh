@@ -174,6 +174,7 @@ inside() {
   isolate "$1" "$2"
   connect "$2"
   configure "$2"
+  touch /run/lab-node-booted
   containerd --config containerd.toml >>containerd.log 2>&1 &
   if [ -f hub.sh ]; then
     sh hub.sh >>"../n$2.hub.log" 2>&1 &

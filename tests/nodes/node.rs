@@ -122,7 +122,7 @@ impl Node {
     pub fn command(&self, line: &str) -> Option<Command> {
         let outer = self.process.as_ref()?.id();
         let init = fs::read_to_string(format!("/proc/{outer}/task/{outer}/children")).ok()?.trim().to_owned();
-        fs::read_to_string(format!("/proc/{init}/comm")).ok().filter(|name| name.trim() == "tini")?;
+        fs::metadata(format!("/proc/{init}/root/run/lab-node-booted")).ok()?;
         let mut inside = command("nsenter");
         inside.args(["--target", &init, "--mount", "--net", "--pid", "--uts", "--", "bash", "-c", line]);
         Some(inside)
