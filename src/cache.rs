@@ -66,7 +66,7 @@ impl Cache {
             cloud: Arc::clone(cloud),
             store: store.clone(),
             tasks: tasks.clone(),
-            entries: Mutex::new(persist::load(store).map(|entry| (entry.id.clone(), Arc::new(entry))).collect()),
+            entries: Mutex::new(persist::load(store).map(|entry| (entry.id.clone(), entry)).collect()),
             offer: watch::Sender::default(),
             restore: restore::RestoreCheck::default(),
             pages: Mutex::default(),
@@ -176,7 +176,7 @@ impl Cache {
         let (hold, idle) = entry.hold(credential, wanted, self.cloud.patience());
         drop(entries);
         if idle {
-            self.save(&entry, Urgency::Minute);
+            self.save_if_known(&entry, Urgency::Minute);
             self.tasks.spawn(feed::run(Arc::clone(self), entry));
         }
         Some(hold)
@@ -226,7 +226,7 @@ impl Cache {
             entries.remove(&entry.id);
         }
         if released {
-            self.save(entry, Urgency::Hour);
+            self.save_if_known(entry, Urgency::Hour);
         }
         released
     }
@@ -242,6 +242,13 @@ impl Cache {
         let mut found = Vec::from_iter(self.entries.lock().values().filter(is_readable).cloned());
         found.sort_by_cached_key(|entry| std::cmp::Reverse(entry.collection.version()));
         found
+    }
+
+    /// Saving an unknown collection deletes it, and the disk may hold one that could not be read at start.
+    fn save_if_known(&self, entry: &Arc<Entry>, urgency: Urgency) {
+        if entry.collection.version().is_some() {
+            self.save(entry, urgency);
+        }
     }
 
     fn save(&self, entry: &Arc<Entry>, urgency: Urgency) {

@@ -134,10 +134,18 @@ fn join(config: PoolConfig, status: watch::Sender<PoolStatus>, wiring: Wiring) {
         name: "the coordinator",
         addresses: config.coordinators.clone(),
         balancing: Balancing::Priority,
-        tls: Arc::new(trust),
+        tls: Arc::new(trust.clone()),
         timing,
     };
     let client = Client::new(Link::start(link, &round_trips, &tasks));
+    let link = Arc::clone(&client.link);
+    tasks.spawn(async move {
+        loop {
+            // The coordinator may be the one that was removed.
+            trust.next_removal().cancelled().await;
+            link.disconnect();
+        }
+    });
     let uploaded = watch::Sender::default();
     let election = election::run(
         config.clone(),

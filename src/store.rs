@@ -15,6 +15,7 @@ use std::{
     io,
     path::{Path, PathBuf},
     sync::Arc,
+    time::Duration,
 };
 
 use bytes::Bytes;
@@ -24,6 +25,9 @@ use tracing::warn;
 use disk::{Disk, Location};
 pub use record::Stored;
 pub use table::{Table, base64_bytes};
+
+/// Past this the process ends. After three such starts the data is set aside.
+const OPEN_DEADLINE: Duration = Duration::from_secs(60);
 
 /// How soon a change must be durable. sled writes about 100 KiB for even a small commit.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -78,9 +82,11 @@ impl Store {
         if let Some(Err(TryLockError::WouldBlock)) = lock.as_ref().map(File::try_lock) {
             return Err(OpenError::Locked(directory.into()));
         }
-        let (disk, loaded) = match Disk::open(&location) {
+        let (disk, loaded) = match Disk::open(&location, OPEN_DEADLINE) {
             Ok((disk, loaded)) => (Some(disk), loaded),
-            Err(error) if is_misconfiguration(&error) => return Err(unusable(error)),
+            Err(error) if is_misconfiguration(&error) || error.kind() == io::ErrorKind::TimedOut => {
+                return Err(unusable(error));
+            }
             Err(error) => {
                 warn!(%error, "cannot open the store; caching in memory until the disk works");
                 (None, Vec::new())
@@ -97,6 +103,11 @@ impl Store {
 
     pub fn save(&self, name: &str, urgency: Urgency, document: Arc<dyn Document>) {
         self.queue.push(name, urgency, Some(document));
+    }
+
+    /// Names the live form of a document that was loaded, to be written again if the disk loses it.
+    pub fn track(&self, name: &str, document: &Arc<dyn Document>) {
+        self.queue.track(name, document);
     }
 
     pub fn remove(&self, name: &str, urgency: Urgency) {

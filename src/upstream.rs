@@ -86,6 +86,8 @@ pub struct LinkState {
     pub verdict: Verdict,
     /// Rises whenever a server is reached anew. What was learnt of the servers before may be void.
     pub epoch: u64,
+    /// Some server is up and does not answer 401 to the node's credential.
+    pub accepts_node: bool,
 }
 
 pub struct LinkConfig {
@@ -121,7 +123,7 @@ impl Link {
             servers: config.addresses.into_iter().map(server).collect(),
             balancing: config.balancing,
             turn: AtomicUsize::new(0),
-            state: watch::Sender::new(LinkState { verdict: Verdict::Unknown, epoch: 0 }),
+            state: watch::Sender::new(LinkState { verdict: Verdict::Unknown, epoch: 0, accepts_node: false }),
         });
         let network_changes = routes::changes(tasks);
         for server in &link.servers {
@@ -136,7 +138,8 @@ impl Link {
     fn publish(&self, reconnected: bool) {
         let verdict = self.servers.iter().map(|server| server.verdict()).max().unwrap_or(Verdict::Down);
         self.state.send_if_modified(|state| {
-            let new = LinkState { verdict, epoch: state.epoch + u64::from(reconnected) };
+            let accepts_node = self.servers.iter().any(|server| server.accepts_node());
+            let new = LinkState { verdict, epoch: state.epoch + u64::from(reconnected), accepts_node };
             std::mem::replace(state, new) != new
         });
     }
@@ -175,6 +178,11 @@ impl Link {
     /// How long a healthy server may stay silent before something held is served instead.
     pub fn patience(&self) -> Duration {
         self.servers.iter().map(|server| server.patience()).max().unwrap_or_default()
+    }
+
+    /// Ends every connection, so that each server must prove itself again.
+    pub fn disconnect(&self) {
+        self.servers.iter().for_each(|server| server.disconnect());
     }
 
     pub fn report(&self) -> Vec<ServerReport> {

@@ -47,6 +47,11 @@ impl Resource {
         self.is("coordination.k8s.io", "leases")
     }
 
+    /// Secrets are never shared, and the coordinator has Leases, Nodes and Pods of its own.
+    pub fn may_be_pool_scoped(&self) -> bool {
+        !self.is_leases() && !["secrets", "pods", "nodes"].iter().any(|plural| self.is("", plural))
+    }
+
     pub fn is_events(&self) -> bool {
         self.is("", "events") || self.is("events.k8s.io", "events")
     }

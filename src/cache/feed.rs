@@ -109,7 +109,9 @@ impl Router<'_> {
 
     /// Waits until the feed must leave `route`.
     async fn departure(&mut self, route: Route) {
-        while self.route() == route {
+        // With several coordinators, an open watch may be on one that nobody feeds any more.
+        let instance = self.offer.borrow().instance.clone();
+        while self.route() == route && (route != Route::Coordinator || self.offer.borrow().instance == instance) {
             tokio::select! {
                 _ = self.cloud.changed() => {}
                 _ = self.offer.changed(), if self.shared => self.detour_until = None,
@@ -150,7 +152,8 @@ impl Feed<'_> {
                     route == Route::Coordinator && (self.failures >= 2 || matches!(failure, Failure::Answered(_)));
                 if !detour {
                     let pause = self.handle(&link, failure).await;
-                    sleep(pause).await;
+                    // A new connection may have a new credential, or lead to another server.
+                    let _ = timeout(pause, link.watch().changed()).await;
                 }
                 detour
             };
@@ -168,7 +171,7 @@ impl Feed<'_> {
     /// Tells readers what a failure means for them, and returns the pause before the next attempt.
     async fn handle(&mut self, link: &Link, failure: Failure) -> Duration {
         self.failures += 1;
-        let pause = Duration::from_millis(125 << self.failures.min(9)).mul_f32(0.5 + fastrand::f32() / 2.0);
+        let pause = Duration::from_millis(125 << self.failures.min(13)).mul_f32(0.5 + fastrand::f32() / 2.0);
         let code = match failure {
             Failure::Answered(code) if !code.is_server_error() => code,
             // An answer that the hub cannot read may still suit the client.
@@ -202,7 +205,9 @@ impl Feed<'_> {
             self.cache.changed(self.entry, &self.entry.collection.reset(None));
         }
         // A list that was too large would be downloaded again.
-        if code == StatusCode::PAYLOAD_TOO_LARGE {
+        if code == StatusCode::TOO_MANY_REQUESTS {
+            pause.clamp(Duration::from_secs(1), Duration::from_secs(30))
+        } else if code == StatusCode::PAYLOAD_TOO_LARGE {
             Duration::from_secs(3600)
         } else {
             pause.max(Duration::from_secs(1))

@@ -1,7 +1,10 @@
 //! A collection as a document of the store. Items are spread over parts by key, so that a change
 //! rewrites one part, and each part is large enough to compress well.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::{
+    hash::{DefaultHasher, Hash, Hasher},
+    sync::Arc,
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -32,8 +35,12 @@ pub fn name(id: &str) -> String {
     format!("{PREFIX}{id}")
 }
 
-pub fn load(store: &Store) -> impl Iterator<Item = Entry> {
-    store.take(PREFIX).into_iter().filter_map(|stored| read(&stored))
+pub fn load(store: &Store) -> impl Iterator<Item = Arc<Entry>> {
+    store.take(PREFIX).into_iter().filter_map(|stored| {
+        let entry = Arc::new(read(&stored)?);
+        store.track(&stored.name, &(Arc::clone(&entry) as _));
+        Some(entry)
+    })
 }
 
 fn read(stored: &Stored) -> Option<Entry> {

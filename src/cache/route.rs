@@ -28,6 +28,8 @@ impl Source {
 #[derive(Clone, Default)]
 pub struct Offer {
     pub link: Option<Arc<Link>>,
+    /// Which run of which coordinator this is about.
+    pub instance: Option<String>,
     /// The hub has just started, and the coordinator may be ready in a moment.
     pub awaited: bool,
     /// What the leader keeps current there.
@@ -38,7 +40,8 @@ pub struct Offer {
 
 impl PartialEq for Offer {
     fn eq(&self, other: &Self) -> bool {
-        (self.awaited, &self.current, &self.versions) == (other.awaited, &other.current, &other.versions)
+        (&self.instance, self.awaited, &self.current, &self.versions)
+            == (&other.instance, other.awaited, &other.current, &other.versions)
     }
 }
 

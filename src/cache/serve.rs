@@ -39,6 +39,8 @@ pub struct WatchLife {
     /// A watch without a timeout lasts between once and twice this.
     pub default_timeout: Duration,
     pub stopping: CancellationToken,
+    /// Ends the watch so that its client is checked again.
+    pub recheck: CancellationToken,
     pub is_feed: bool,
     /// Keeps the collection fed.
     pub _hold: Option<Hold>,
@@ -151,6 +153,7 @@ impl Watcher {
             let update = tokio::select! {
                 biased;
                 () = self.life.stopping.cancelled() => Update::Closed,
+                () = self.life.recheck.cancelled() => Update::Closed,
                 () = sleep_until(self.deadline) => Update::Closed,
                 update = self.subscription.next() => update,
             };
@@ -197,7 +200,8 @@ impl Watcher {
             if let Some(frame) = self.next_of_batch()? {
                 return Ok(Some(frame));
             }
-            if self.life.stopping.is_cancelled() || self.deadline <= Instant::now() {
+            if self.life.stopping.is_cancelled() || self.life.recheck.is_cancelled() || self.deadline <= Instant::now()
+            {
                 break;
             }
             let Some(update) = self.subscription.ready() else {

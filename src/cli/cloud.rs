@@ -2,7 +2,6 @@
 
 use std::{ffi::OsString, path::PathBuf};
 
-use hyper_util::client::proxy::matcher::Matcher;
 use rustls::pki_types::ServerName;
 
 use super::settings::Settings;
@@ -63,16 +62,8 @@ fn choose_proxies(
         (None, Some(url)) => ("HTTPS_PROXY", url, either_case("NO_PROXY")),
         (None, None) => return,
     };
-    let (always, rules) = (
-        Matcher::builder().https(&proxy).build(),
-        Matcher::builder().https(&proxy).no(exceptions.unwrap_or_default()).build(),
-    );
     for server in servers {
-        match HttpProxy::choose(&rules, server) {
-            // The matcher takes a URL that it cannot read for no proxy at all.
-            Ok(None) if matches!(HttpProxy::choose(&always, server), Ok(None)) => {
-                return s.problems.push(format!("{origin}: not the URL of a proxy"));
-            }
+        match HttpProxy::choose(&proxy, exceptions.as_deref().unwrap_or_default(), server) {
             Ok(proxy) => server.proxy = proxy,
             Err(cause) => return s.problems.push(format!("{origin}: {cause}")),
         }

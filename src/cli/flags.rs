@@ -3,11 +3,10 @@
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Form {
-    /// The last value wins.
     Value(&'static str),
     /// Alone it means true; a value must follow an equals sign.
     Switch,
-    /// Separated by commas; repeats add up.
+    /// Separated by commas.
     List(&'static str),
 }
 

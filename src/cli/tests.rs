@@ -42,7 +42,7 @@ fn flags_in_gos_spellings_override_variables_which_override_the_file() {
     let file = "\u{feff}kubeconfig: node.conf\r\nproxy-port: 1\r\nserve-port: 2 # comment\r\ncoordinator-port: 3\r\npool-members: [a, b]\r\nlb-mode:\r\n";
     fs::write(home.path().join("hub.yaml"), file).unwrap();
     let line = "--config=HOME/hub.yaml --proxy-port=9 --proxy-port 11 -v=4 --serve-coordinator --enable-dummy-if=false --node-ip=::1 \
-                --min-request-timeout=1m30s --server-addr=a,b --server-addr c --log_dir=/x";
+                --min-request-timeout=1m30s --server-addr=old --server-addr a,b,c --log_dir=/x";
     let config = try_read(&home, line, &[("POOLHUB_PROXY_PORT", "21"), ("POOLHUB_SERVE_PORT", "22")]).unwrap();
     assert_eq!(
         [config.proxy_address.unwrap(), config.admin_address, config.coordinator_address.unwrap()]
@@ -88,6 +88,17 @@ fn proxies_follow_the_environment() {
     let (home, line) = (home(), "--kubeconfig HOME/node.conf --server-addr a.example,b.example");
     let config = try_read(&home, line, &[("https_proxy", "proxy.example:3128"), ("NO_PROXY", "b.example")]).unwrap();
     assert_eq!(Vec::from_iter(config.servers.iter().map(|server| server.proxy.is_some())), [true, false]);
+    for (exceptions, proxied) in [
+        ("*", [false; 2]),
+        ("x, *.example", [false, true]),
+        ("10.0.0.1:6443", [true, false]),
+        ("10.0.0.1:1,a.example:443", [false, true]),
+        ("10.0.0.0/8", [true, false]),
+    ] {
+        let line = "--kubeconfig HOME/node.conf --server-addr a.example,10.0.0.1:6443";
+        let config = try_read(&home, line, &[("HTTPS_PROXY", "proxy.example"), ("no_proxy", exceptions)]).unwrap();
+        assert_eq!(Vec::from_iter(config.servers.iter().map(|server| server.proxy.is_some())), proxied, "{exceptions}");
+    }
     for bad in ["socks5://user:secret@proxy.example", "ftp://proxy.example"] {
         let problems = try_read(&home, line, &[("HTTPS_PROXY", bad)]).err().unwrap().concat();
         assert!(problems.starts_with("HTTPS_PROXY: ") && !problems.contains("secret"), "{problems}");

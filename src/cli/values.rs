@@ -59,7 +59,7 @@ pub fn one_of<T: Copy>(choices: &[(&str, T)]) -> impl Fn(&str) -> Parsed<T> {
 
 pub fn pool_scoped(text: &str) -> Parsed<Resource> {
     let resource: Resource = text.parse().map_err(|error| format!("{error}"))?;
-    if ["secrets", "pods", "nodes"].iter().any(|plural| resource.is("", plural)) || resource.is_leases() {
+    if !resource.may_be_pool_scoped() {
         return Err("Secrets, Pods, Nodes and Leases cannot be pool-scoped".into());
     }
     Ok(resource)

@@ -4,6 +4,7 @@
 use std::{collections::BTreeSet, fmt, sync::Arc, time::Duration};
 
 use http::HeaderValue;
+use parking_lot::Mutex;
 use rustls::{
     ClientConfig, DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme,
     client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
@@ -15,6 +16,7 @@ use rustls::{
     sign::CertifiedKey,
 };
 use tokio::sync::{Notify, watch};
+use tokio_util::sync::CancellationToken;
 use x509_parser::prelude::{FromDer, X509Certificate};
 
 use super::NodeCredential;
@@ -25,7 +27,8 @@ pub struct PoolTrust {
     node: Arc<NodeCredential>,
     issuer: Arc<dyn ClientCertVerifier>,
     cloud: watch::Receiver<LinkState>,
-    members: watch::Sender<BTreeSet<String>>,
+    members: Arc<Mutex<BTreeSet<String>>>,
+    removal: Arc<Mutex<CancellationToken>>,
     strangers: Arc<Notify>,
 }
 
@@ -37,7 +40,7 @@ impl PoolTrust {
         )
         .build()
         .map_err(|error| error.to_string())?;
-        Ok(Self { node, issuer, cloud, members: watch::Sender::default(), strangers: Arc::default() })
+        Ok(Self { node, issuer, cloud, members: Arc::default(), removal: Arc::default(), strangers: Arc::default() })
     }
 
     /// The node that a certificate names, if it is a node's.
@@ -48,12 +51,22 @@ impl PoolTrust {
         subject.iter_organization().any(|group| group.as_str() == Ok("system:nodes")).then(|| name.into())
     }
 
-    pub fn members(&self) -> &watch::Sender<BTreeSet<String>> {
-        &self.members
+    /// Says whether they have changed.
+    pub fn set_members(&self, members: &BTreeSet<String>) -> bool {
+        let known = std::mem::replace(&mut *self.members.lock(), members.clone());
+        if !known.is_subset(members) {
+            std::mem::take(&mut *self.removal.lock()).cancel();
+        }
+        known != *members
+    }
+
+    /// Cancelled when a member is next removed. What was opened before must be checked again.
+    pub fn next_removal(&self) -> CancellationToken {
+        self.removal.lock().clone()
     }
 
     pub fn admits(&self, node: &str) -> bool {
-        let member = self.members.borrow().contains(node);
+        let member = self.members.lock().contains(node);
         if !member {
             self.strangers.notify_one();
         }
@@ -182,6 +195,6 @@ impl ClientCertVerifier for PoolTrust {
 
 impl fmt::Debug for PoolTrust {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("PoolTrust").field("members", &*self.members.borrow()).finish_non_exhaustive()
+        f.debug_struct("PoolTrust").field("members", &*self.members.lock()).finish_non_exhaustive()
     }
 }

@@ -16,10 +16,7 @@ use super::{
     client::{Client, LeaseReply},
     elector::{Action, HubElector, Outcome, Record},
 };
-use crate::{
-    api::transcode::micro_time,
-    upstream::{Link, Verdict},
-};
+use crate::{api::transcode::micro_time, upstream::Link};
 
 pub async fn run(
     config: PoolConfig,
@@ -36,7 +33,7 @@ pub async fn run(
         if stopping.is_cancelled() && !std::mem::replace(&mut stopped, true) {
             elector.handle_stop(now);
         }
-        elector.handle_eligible(now, config.campaigns && cloud.borrow_and_update().verdict == Verdict::Up);
+        elector.handle_eligible(now, config.campaigns && cloud.borrow_and_update().accepts_node);
         elector.handle_link(now, link.borrow_and_update().verdict);
         let action = elector.poll(now);
         publish(&mut elector, &status, now);

@@ -11,7 +11,7 @@ use tracing::{info, warn};
 use super::{PoolConfig, PoolStatus};
 use crate::{
     api::{Encoding, Resource, Scope, Shape},
-    cache::{Cache, Key},
+    cache::{Cache, Hold, Key},
     identity::PoolTrust,
     tasks::Tasks,
 };
@@ -21,8 +21,9 @@ const LABELS: [&str; 2] = ["node-restriction.kubernetes.io/pool", "apps.openyurt
 /// A coordinator watches the members. Other hubs need only know the coordinator, and look again
 /// this often or when they meet a stranger: every Node's status would cross the WAN for each watch.
 const REREAD: Duration = Duration::from_secs(3600);
-const WATCHED_REREAD: Duration = Duration::from_secs(2);
+const HELD_REREAD: Duration = Duration::from_secs(1);
 const LEAST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(120);
 
 pub struct Members {
     pub config: PoolConfig,
@@ -35,11 +36,10 @@ impl Members {
     /// Returns once the members are known, or after `patience`. They are kept current from then on.
     pub async fn start(self, watches: bool, patience: Duration, tasks: &Tasks) {
         if !self.config.members.is_empty() {
-            return self.publish(self.config.members.iter().cloned().collect());
+            self.publish(self.config.members.iter().cloned().collect());
+            return;
         }
-        let remembered = self.sources().iter().find_map(|key| self.held(key));
-        let is_known = remembered.is_some();
-        self.publish(remembered.unwrap_or_default());
+        let (is_known, _) = self.publish_held();
         let (read, first_read) = oneshot::channel::<()>();
         tasks.spawn(self.follow(watches, read));
         if !is_known {
@@ -48,29 +48,56 @@ impl Members {
     }
 
     async fn follow(self, watches: bool, first_read: oneshot::Sender<()>) {
-        let mut first_read = Some(first_read);
-        loop {
-            let (mut holds, mut found) = (Vec::new(), None);
-            for key in self.sources() {
-                let hold = self.cache.pin(key.clone()).await;
-                hold.settle(false).await;
-                holds.extend(watches.then_some(hold));
-                found = self.held(&key);
-                if found.is_some() {
-                    break;
-                }
-            }
-            if first_read.take().is_some() && found.is_none() {
-                warn!(
-                    pool = self.config.name,
-                    "no members are known: label the Nodes {}=<pool> and apply configs/rbac.yaml, or set --pool-members",
-                    LABELS[0]
-                );
-            }
-            self.publish(found.unwrap_or_default());
-            sleep(LEAST_PAUSE).await;
-            let _ = timeout(if watches { WATCHED_REREAD } else { REREAD }, self.trust.stranger_seen()).await;
+        let (mut holds, known) = self.read().await;
+        drop(first_read);
+        if !known {
+            warn!(
+                pool = self.config.name,
+                "no members are known: label the Nodes {}=<pool> and apply configs/rbac.yaml, or set --pool-members",
+                LABELS[0]
+            );
         }
+        let mut pause = LEAST_PAUSE;
+        loop {
+            if !watches {
+                holds.clear();
+            }
+            // A stranger who keeps knocking must not cost a WAN request each time.
+            let due = async {
+                sleep(pause).await;
+                let _ = timeout(REREAD, self.trust.stranger_seen()).await;
+            };
+            let held_changes = async {
+                while !self.publish_held().1 {
+                    sleep(HELD_REREAD).await;
+                }
+            };
+            pause = tokio::select! {
+                () = due => (pause * 2).min(LONGEST_PAUSE),
+                () = held_changes => LEAST_PAUSE,
+            };
+            holds = self.read().await.0;
+        }
+    }
+
+    /// Asks each source in turn, until one describes the pool, and says whether one did.
+    async fn read(&self) -> (Vec<Hold>, bool) {
+        let mut holds = Vec::new();
+        for key in self.sources() {
+            let hold = self.cache.pin(key.clone()).await;
+            hold.settle(false).await;
+            holds.push(hold);
+            if self.held(&key).is_some() {
+                break;
+            }
+        }
+        (holds, self.publish_held().0)
+    }
+
+    /// Says whether any source describes the pool, and whether the members have changed.
+    fn publish_held(&self) -> (bool, bool) {
+        let members = self.sources().iter().find_map(|key| self.held(key));
+        (members.is_some(), self.publish(members.unwrap_or_default()))
     }
 
     fn sources(&self) -> Vec<Key> {
@@ -92,11 +119,14 @@ impl Members {
         Some(serde_json::from_value(first.to_json().ok()?["status"]["nodes"].clone()).unwrap_or_default())
     }
 
-    fn publish(&self, mut members: BTreeSet<String>) {
+    /// Says whether they have changed.
+    fn publish(&self, mut members: BTreeSet<String>) -> bool {
         members.insert(self.config.node.clone());
-        if self.trust.members().send_if_modified(|known| std::mem::replace(known, members.clone()) != members) {
+        let changed = self.trust.set_members(&members);
+        if changed {
             info!(?members, "the pool's members changed");
             self.status.send_modify(|status| status.members = members.into_iter().collect());
         }
+        changed
     }
 }

@@ -86,7 +86,11 @@ pub async fn run(
             uploaded.borrow_and_update().as_ref().is_some_and(|to| Some(to) == client.instance.borrow().as_ref());
         let role = changes.borrow_and_update().role;
         let (ready, offer) = readiness.judge(Instant::now(), role, is_uploaded, cloud.is_up());
-        cache.set_offer(Offer { link: Some(Arc::clone(&client.link)), ..offer });
+        cache.set_offer(Offer {
+            link: Some(Arc::clone(&client.link)),
+            instance: client.instance.borrow().clone(),
+            ..offer
+        });
         if status.send_if_modified(|status| std::mem::replace(&mut status.ready, ready) != ready) {
             info!(ready, "the coordinator's readiness changed");
         }

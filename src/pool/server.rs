@@ -133,8 +133,13 @@ impl Server {
             filter.ok_or_else(|| Status::bad_request("the coordinator cannot evaluate this field selector"))?;
         let (mut options, is_feed) = (target.read_options()?, target.parameter(FEED_PARAMETER).is_some());
         if target.verb == Verb::Watch {
-            let life =
-                WatchLife { default_timeout: WATCH_TIMEOUT, stopping: self.stopping.clone(), is_feed, _hold: None };
+            let life = WatchLife {
+                default_timeout: WATCH_TIMEOUT,
+                stopping: self.stopping.clone(),
+                recheck: self.trust.next_removal(),
+                is_feed,
+                _hold: None,
+            };
             return View { collection, filter, encoding, options: &options }.watch(life);
         }
         // Pages would expire under churn, and the site's network needs none.

@@ -89,7 +89,13 @@ impl Exchange {
         let response = if objects.target.verb == Verb::Watch {
             let (default_timeout, stopping) =
                 (self.proxy.config.default_watch_timeout, self.proxy.tasks.stopping().clone());
-            view.watch(WatchLife { default_timeout, stopping, is_feed: false, _hold: hold })
+            view.watch(WatchLife {
+                default_timeout,
+                stopping,
+                recheck: Default::default(),
+                is_feed: false,
+                _hold: hold,
+            })
         } else {
             view.list()
         };

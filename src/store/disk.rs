@@ -8,7 +8,7 @@ use std::{
     os::unix::fs::{DirBuilderExt, OpenOptionsExt},
     panic::{AssertUnwindSafe, catch_unwind},
     path::{Path, PathBuf},
-    sync::mpsc,
+    sync::mpsc::{self, RecvTimeoutError},
     thread,
     time::Duration,
 };
@@ -22,7 +22,6 @@ use super::{
 
 const FORMAT: u64 = 1;
 const COMMIT_KEY: &[u8] = b"commit";
-const OPEN_DEADLINE: Duration = Duration::from_secs(60);
 /// Opens that may end with the process before the data is taken to be the cause.
 const OPEN_ATTEMPTS: u64 = 3;
 
@@ -101,12 +100,12 @@ pub struct Disk {
 }
 
 impl Disk {
-    pub fn open(location: &Location) -> io::Result<(Self, Vec<Stored>)> {
-        let mut outcome = Self::open_guarded(location);
+    pub fn open(location: &Location, deadline: Duration) -> io::Result<(Self, Vec<Stored>)> {
+        let mut outcome = Self::open_guarded(location, deadline);
         if let Err(Failure::Damage(cause)) = &outcome {
             error!(cause, "the store is unusable; setting it aside and starting with nothing known");
             location.set_aside()?;
-            outcome = Self::open_guarded(location);
+            outcome = Self::open_guarded(location, deadline);
         }
         outcome.map_err(|failure| match failure {
             Failure::Io(error) => error,
@@ -114,7 +113,7 @@ impl Disk {
         })
     }
 
-    fn open_guarded(location: &Location) -> Result<(Self, Vec<Stored>), Failure> {
+    fn open_guarded(location: &Location, deadline: Duration) -> Result<(Self, Vec<Stored>), Failure> {
         let (data, codec) = (location.data(), location.codec()?);
         if !data.join("sled").exists() {
             write_mark(&data, 0)?;
@@ -127,15 +126,26 @@ impl Disk {
         private_file().open(&attempts)?.set_len(attempted + 1)?;
         let (done, outcome) = mpsc::channel();
         thread::Builder::new().name("store-open".into()).spawn(move || done.send(Self::load(data, codec)).is_ok())?;
-        let outcome = outcome
-            .recv_timeout(OPEN_DEADLINE)
-            .unwrap_or_else(|_| Err(Failure::Damage("sled panicked or hung".into())));
+        let outcome = match outcome.recv_timeout(deadline) {
+            Ok(outcome) => outcome,
+            Err(RecvTimeoutError::Disconnected) => Err(Failure::Damage("sled panicked".into())),
+            // That thread still uses the directory, so only a later process may set it aside.
+            Err(RecvTimeoutError::Timeout) => {
+                return Err(io::Error::new(io::ErrorKind::TimedOut, "opening the store took too long").into());
+            }
+        };
         fs::remove_file(attempts)?;
         outcome
     }
 
     fn load(data: PathBuf, codec: Codec) -> Result<(Self, Vec<Stored>), Failure> {
         let durable = read_mark(&data)?;
+        // sled would take a snapshot that it never finished for its newest.
+        for entry in fs::read_dir(data.join("sled")).into_iter().flatten().flatten() {
+            if entry.path().extension().is_some_and(|extension| extension == "generating") {
+                fs::remove_file(entry.path())?;
+            }
+        }
         let db = sled::Config::new().path(data.join("sled")).cache_capacity(8 << 20).flush_every_ms(None).open()?;
         let commit = db.get(COMMIT_KEY)?.and_then(|bytes| (*bytes).try_into().ok()).map_or(0, u64::from_be_bytes);
         if commit < durable {

@@ -13,11 +13,9 @@ pub struct Table<V> {
     entries: Mutex<BTreeMap<String, Arc<V>>>,
 }
 
-struct Entry<V>(Arc<V>);
-
-impl<V: Serialize + Send + Sync> Document for Entry<V> {
+impl<V: Serialize + Send + Sync> Document for V {
     fn render(&self) -> Option<Rendered> {
-        Some(Rendered { head: serde_json::to_vec(&*self.0).ok()?, parts: Vec::new() })
+        Some(Rendered { head: serde_json::to_vec(self).ok()?, parts: Vec::new() })
     }
 }
 
@@ -25,7 +23,9 @@ impl<V: Serialize + DeserializeOwned + Send + Sync + 'static> Table<V> {
     pub fn load(store: &Store, name: &str) -> Self {
         let prefix = format!("{name}/");
         let entries = store.take(&prefix).into_iter().filter_map(|stored| {
-            Some((stored.name[prefix.len()..].to_owned(), Arc::new(serde_json::from_slice(&stored.head).ok()?)))
+            let value: Arc<V> = Arc::new(serde_json::from_slice(&stored.head).ok()?);
+            store.track(&stored.name, &(Arc::clone(&value) as _));
+            Some((stored.name[prefix.len()..].to_owned(), value))
         });
         Self { store: store.clone(), entries: Mutex::new(entries.collect()), prefix }
     }
@@ -48,7 +48,7 @@ impl<V: Serialize + DeserializeOwned + Send + Sync + 'static> Table<V> {
     pub fn put(&self, key: &str, value: V, urgency: Urgency) {
         let (value, mut entries) = (Arc::new(value), self.entries.lock());
         entries.insert(key.into(), Arc::clone(&value));
-        self.store.save(&format!("{}{key}", self.prefix), urgency, Arc::new(Entry(value)));
+        self.store.save(&format!("{}{key}", self.prefix), urgency, value);
     }
 
     pub fn remove(&self, key: &str) {

@@ -86,6 +86,33 @@ fn damage_loses_a_document_or_nothing_and_the_store_works_again() {
 }
 
 #[test]
+fn a_snapshot_that_sled_never_finished_is_no_damage() {
+    let home = TempDir::new().unwrap();
+    save(&home, &["a"]);
+    fs::write(home.path().join("store/data/sled/snap.7FFFFFFFFFFFFFFF.generating"), "").unwrap();
+    assert_eq!(load(&home).unwrap(), ["a"]);
+}
+
+#[test]
+fn what_a_failing_disk_loses_is_written_again() {
+    let home = TempDir::new().unwrap();
+    let store = open(&home);
+    Table::load(&store, "t").put("old", 1, Urgency::Hour);
+    store.close();
+    let store = open(&home);
+    let table = Table::<u32>::load(&store, "t");
+    fs::remove_dir_all(home.path().join("store/data")).unwrap();
+    table.put("new", 2, Urgency::Second);
+    while store.is_healthy() {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    store.close();
+    let store = open(&home);
+    assert_eq!(Table::<u32>::load(&store, "t").count(), 2);
+    store.close();
+}
+
+#[test]
 fn a_second_daemon_is_refused_and_nothing_is_set_aside() {
     let home = TempDir::new().unwrap();
     save(&home, &["a"]);

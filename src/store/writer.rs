@@ -4,7 +4,7 @@ use std::{
     collections::BTreeMap,
     fs::File,
     io,
-    sync::Arc,
+    sync::{Arc, Weak},
     thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
@@ -74,6 +74,8 @@ impl Schedule {
 #[derive(Default)]
 struct State {
     schedule: Schedule,
+    /// Every document that should be on disk.
+    live: BTreeMap<String, Weak<dyn Document>>,
     closing: bool,
     failing: bool,
     thread: Option<JoinHandle<()>>,
@@ -99,9 +101,18 @@ pub fn start(location: Location, disk: Option<Disk>, lock: Option<File>) -> io::
 
 impl Queue {
     pub fn push(&self, name: &str, urgency: Urgency, document: Option<Arc<dyn Document>>) {
-        if self.state.lock().schedule.add(Instant::now(), name, urgency, document) {
+        let mut state = self.state.lock();
+        match &document {
+            Some(document) => state.live.insert(name.into(), Arc::downgrade(document)),
+            None => state.live.remove(name),
+        };
+        if state.schedule.add(Instant::now(), name, urgency, document) {
             self.wake.notify_one();
         }
+    }
+
+    pub fn track(&self, name: &str, document: &Arc<dyn Document>) {
+        self.state.lock().live.insert(name.into(), Arc::downgrade(document));
     }
 
     pub fn hurry(&self) {
@@ -126,15 +137,39 @@ impl Queue {
 
     fn run(&self, location: &Location, mut disk: Option<Disk>) {
         loop {
-            let (changes, last) = self.wait_for_changes();
+            let (mut changes, last) = self.wait_for_changes();
             if !changes.is_empty() {
-                let outcome = commit(location, &mut disk, &changes);
+                let outcome = self.commit(location, &mut disk, &mut changes);
                 self.report(outcome, changes);
             }
             if last {
                 return;
             }
         }
+    }
+
+    /// After an I/O error sled fails everything until it is opened again, so a failure drops the disk.
+    fn commit(&self, location: &Location, disk: &mut Option<Disk>, changes: &mut Changes) -> io::Result<()> {
+        let mut open =
+            match disk.take() {
+                Some(open) => open,
+                None => {
+                    let (open, _) = Disk::open(location, Duration::MAX)?;
+                    // What it held may have been lost or set aside.
+                    let state = self.state.lock();
+                    changes.extend(state.live.iter().filter_map(|(name, document)| {
+                        Some((name.clone(), (Urgency::Second, Some(document.upgrade()?))))
+                    }));
+                    open
+                }
+            };
+        open.commit(
+            changes
+                .iter()
+                .map(|(name, (_, document))| (&**name, document.as_ref().and_then(|document| document.render()))),
+        )?;
+        *disk = Some(open);
+        Ok(())
     }
 
     fn wait_for_changes(&self) -> (Changes, bool) {
@@ -161,16 +196,6 @@ impl Queue {
             state.schedule.retry(Instant::now() + RETRY, changes);
         }
     }
-}
-
-/// After an I/O error sled fails everything until it is opened again, so a failure drops the disk.
-fn commit(location: &Location, disk: &mut Option<Disk>, changes: &Changes) -> io::Result<()> {
-    let mut open = disk.take().map_or_else(|| Disk::open(location).map(|(disk, _)| disk), Ok)?;
-    open.commit(
-        changes.iter().map(|(name, (_, document))| (&**name, document.as_ref().and_then(|document| document.render()))),
-    )?;
-    *disk = Some(open);
-    Ok(())
 }
 
 #[cfg(test)]

@@ -45,6 +45,8 @@ pub struct Traffic {
 /// What a socket shares with those who watch over it.
 pub struct Pulse {
     last_read: Mutex<Instant>,
+    /// When a reader last took data that had arrived earlier. hyper counts its pings from then.
+    last_taken: Mutex<Instant>,
     /// Cancelled to end the socket, and when it has ended.
     pub ended: CancellationToken,
 }
@@ -52,6 +54,11 @@ pub struct Pulse {
 impl Pulse {
     pub fn last_read(&self) -> Instant {
         *self.last_read.lock()
+    }
+
+    /// A slow reader may put the next ping off by this much, and no more.
+    pub fn last_sign_of_life(&self) -> Instant {
+        self.last_read().max(*self.last_taken.lock()).min(self.last_read() + Duration::from_secs(60))
     }
 }
 
@@ -67,7 +74,7 @@ pub struct Socket {
 impl Socket {
     pub fn new(stream: TcpStream, traffic: &Arc<Traffic>, ended: CancellationToken) -> Self {
         let waits = [(); 2].map(|()| Box::pin(ended.clone().cancelled_owned()));
-        let pulse = Arc::new(Pulse { last_read: Mutex::new(Instant::now()), ended });
+        let pulse = Arc::new(Pulse { last_read: Instant::now().into(), last_taken: Instant::now().into(), ended });
         Self { stream, traffic: Arc::clone(traffic), pulse, ended: waits }
     }
 
@@ -204,11 +211,10 @@ impl Connection {
         };
         match sending.await {
             Ok(response) => Ok(response.map(|body| {
-                let holding_the_connection = move |error| {
-                    let _ = &self;
-                    io::Error::other(error)
-                };
-                body.map_err(holding_the_connection).boxed_unsync()
+                // The body holds the connection, and so counts towards its load.
+                body.inspect_frame(move |_| *self.pulse.last_taken.lock() = Instant::now())
+                    .map_err(io::Error::other)
+                    .boxed_unsync()
             })),
             Err(mut error) => Err((Error::from_cause(error.error()), error.take_message().map(Box::new))),
         }

@@ -32,14 +32,24 @@ pub struct HttpProxy {
 }
 
 impl HttpProxy {
-    /// The proxy that `rules` choose for a server.
-    pub fn choose(rules: &Matcher, address: &Address) -> Result<Option<Self>, String> {
-        match rules.intercept(&address.origin) {
-            None => Ok(None),
-            Some(proxy) if proxy.uri().scheme_str() == Some("http") => {
+    /// The proxy at `url`, unless one of the comma-separated `exceptions` names the server.
+    pub fn choose(url: &str, exceptions: &str, address: &Address) -> Result<Option<Self>, String> {
+        // The matcher follows curl. Go, and so kubelet, also takes `*.domain`, a port, and `*` for addresses.
+        let port = format!(":{}", address.authority.port_u16().unwrap_or(443));
+        let host = |entry: &str| match entry.strip_suffix(&port).unwrap_or(entry) {
+            "*" => address.authority.host().trim_matches(['[', ']']).to_owned(),
+            host => host.trim_start_matches('*').trim_matches(['[', ']']).to_owned(),
+        };
+        let exceptions = Vec::from_iter(exceptions.split(',').map(str::trim).map(host)).join(",");
+        let intercept =
+            |exceptions: &str| Matcher::builder().https(url).no(exceptions).build().intercept(&address.origin);
+        match (intercept(""), intercept(&exceptions)) {
+            (None, _) => Err("not the URL of a proxy".into()),
+            (_, None) => Ok(None),
+            (_, Some(proxy)) if proxy.uri().scheme_str() == Some("http") => {
                 Ok(Some(Self { uri: proxy.uri().clone(), authorization: proxy.basic_auth().cloned() }))
             }
-            Some(proxy) => Err(format!("the proxy {} is not supported: only http:// proxies are", proxy.uri())),
+            (_, Some(proxy)) => Err(format!("the proxy {} is not supported: only http:// proxies are", proxy.uri())),
         }
     }
 }

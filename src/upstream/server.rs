@@ -1,4 +1,6 @@
-//! One server: its connections by credential, and the driver of its health.
+//! One server: its connections by credential, and what is known of it.
+
+mod monitor;
 
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
@@ -8,34 +10,28 @@ use std::{
 use http::{HeaderValue, Request, Response, StatusCode, header};
 use parking_lot::Mutex;
 use tokio::{
-    sync::watch,
-    task::JoinSet,
-    time::{Instant, sleep, sleep_until, timeout},
+    sync::Notify,
+    time::{Instant, sleep_until, timeout},
 };
 use tokio_util::sync::CancellationToken;
-use tracing::{debug, info, warn};
+use tracing::info;
 
 use super::{
-    Address, Credential, Error, Reply, ServerReport, Timing, Tls, Verdict,
+    Address, Credential, Error, ServerReport, Timing, Tls, Verdict,
     connection::{Connection, Socket, Traffic},
     dial,
-    health::Health,
     timing::RoundTrip,
 };
 use crate::{
-    api::response::{self, Body},
+    api::response::Body,
     store::{Table, Urgency},
     tasks::Tasks,
 };
 
 /// How long one attempt to connect may go on after the verdict, so that a slow link is found at all.
 const ATTEMPT_LIMIT: Duration = Duration::from_secs(20);
-const ATTEMPTS_AT_ONCE: usize = 16;
 const IDLE_LIMIT: Duration = Duration::from_secs(90);
 const CONNECTIONS_PER_CREDENTIAL: usize = 256;
-/// A starting API server refuses what it will soon allow, so its readiness is awaited. One that
-/// stays unready is used all the same: it may be the last.
-const UNREADY_LIMIT: Duration = Duration::from_secs(20);
 
 type Pool = Arc<Mutex<Vec<Arc<Connection>>>>;
 
@@ -54,6 +50,10 @@ pub struct Server {
     /// Cancelled and replaced when the server is judged down, which ends everything sent to it.
     outage: Mutex<CancellationToken>,
     unready_since: Mutex<Option<Instant>>,
+    /// It answers 401 to the node's credential.
+    refuses_node: Mutex<bool>,
+    /// Asks for a probe now, where health depends on probes.
+    suspicion: Notify,
 }
 
 impl Server {
@@ -82,11 +82,17 @@ impl Server {
             pools: Default::default(),
             outage: Mutex::new(tasks.stopping().child_token()),
             unready_since: Mutex::default(),
+            refuses_node: Mutex::default(),
+            suspicion: Notify::new(),
         }
     }
 
     pub fn verdict(&self) -> Verdict {
         *self.verdict.lock()
+    }
+
+    pub fn accepts_node(&self) -> bool {
+        self.verdict() == Verdict::Up && !*self.refuses_node.lock()
     }
 
     pub fn patience(&self) -> Duration {
@@ -110,12 +116,16 @@ impl Server {
     ) -> Result<Response<Body>, (Error, Option<Box<Request<Body>>>)> {
         let connection = match self.until_outage(self.connection(credential)).await {
             Ok(connection) => connection,
-            Err(error) => return Err((error, Some(request.into()))),
+            Err(error) => {
+                self.suspicion.notify_waiters();
+                return Err((error, Some(request.into())));
+            }
         };
         let response = self.send_on(connection, credential, request).await?;
         if response.status() == StatusCode::UNAUTHORIZED && *credential == Credential::Node && self.tls.reload() {
             info!("the node's credential has changed on disk; reconnecting with the new one");
             self.pool(credential).0.lock().iter().for_each(|connection| connection.retired.cancel());
+            self.suspicion.notify_waiters();
         }
         Ok(response)
     }
@@ -236,7 +246,7 @@ impl Server {
             loop {
                 pool.lock().retain(is_wanted);
                 let allowed = timing.ping_after() + round_trip.lock().stretch(timing.timeout);
-                let silent_at = if multiplexed { pulse.last_read() } else { Instant::now() } + allowed;
+                let silent_at = if multiplexed { pulse.last_sign_of_life() } else { Instant::now() } + allowed;
                 if silent_at <= Instant::now() || outage.is_cancelled() || pulse.ended.is_cancelled() {
                     break;
                 }
@@ -252,112 +262,8 @@ impl Server {
         });
     }
 
-    /// Keeps one connection as the node, whose life is the server's health. Calls `publish` after
-    /// every change, saying whether the server has been reached anew.
-    pub async fn monitor(self: Arc<Self>, mut network_changes: watch::Receiver<()>, publish: impl Fn(bool)) {
-        let mut health = Health::new(Instant::now(), self.patience(), self.timing.longest_pause);
-        let mut attempts = JoinSet::new();
-        let mut cause = Error::Stalled;
-        loop {
-            if health.poll_dial(Instant::now(), fastrand::f32()) && attempts.len() < ATTEMPTS_AT_ONCE {
-                let answers = if health.verdict() == Verdict::Down { self.timing.healthy_threshold } else { 1 };
-                attempts.spawn(timeout(ATTEMPT_LIMIT + self.patience(), Arc::clone(&self).attempt(answers)));
-            }
-            self.set_verdict(health.verdict(), &cause);
-            publish(false);
-            let outcome = tokio::select! {
-                Some(outcome) = attempts.join_next() => outcome.ok().and_then(Result::ok).unwrap_or(Err(Error::Stalled)),
-                () = sleep_until(health.next_wake().unwrap_or_else(Instant::now)) => continue,
-                Ok(()) = network_changes.changed() => {
-                    health.handle_network_change(Instant::now());
-                    continue;
-                }
-            };
-            let (connection, answer) = match outcome {
-                Ok(reached) => reached,
-                Err(error) => {
-                    debug!(server = %self.address, %error, "an attempt to connect failed");
-                    cause = error;
-                    health.handle_failed();
-                    continue;
-                }
-            };
-            attempts = JoinSet::new();
-            self.adopt(&Credential::Node, &connection);
-            health.handle_connected();
-            self.set_verdict(Verdict::Up, &cause);
-            publish(true);
-            // After silence most of the time for a verdict is spent.
-            let deadline =
-                if self.until_lost(connection, answer).await { self.timing.timeout / 2 } else { self.timing.timeout };
-            health.handle_lost(Instant::now(), self.round_trip.lock().stretch(deadline));
-            cause = Error::Stalled;
-        }
-    }
-
-    fn set_verdict(&self, verdict: Verdict, cause: &Error) {
-        if std::mem::replace(&mut *self.verdict.lock(), verdict) == verdict {
-            return;
-        }
-        if verdict == Verdict::Up {
-            info!(server = %self.address, "{} is reachable", self.name);
-        } else {
-            warn!(server = %self.address, %cause, "{} is unreachable", self.name);
-            std::mem::replace(&mut *self.outage.lock(), self.tasks.stopping().child_token()).cancel();
-        }
-    }
-
-    async fn attempt(self: Arc<Self>, answers: u32) -> Result<(Arc<Connection>, StatusCode), Error> {
-        self.tls.reload();
-        // Not ended by the outage: on a slow link this is the attempt that will end it.
-        let dial = || self.dial(&Credential::Node, &[b"h2", b"http/1.1"], self.tasks.stopping().clone());
-        let mut connection = dial().await?;
-        let sent = Instant::now();
-        let mut answer = self.probe(Arc::clone(&connection)).await?;
-        // The way to the server may have changed, so earlier samples are void.
-        *self.round_trip.lock() = RoundTrip::default();
-        self.record_round_trip(sent.elapsed());
-        for _ in 1..answers {
-            if !connection.multiplexed || answer == StatusCode::UNAUTHORIZED {
-                connection = dial().await?;
-            }
-            answer = self.probe(Arc::clone(&connection)).await?;
-        }
-        Ok((connection, answer))
-    }
-
-    async fn probe(&self, connection: Arc<Connection>) -> Result<StatusCode, Error> {
-        let mut request = Request::new(response::body(""));
-        *request.uri_mut() = http::Uri::from_static("/readyz");
-        let response = self.send_on(connection, &Credential::Node, request).await.map_err(|(error, _)| error)?;
-        let status = Reply::read(response, ATTEMPT_LIMIT, || {}).await?.status;
-        let mut unready_since = self.unready_since.lock();
-        if !status.is_server_error() {
-            *unready_since = None;
-        } else if unready_since.get_or_insert_with(Instant::now).elapsed() < UNREADY_LIMIT {
-            return Err(Error::Failed(format!("/readyz answers {status}")));
-        }
-        Ok(status)
-    }
-
-    /// Waits until the server can no longer be taken to be up, and says whether it fell silent.
-    async fn until_lost(&self, connection: Arc<Connection>, answer: StatusCode) -> bool {
-        if answer == StatusCode::UNAUTHORIZED {
-            warn!(server = %self.address, "the node's credential is refused: check its expiry and the node's clock");
-        } else if connection.multiplexed {
-            connection.retired.cancelled().await;
-            return connection.pulse.last_read().elapsed() > self.timing.ping_after();
-        }
-        drop(connection);
-        // HTTP/1.1 has no pings, and the API server closes a connection after a 401.
-        loop {
-            sleep(self.timing.ping_after()).await;
-            self.tls.reload();
-            let probe = async { self.probe(self.connection(&Credential::Node).await?).await };
-            match timeout(self.patience(), probe).await {
-                Ok(Ok(now)) if (now == StatusCode::UNAUTHORIZED) == (answer == StatusCode::UNAUTHORIZED) => {}
-                outcome => return outcome.is_err(),
-            }
-        }
+    /// Ends every connection, and every request on them.
+    pub fn disconnect(&self) {
+        std::mem::replace(&mut *self.outage.lock(), self.tasks.stopping().child_token()).cancel();
     }
 }

@@ -38,7 +38,9 @@ async fn only_members_are_served_by_the_strongest_source_of_membership() {
         admitted
     };
     until_eq("the weak label counts", ["weak"], admitted).await;
+    let watch = as_node(&lab, "weak").watch(LEASES).await;
     lab.admin.create("/api/v1/nodes", &node("strong")).await;
+    assert!(watch.ended().await);
     until_eq("the restricted label outranks it", ["strong"], admitted).await;
     let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
     let definition = json!({

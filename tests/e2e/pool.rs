@@ -157,6 +157,46 @@ async fn watches_survive_every_change_of_leader_and_source() {
 }
 
 #[tokio::test]
+async fn hubs_follow_the_first_healthy_coordinator_and_a_refused_hub_does_not_lead() {
+    let lab = Lab::start().await;
+    let mut hubs = lab.pool(1).await;
+    for hub in &mut hubs {
+        hub.flags.push(format!("--coordinator-server-addr={}:10270,{}:10270", lab.host(11), lab.host(12)));
+    }
+    let [a, b, c] = &mut hubs;
+    b.flags.push("--serve-coordinator".into());
+    b.start().await;
+    until_settled(&[b]).await;
+    c.start().await;
+    until_settled(&[b, c]).await;
+    let watches = inform(c).await;
+    a.flags.push("--leader-elect=false".into());
+    a.start().await;
+    until_settled(&[a, b, c]).await;
+    churn(&lab, "preferred").await;
+    converge(&lab, &[&watches]).await;
+    a.kill();
+    let leader = until_settled(&[b, c]).await;
+    churn(&lab, "second").await;
+    converge(&lab, &[&watches]).await;
+
+    // The leader's link comes back with a certificate that the cloud no longer accepts.
+    let (leader, follower) = if leader == 0 { (b, c) } else { (c, b) };
+    leader.cut(Cut::Refused).await;
+    follower.until_status("/role", "Leader").await;
+    lab.pki.expired_node(&leader.name);
+    leader.heal().await;
+    follower.cut(Cut::Refused).await;
+    follower.until_status("/role", "Follower").await;
+    let leaderships = leader.log().matches("role=Leader").count();
+    until("the leader's word has lapsed", async || {
+        (follower.status().await["coordinator"]["ready"] == false).then_some(())
+    })
+    .await;
+    assert_eq!(leader.log().matches("role=Leader").count(), leaderships);
+}
+
+#[tokio::test]
 async fn a_site_without_the_cloud_forms_its_pool_and_shares_what_is_newer() {
     let lab = Lab::start().await;
     let mut hubs = lab.pool(1).await;

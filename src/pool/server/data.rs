@@ -73,7 +73,7 @@ impl Data {
     /// that has gone back.
     pub fn replace(&self, resource: &Resource, list: List, rewind: bool) -> Result<(), Status> {
         let mut mirrored = self.mirrored.lock();
-        if list.version == 0 || resource.is("", "secrets") || resource.is_leases() {
+        if list.version == 0 || !resource.may_be_pool_scoped() {
             return Err(Status::bad_request(
                 "the list has no resourceVersion, or is of a resource that a pool never shares",
             ));

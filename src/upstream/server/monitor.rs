@@ -1,0 +1,159 @@
+//! Drives a server's health. It keeps one connection as the node, whose life is the verdict.
+
+use std::{sync::Arc, time::Duration};
+
+use http::{Request, StatusCode, Uri};
+use tokio::{
+    sync::watch,
+    task::{AbortHandle, JoinSet},
+    time::{Instant, sleep, sleep_until, timeout},
+};
+use tracing::{debug, info, warn};
+
+use super::{ATTEMPT_LIMIT, Server};
+use crate::{
+    api::response,
+    upstream::{Credential, Error, Reply, Verdict, connection::Connection, health::Health, timing::RoundTrip},
+};
+
+const ATTEMPTS_AT_ONCE: usize = 16;
+/// A starting API server refuses what it will soon allow, so its readiness is awaited. One that
+/// stays unready is used all the same: it may be the last.
+const UNREADY_LIMIT: Duration = Duration::from_secs(20);
+/// The API server closes a connection that has had no request for 90 s, and a probe costs less than
+/// a handshake.
+const KEEP_IN_USE: Duration = Duration::from_secs(40);
+
+impl Server {
+    /// Calls `publish` after every change, saying whether the server has been reached anew.
+    pub async fn monitor(self: Arc<Self>, mut network_changes: watch::Receiver<()>, publish: impl Fn(bool)) {
+        let mut health = Health::new(Instant::now(), self.patience(), self.timing.longest_pause);
+        let (mut attempts, mut by_age) = (JoinSet::new(), Vec::<AbortHandle>::new());
+        let mut cause = Error::Stalled;
+        loop {
+            if health.poll_dial(Instant::now(), fastrand::f32()) {
+                by_age.retain(|attempt| !attempt.is_finished());
+                if by_age.len() >= ATTEMPTS_AT_ONCE {
+                    // The oldest may be finding a slow link, and the newest a healed one.
+                    by_age.remove(ATTEMPTS_AT_ONCE / 2).abort();
+                }
+                let answers = if health.verdict() == Verdict::Down { self.timing.healthy_threshold } else { 1 };
+                by_age
+                    .push(attempts.spawn(timeout(ATTEMPT_LIMIT + self.patience(), Arc::clone(&self).attempt(answers))));
+            }
+            self.set_verdict(health.verdict(), &cause);
+            publish(false);
+            let outcome = tokio::select! {
+                Some(outcome) = attempts.join_next() => outcome.ok().and_then(Result::ok).unwrap_or(Err(Error::Stalled)),
+                () = sleep_until(health.next_wake().unwrap_or_else(Instant::now)) => continue,
+                Ok(()) = network_changes.changed() => {
+                    health.handle_network_change(Instant::now());
+                    continue;
+                }
+            };
+            let (connection, answer) = match outcome {
+                Ok(reached) => reached,
+                Err(error) => {
+                    debug!(server = %self.address, %error, "an attempt to connect failed");
+                    cause = error;
+                    health.handle_failed();
+                    continue;
+                }
+            };
+            attempts = JoinSet::new();
+            self.adopt(&Credential::Node, &connection);
+            health.handle_connected();
+            let refuses = answer == StatusCode::UNAUTHORIZED;
+            if !std::mem::replace(&mut *self.refuses_node.lock(), refuses) && refuses {
+                warn!(server = %self.address, "the node's credential is refused: check its expiry and the node's clock");
+            }
+            self.set_verdict(Verdict::Up, &cause);
+            publish(true);
+            let fell_silent = if connection.multiplexed && !refuses {
+                self.until_closed(connection).await
+            } else {
+                drop(connection);
+                self.until_probe_differs(refuses).await
+            };
+            // After silence most of the time for a verdict is spent.
+            let deadline = if fell_silent { self.timing.timeout / 2 } else { self.timing.timeout };
+            health.handle_lost(Instant::now(), self.round_trip.lock().stretch(deadline));
+            cause = Error::Stalled;
+        }
+    }
+
+    fn set_verdict(&self, verdict: Verdict, cause: &Error) {
+        if std::mem::replace(&mut *self.verdict.lock(), verdict) == verdict {
+            return;
+        }
+        if verdict == Verdict::Up {
+            info!(server = %self.address, "{} is reachable", self.name);
+        } else {
+            warn!(server = %self.address, %cause, "{} is unreachable", self.name);
+            self.disconnect();
+        }
+    }
+
+    async fn attempt(self: Arc<Self>, answers: u32) -> Result<(Arc<Connection>, StatusCode), Error> {
+        self.tls.reload();
+        // Not ended by the outage: on a slow link this is the attempt that will end it.
+        let dial = || self.dial(&Credential::Node, &[b"h2", b"http/1.1"], self.tasks.stopping().clone());
+        let mut connection = dial().await.inspect_err(|_| *self.unready_since.lock() = None)?;
+        let sent = Instant::now();
+        let mut answer = self.probe(Arc::clone(&connection)).await?;
+        // The way to the server may have changed, so earlier samples are void.
+        *self.round_trip.lock() = RoundTrip::default();
+        self.record_round_trip(sent.elapsed());
+        for _ in 1..answers {
+            if !connection.multiplexed || answer == StatusCode::UNAUTHORIZED {
+                connection = dial().await?;
+            }
+            answer = self.probe(Arc::clone(&connection)).await?;
+        }
+        Ok((connection, answer))
+    }
+
+    async fn probe(&self, connection: Arc<Connection>) -> Result<StatusCode, Error> {
+        let mut request = Request::new(response::body(""));
+        *request.uri_mut() = Uri::from_static("/readyz");
+        let response = self.send_on(connection, &Credential::Node, request).await.map_err(|(error, _)| error)?;
+        let status = Reply::read(response, ATTEMPT_LIMIT, || {}).await?.status;
+        let mut unready_since = self.unready_since.lock();
+        if !status.is_server_error() {
+            *unready_since = None;
+        } else if unready_since.get_or_insert_with(Instant::now).elapsed() < UNREADY_LIMIT {
+            return Err(Error::Failed(format!("/readyz answers {status}")));
+        }
+        Ok(status)
+    }
+
+    /// Says whether the connection ended by falling silent.
+    async fn until_closed(&self, connection: Arc<Connection>) -> bool {
+        let keep_in_use = async {
+            loop {
+                sleep(KEEP_IN_USE).await;
+                if connection.load() == 1 && connection.last_used.lock().elapsed() > KEEP_IN_USE {
+                    let _ = self.probe(Arc::clone(&connection)).await;
+                }
+            }
+        };
+        connection.retired.run_until_cancelled(keep_in_use).await;
+        connection.pulse.last_read().elapsed() > self.timing.ping_after()
+    }
+
+    /// For where there are no pings: HTTP/1.1, and after a 401, with which the API server closes the
+    /// connection. Each probe then costs a handshake, so they are rare until the credential changes.
+    /// Says whether the server fell silent.
+    async fn until_probe_differs(&self, refuses: bool) -> bool {
+        loop {
+            let due = Instant::now() + if refuses { self.timing.longest_pause } else { self.timing.ping_after() };
+            let _ = tokio::time::timeout_at(due, self.suspicion.notified()).await;
+            self.tls.reload();
+            let probe = async { self.probe(self.connection(&Credential::Node).await?).await };
+            match timeout(self.patience(), probe).await {
+                Ok(Ok(answer)) if (answer == StatusCode::UNAUTHORIZED) == refuses => {}
+                outcome => return outcome.is_err(),
+            }
+        }
+    }
+}
