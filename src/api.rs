@@ -21,7 +21,7 @@ pub mod watch;
 pub use labels::is_subdomain;
 pub use media::{Accept, Encoding, Shape};
 pub use object::{Format, Kind, Object};
-pub use request::{ReadOptions, Resource, Target, Verb, VersionMatch};
+pub use request::{ReadOptions, Resource, Target, Verb, VersionMatch, is_built_in};
 pub use scope::{Filter, Scope};
 pub use status::Status;
 

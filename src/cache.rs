@@ -162,9 +162,15 @@ impl Cache {
         sizes.fold((0, 0), |(count, bytes), size| (count + 1, bytes + size))
     }
 
-    /// The highest resourceVersion in any collection.
-    pub fn newest_version(&self) -> u64 {
-        self.all().iter().filter_map(|entry| entry.collection.version()).max().unwrap_or(0)
+    /// The highest resourceVersion in any collection of a resource.
+    pub fn newest_version(&self, resource: &Resource) -> u64 {
+        let entries = self.entries.lock();
+        entries
+            .values()
+            .filter(|entry| entry.key.scope.resource == *resource)
+            .filter_map(|entry| entry.collection.version())
+            .max()
+            .unwrap_or(0)
     }
 
     /// Keeps a collection fed for as long as the hold lives, and a while after. An unknown one is
@@ -259,6 +265,14 @@ impl Cache {
     fn replace(&self, entry: &Arc<Entry>, list: List) {
         if let Some(batch) = entry.collection.replace(list) {
             self.changed(entry, &batch);
+        }
+    }
+
+    /// Makes a collection unknown. Its watchers expire, and its feed lists again.
+    fn forget(&self, entry: &Arc<Entry>) {
+        if entry.collection.version().is_some() {
+            self.changed(entry, &entry.collection.reset(None));
+            entry.poke.notify_waiters();
         }
     }
 

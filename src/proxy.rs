@@ -25,7 +25,7 @@ use tracing::debug;
 
 use crate::{
     api::{Accept, Status, Target, response::Body},
-    cache::{Cache, Source},
+    cache::{Cache, Hold, Source},
     identity::{Callers, Verdicts},
     listener::{Handler, Peer},
     store::Store,
@@ -62,6 +62,8 @@ struct Exchange {
     credential: Credential,
     /// The cloud has already used up this request's patience, so whatever is held will do.
     stalled: bool,
+    /// On the collections that could not answer this request.
+    holds: Vec<Hold>,
 }
 
 struct Answer {
@@ -123,7 +125,7 @@ impl Handler for Proxy {
     async fn handle(self: Arc<Self>, default: Credential, request: Request<Incoming>) -> Response<Body> {
         let (head, body) = request.into_parts();
         let (accept, credential) = (Accept::of(&head.headers), access::credential(&head.headers, default));
-        let mut exchange = Exchange { proxy: self, head, accept, credential, stalled: false };
+        let mut exchange = Exchange { proxy: self, head, accept, credential, stalled: false, holds: Vec::new() };
         let answer = exchange.route(body).await;
         let Answer { mut response, source, confirmed_on } =
             answer.unwrap_or_else(|status| Answer::local(status.response(exchange.accept.status_encoding())));

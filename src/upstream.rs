@@ -225,9 +225,10 @@ impl Link {
 
     /// Sends a request of the hub's own and reads the whole reply, within progress deadlines.
     pub async fn call(&self, credential: &Credential, call: Call<'_>) -> Result<Reply, Error> {
-        let stall = self.stall_limit();
-        let response = tokio::time::timeout(stall, self.open(credential, call)).await.map_err(|_| Error::Stalled)??;
-        Reply::read(response, stall, || {}).await
+        let response = tokio::time::timeout(self.stall_limit(), self.open(credential, call))
+            .await
+            .map_err(|_| Error::Stalled)??;
+        Reply::read(response, self.pause_limit(), || {}).await
     }
 
     /// Sends a request of the hub's own, and leaves the reply's body to the caller.
@@ -243,8 +244,12 @@ impl Link {
         self.send(credential, request.body(response::body(call.body)).map_err(|error| Error::from_cause(&error))?).await
     }
 
-    /// How long a request may make no progress on a connection that is otherwise alive. The API
-    /// server itself gives up on a request after a minute.
+    /// How long a reply that has begun may pause, on a connection that is otherwise alive.
+    pub fn pause_limit(&self) -> Duration {
+        self.patience() * 8
+    }
+
+    /// How long a reply may take to begin. The API server itself gives up after a minute.
     pub fn stall_limit(&self) -> Duration {
         Duration::from_secs(60) + self.patience()
     }

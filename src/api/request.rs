@@ -94,6 +94,15 @@ impl FromStr for Resource {
     }
 }
 
+/// Whether kube-apiserver itself serves a group. Any other is custom or aggregated, and may go.
+pub fn is_built_in(group: &str) -> bool {
+    const UNDER_K8S_IO: &str = "admissionregistration apiextensions apiregistration authentication authorization certificates \
+                                coordination discovery events flowcontrol.apiserver networking node rbac.authorization resource \
+                                scheduling storage";
+    ["", "apps", "autoscaling", "batch", "policy"].contains(&group)
+        || group.strip_suffix(".k8s.io").is_some_and(|name| UNDER_K8S_IO.split(' ').any(|known| known == name))
+}
+
 pub(super) fn escape_segment(segment: &str) -> impl fmt::Display {
     const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b':');
     utf8_percent_encode(segment, ESCAPED)
@@ -120,6 +129,8 @@ pub struct Target {
     pub name: String,
     pub subresource: String,
     query: Vec<(String, String)>,
+    /// Go drops a parameter with a semicolon or a bad escape, so the API server reads another query.
+    ambiguous: bool,
 }
 
 impl Target {
@@ -147,13 +158,20 @@ impl Target {
             _ => ("", rest),
         };
         let part = |index: usize| rest.get(index).copied().unwrap_or_default();
+        let raw_query = uri.query().unwrap_or_default();
+        let is_escape = |rest: &str| {
+            rest.as_bytes().first_chunk::<2>().is_some_and(|digits| digits.iter().all(u8::is_ascii_hexdigit))
+        };
         let mut target = Self {
+            ambiguous: raw_query.contains(';')
+                || !raw_query.split('%').skip(1).all(is_escape)
+                || percent_decode_str(raw_query).decode_utf8().is_err(),
             verb: Verb::Other,
             resource: Resource::new(group, version, part(0)),
             namespace: namespace.into(),
             name: part(1).into(),
             subresource: part(2).into(),
-            query: form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes()).into_owned().collect(),
+            query: form_urlencoded::parse(raw_query.as_bytes()).into_owned().collect(),
         };
         if segments.iter().take(segments.len() - rest.len() + 3).any(|segment| segment.is_empty()) {
             return Err(Malformed::new("the path has an empty segment"));
@@ -207,7 +225,8 @@ impl Target {
     pub fn has_only_known_parameters(&self) -> bool {
         const KNOWN: &str = "labelSelector fieldSelector watch allowWatchBookmarks resourceVersion resourceVersionMatch \
                              timeout timeoutSeconds limit continue sendInitialEvents pretty includeObject";
-        self.query.iter().all(|(key, _)| KNOWN.split(' ').any(|known| known == key))
+        let is_once = |key: &str| self.query.iter().filter(|(other, _)| other == key).count() == 1;
+        !self.ambiguous && self.query.iter().all(|(key, _)| KNOWN.split(' ').any(|known| known == key) && is_once(key))
     }
 
     pub fn read_options(&self) -> Result<ReadOptions, Status> {
@@ -324,6 +343,17 @@ mod tests {
         for uri in ["/api/v1/namespaces//secrets", "/api/v1/pods/../secrets", "/api/v1/%ff"] {
             assert!(get(uri).is_err(), "{uri}");
         }
+    }
+
+    #[test]
+    fn a_query_that_go_reads_differently_is_not_understood() {
+        let understood = |query| get(&format!("/api/v1/pods?{query}")).unwrap().unwrap().has_only_known_parameters();
+        assert!(understood("fieldSelector=a%3Db&limit=1"));
+        assert_eq!(
+            ["fieldSelector=a;b", "fieldSelector=%zz", "fieldSelector=%ff", "limit=1&limit=2", "other=1"]
+                .map(understood),
+            [false; 5]
+        );
     }
 
     #[test]

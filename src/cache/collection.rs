@@ -93,6 +93,7 @@ impl Collection {
             Start::WithState => (held.all_visible(), held.version, VecDeque::new()),
             Start::Now => (Vec::new(), held.version, VecDeque::new()),
             Start::After(version) => (Vec::new(), version, held.since(version)),
+            Start::Void => (Vec::new(), held.version, [expiry()].into()),
         };
         Some(Subscription { format: Arc::clone(&held.format), initial, version, backlog, live })
     }

@@ -19,7 +19,7 @@ use crate::{
 
 /// How long a feed outlives its last user. Informers renew their watches within this.
 pub const LINGER: Duration = Duration::from_secs(60);
-/// A reader that finds a refusal older than this makes the feed ask again.
+/// A reader that finds a refusal or a failure older than this makes the feed ask again.
 const REFUSAL_REUSE: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -64,8 +64,12 @@ pub(super) enum FeedState {
     Live(Source),
     /// The source is expected soon. Only readers for whom nothing is held wait.
     Awaiting,
-    /// No source answers.
+    /// No source can be reached.
     Stranded,
+    /// The source can, but has been failing.
+    Failing {
+        at: Instant,
+    },
     /// The API server answers, but not with this collection.
     Refused {
         code: StatusCode,
@@ -78,6 +82,8 @@ pub enum Settled {
     /// Caught up with this source; or, for `Source::Cache`, held while no source answers.
     Held(Source),
     Refused(StatusCode),
+    /// Nothing is held, and the source has stopped making progress.
+    Stalled,
     Unknown,
 }
 
@@ -138,12 +144,19 @@ impl Entry {
         let mut control = self.control.lock();
         control.users += 1;
         control.followed = true;
-        control.credential = credential.clone();
+        let renewed = std::mem::replace(&mut control.credential, credential.clone()) != *credential;
         let state = *self.feed.borrow();
         if state == FeedState::Idle {
             control.wanted = wanted;
         }
-        if state == FeedState::Idle || matches!(state, FeedState::Refused { at, .. } if at.elapsed() > REFUSAL_REUSE) {
+        let retry = match state {
+            FeedState::Idle => true,
+            // The same list would be downloaded, and found as unusable.
+            FeedState::Refused { code: StatusCode::PAYLOAD_TOO_LARGE | StatusCode::NOT_ACCEPTABLE, .. } => false,
+            FeedState::Refused { at, .. } | FeedState::Failing { at } => renewed || at.elapsed() > REFUSAL_REUSE,
+            _ => false,
+        };
+        if retry {
             self.feed.send_replace(FeedState::Syncing { until: Instant::now() + patience });
             self.poke.notify_waiters();
         }
@@ -197,8 +210,9 @@ impl Hold {
     }
 
     /// Waits until the collection may be served, or cannot be. An `impatient` reader takes what is
-    /// held without waiting for the feed to catch up.
-    pub async fn settle(&self, impatient: bool) -> Settled {
+    /// held without waiting for the feed to catch up. One that is `covered` by something else does not
+    /// wait for a feed that has stalled.
+    pub async fn settle(&self, impatient: bool, covered: impl Fn() -> bool) -> Settled {
         let mut feed = self.feed.subscribe();
         loop {
             let (state, held) = (*feed.borrow_and_update(), self.collection.version().is_some());
@@ -207,7 +221,9 @@ impl Hold {
                 (FeedState::Refused { code, .. }, _) => return Settled::Refused(code),
                 (FeedState::Syncing { until }, true) if !impatient && until > Instant::now() => Some(until),
                 (_, true) => return Settled::Held(Source::Cache),
-                (FeedState::Stranded | FeedState::Idle, false) => return Settled::Unknown,
+                (FeedState::Stranded | FeedState::Failing { .. } | FeedState::Idle, false) => return Settled::Unknown,
+                (FeedState::Syncing { until }, false) if until > Instant::now() => Some(until),
+                (FeedState::Syncing { .. }, false) if covered() => return Settled::Stalled,
                 (_, false) => None,
             };
             match deadline {

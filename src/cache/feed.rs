@@ -137,7 +137,7 @@ impl Feed<'_> {
         loop {
             let route = router.route();
             if previous.replace(route) != Some(route) {
-                self.failures = 0;
+                (self.failures, self.refused_since) = (0, None);
                 self.set(match route {
                     Route::Nowhere => FeedState::Stranded,
                     Route::AwaitingCoordinator => FeedState::Awaiting,
@@ -172,6 +172,8 @@ impl Feed<'_> {
     async fn handle(&mut self, link: &Link, failure: Failure) -> Duration {
         self.failures += 1;
         let pause = Duration::from_millis(125 << self.failures.min(13)).mul_f32(0.5 + fastrand::f32() / 2.0);
+        // For what may pass by itself: about a minute of quick retries, as for a reconnect.
+        let brief = pause.min(Duration::from_secs(if self.failures < 20 { 4 } else { 30 }));
         let code = match failure {
             Failure::Answered(code) if !code.is_server_error() => code,
             // An answer that the hub cannot read may still suit the client.
@@ -185,11 +187,11 @@ impl Feed<'_> {
                 }
                 self.expired |= matches!(failure, Failure::Expired);
                 if self.failures > 1 && !matches!(failure, Failure::Expired) {
-                    self.set(FeedState::Stranded);
+                    self.set(FeedState::Failing { at: Instant::now() });
                 } else if self.entry.source() != Source::Cache {
                     self.set(FeedState::Syncing { until: Instant::now() + link.patience() });
                 }
-                return if self.failures == 1 { Duration::ZERO } else { pause.min(Duration::from_secs(30)) };
+                return if self.failures == 1 { Duration::ZERO } else { brief };
             }
         };
         debug!(collection = self.entry.id, %code, "the feed was refused");
@@ -202,15 +204,13 @@ impl Feed<'_> {
         }
         let lasting = is_verdict && self.refused_since.get_or_insert_with(Instant::now).elapsed() > REFUSAL_GRACE;
         if lasting && self.entry.collection.version().is_some() && self.may_not_list(link).await {
-            self.cache.changed(self.entry, &self.entry.collection.reset(None));
+            self.cache.forget(self.entry);
         }
-        // A list that was too large would be downloaded again.
-        if code == StatusCode::TOO_MANY_REQUESTS {
-            pause.clamp(Duration::from_secs(1), Duration::from_secs(30))
-        } else if code == StatusCode::PAYLOAD_TOO_LARGE {
-            Duration::from_secs(3600)
-        } else {
-            pause.max(Duration::from_secs(1))
+        match code {
+            // The whole list would be downloaded again.
+            StatusCode::PAYLOAD_TOO_LARGE | StatusCode::NOT_ACCEPTABLE => Duration::from_secs(3600),
+            StatusCode::TOO_MANY_REQUESTS => brief.max(Duration::from_secs(1)),
+            _ => pause.max(Duration::from_secs(1)),
         }
     }
 
@@ -265,6 +265,7 @@ impl Feed<'_> {
             self.cache.replace(self.entry, list);
         }
         self.expired = false;
+        self.entry.confirm();
         self.set(FeedState::Live(source));
         Ok(())
     }
@@ -293,7 +294,7 @@ impl Feed<'_> {
         let key = &self.entry.key;
         let (uri, accept) = (key.scope.uri(parameters), key.shape.accept(key.encoding, true));
         let response = self.open(link, Call { accept: &accept, ..Call::get(&uri) }).await?;
-        let reply = Reply::read(response, link.stall_limit(), || self.progress(link, Duration::ZERO)).await?;
+        let reply = Reply::read(response, link.pause_limit(), || self.progress(link, Duration::ZERO)).await?;
         Ok(List::parse(reply.encoding()?, &reply.body)?)
     }
 

@@ -1,6 +1,9 @@
 //! Notices an etcd restore. The API server accepts a watch from the future and stays silent, so
 //! after each reconnect the hub compares the cloud's version with its own.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use http::StatusCode;
 use tokio::sync::Mutex;
 use tracing::warn;
 
@@ -10,9 +13,12 @@ use crate::{
     upstream::{Call, Credential, Error},
 };
 
-/// The link's epoch at the last check.
 #[derive(Default)]
-pub struct RestoreCheck(Mutex<u64>);
+pub struct RestoreCheck {
+    /// The link's epoch at the last check.
+    checked: Mutex<u64>,
+    void_up_to: AtomicU64,
+}
 
 impl Cache {
     /// The version of the cloud's etcd, from one empty consistent list. `None` if that is refused.
@@ -20,15 +26,20 @@ impl Cache {
         // No Service can have a name that begins with a dash.
         let uri = Scope::named(Resource::services(), "default", "-").to_string();
         let reply = self.cloud.call(&Credential::Node, Call::get(&uri)).await?;
-        if reply.status.is_server_error() {
+        if reply.status.is_server_error() || reply.status == StatusCode::TOO_MANY_REQUESTS {
             return Err(Error::Failed(reply.message()));
         }
         let list = reply.encoding().and_then(|encoding| List::parse(encoding, &reply.body));
         Ok(list.ok().map(|list| list.version).filter(|&version| version > 0))
     }
 
+    /// The highest version of a history that the cloud has since abandoned.
+    pub fn void_up_to(&self) -> u64 {
+        self.restore.void_up_to.load(Relaxed)
+    }
+
     pub(super) async fn check_for_restore(&self) -> Result<(), Error> {
-        let mut checked = self.restore.0.lock().await;
+        let mut checked = self.restore.checked.lock().await;
         let epoch = self.cloud.state().epoch;
         if *checked == epoch {
             return Ok(());
@@ -47,13 +58,14 @@ impl Cache {
                 cloud,
                 held, "the cloud's resourceVersion has gone back, as after an etcd restore; listing everything again"
             );
+            self.restore.void_up_to.fetch_max(held, Relaxed);
             self.replies.forget_versions();
             for entry in entries.iter().filter(|entry| entry.collection.version().is_some()) {
                 if entry.is_fed() {
                     entry.control.lock().void = true;
                     entry.poke.notify_waiters();
                 } else {
-                    self.changed(entry, &entry.collection.reset(None));
+                    self.forget(entry);
                 }
             }
         }

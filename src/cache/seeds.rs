@@ -4,7 +4,7 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
-use super::{Cache, Key, Source};
+use super::{Cache, Entry, Key, Source};
 use crate::{
     api::{Scope, list::List},
     identity::Identity,
@@ -66,12 +66,12 @@ impl Cache {
         }
     }
 
-    /// The API server has refused this list, or no longer has its resource.
+    /// The API server has refused the owner this list, and so any wider one. The node's feeds judge
+    /// that for themselves, since the Node authorizer also refuses in passing.
     pub fn unseed(&self, owner: &Identity, scope: &Scope) {
-        for entry in
-            self.all().iter().filter(|entry| entry.key.owner == *owner && entry.key.scope == *scope && !entry.is_fed())
-        {
-            self.changed(entry, &entry.collection.reset(None));
-        }
+        let is_refused = |entry: &&Arc<Entry>| {
+            entry.key.owner == *owner && entry.key.scope.contains(scope) && !(owner.is_node() && entry.is_fed())
+        };
+        self.all().iter().filter(is_refused).for_each(|entry| self.forget(entry));
     }
 }

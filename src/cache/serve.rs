@@ -41,6 +41,8 @@ pub struct WatchLife {
     pub stopping: CancellationToken,
     /// Ends the watch so that its client is checked again.
     pub recheck: CancellationToken,
+    /// Versions up to this that the collection has not reached are from a history that is gone.
+    pub void_up_to: u64,
     pub is_feed: bool,
     /// Keeps the collection fed.
     pub _hold: Option<Hold>,
@@ -97,12 +99,15 @@ impl View<'_> {
 
     pub fn watch(self, life: WatchLife) -> Result<Response<Body>, Status> {
         let start = match self.options.resumes_from() {
+            Some(version) if version <= life.void_up_to && Some(version) > self.collection.version() => Start::Void,
             Some(version) => Start::After(version),
             None if self.options.initial_events => Start::WithState,
             None => Start::Now,
         };
         let mut subscription = self.collection.subscribe(start).ok_or_else(unknown)?;
-        self.check_not_behind(subscription.version())?;
+        if self.options.resumes_from().is_none() {
+            self.check_not_behind(subscription.version())?;
+        }
         let timeout = self.options.timeout.unwrap_or_else(|| life.default_timeout.mul_f32(1.0 + fastrand::f32()));
         let watcher = Watcher {
             initial: std::mem::take(&mut subscription.initial).into_iter(),

@@ -83,6 +83,8 @@ pub enum Start {
     WithState,
     Now,
     After(u64),
+    /// From a version that means nothing any more.
+    Void,
 }
 
 pub enum Update {

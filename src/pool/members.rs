@@ -85,7 +85,7 @@ impl Members {
         let mut holds = Vec::new();
         for key in self.sources() {
             let hold = self.cache.pin(key.clone()).await;
-            hold.settle(false).await;
+            hold.settle(false, || false).await;
             holds.push(hold);
             if self.held(&key).is_some() {
                 break;

@@ -137,6 +137,7 @@ impl Server {
                 default_timeout: WATCH_TIMEOUT,
                 stopping: self.stopping.clone(),
                 recheck: self.trust.next_removal(),
+                void_up_to: 0,
                 is_feed,
                 _hold: None,
             };

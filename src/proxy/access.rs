@@ -37,7 +37,7 @@ pub fn impersonates(headers: &HeaderMap) -> bool {
 }
 
 impl Exchange {
-    /// `None` for a token that the API server does not accept. A token never seen fails offline.
+    /// `None` for a token that the API server does not vouch for. A token never seen fails offline.
     pub(super) async fn caller(&mut self) -> Result<Option<Caller>, Status> {
         let (proxy, credential) = (self.proxy.clone(), self.credential.clone());
         let (remembered, token) = match (proxy.callers.remembered(&credential), &credential) {
@@ -49,6 +49,8 @@ impl Exchange {
         match (self.patiently(remembered.is_some(), proxy.callers.review(token)).await, remembered) {
             (Ok(reviewed), _) => Ok(reviewed),
             (Err(_), Some(remembered)) => Ok(Some(remembered)),
+            // The API server may still answer the request itself.
+            (Err(_), None) if proxy.cloud.is_up() => Ok(None),
             (Err(error), None) => Err(error.into()),
         }
     }

@@ -89,7 +89,10 @@ impl Exchange {
         }
         match (target.verb, self.held_json(target, node).and_then(Result::ok)) {
             (Verb::Create, Some(_)) => return Err(Status::already_exists(&target.resource, node)),
-            (_, Some(held)) => lease["metadata"]["resourceVersion"] = held["metadata"]["resourceVersion"].clone(),
+            (_, Some(held)) => {
+                lease["metadata"]["resourceVersion"] =
+                    held["metadata"]["resourceVersion"].as_str().unwrap_or_default().into()
+            }
             (_, None) => {}
         }
         (lease["kind"], lease["apiVersion"]) = (json!("Lease"), json!("coordination.k8s.io/v1"));

@@ -78,11 +78,14 @@ impl Exchange {
             accept: self.accept.clone(),
             credential: self.credential.clone(),
             stalled: false,
+            holds: Vec::new(),
         }
     }
 
     async fn fetch(self, read: Arc<Read>, progress: Arc<Mutex<Instant>>) -> Result<Response<Body>, Error> {
-        let (cloud, newest) = (&self.proxy.cloud, self.proxy.cache.newest_version());
+        let cloud = &self.proxy.cloud;
+        let newest =
+            read.objects.as_ref().map_or(0, |objects| self.proxy.cache.newest_version(&objects.scope.resource));
         let mut request = self.upstream_request(response::body(""));
         // The WAN is metered, whatever the client takes.
         request.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
@@ -97,7 +100,7 @@ impl Exchange {
         let (mut head, mut body) = response.into_parts();
         let (mut buffer, must_inflate) = (BytesMut::new(), gzip::is_applied(&head.headers) && !self.takes_gzip());
         *progress.lock() = Instant::now();
-        while let Some(chunk) = Reply::next_chunk(&mut body, cloud.stall_limit()).await? {
+        while let Some(chunk) = Reply::next_chunk(&mut body, cloud.pause_limit()).await? {
             *progress.lock() = Instant::now();
             buffer.extend_from_slice(&chunk);
             if buffer.len() > BUFFER_LIMIT {
@@ -134,6 +137,8 @@ impl Exchange {
         let (cache, encoding) = (&self.proxy.cache, Encoding::of(&head.headers));
         let found = match head.status {
             StatusCode::OK => true,
+            // The object may exist and have no such subresource.
+            _ if read.is_of_subresource() => return,
             // A balancer's 404 page is no word of the API server's that an object is gone.
             StatusCode::NOT_FOUND if encoding.is_some() || read.objects.is_none() => false,
             StatusCode::NOT_FOUND => return cache.replies.forget(&read.caller.identity, &read.uri),

@@ -49,7 +49,9 @@ impl Exchange {
         let cache = self.proxy.cache.clone();
         let resumes_from = objects.options.resumes_from().filter(|_| objects.target.verb == Verb::Watch);
         let own = key.owner == read.caller.identity;
-        let vouched = own && cache.entry(&key).is_none_or(|entry| entry.vouches_for_owner());
+        // Without a verdict, only the node may start a feed for what it has never been given.
+        let known = cache.entry(&key).filter(|entry| entry.collection.version().is_some());
+        let vouched = own && known.map_or(read.caller.identity.is_node(), |entry| entry.vouches_for_owner());
         // For the node, resuming a watch is like keeping it open: a review each time would cost more
         // WAN bytes than the watch itself, and the feed's own renewal finds a revocation.
         if !(read.caller.identity.is_node() && (vouched || resumes_from.is_some())) {
@@ -62,10 +64,16 @@ impl Exchange {
         }
         let hold = cache.hold(key, &self.credential, resumes_from).ok_or(Miss::Other)?;
         // A resumed watch shows nothing stale, so it need not wait for the feed to catch up.
-        let source = match hold.settle(self.stalled || resumes_from.is_some()).await {
+        let covered = || self.held(read).is_some_and(|held| held.is_ok());
+        let source = match hold.settle(self.stalled || resumes_from.is_some(), covered).await {
             Settled::Held(source) => source,
-            Settled::Refused(StatusCode::FORBIDDEN | StatusCode::PAYLOAD_TOO_LARGE) => return Err(Miss::NotShared),
-            Settled::Refused(_) | Settled::Unknown => return Err(Miss::Other),
+            missed => {
+                self.stalled |= missed == Settled::Stalled;
+                self.holds.push(hold);
+                let not_shared =
+                    matches!(missed, Settled::Refused(StatusCode::FORBIDDEN | StatusCode::PAYLOAD_TOO_LARGE));
+                return Err(if not_shared { Miss::NotShared } else { Miss::Other });
+            }
         };
         let entry = hold.entry();
         let encoding =
@@ -93,6 +101,7 @@ impl Exchange {
                 default_timeout,
                 stopping,
                 recheck: Default::default(),
+                void_up_to: self.proxy.cache.void_up_to(),
                 is_feed: false,
                 _hold: hold,
             })

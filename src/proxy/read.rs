@@ -1,10 +1,11 @@
 //! Reads whose answers the hub may hold, and the order in which it looks for one.
 
 use http::{Method, StatusCode};
+use http_body_util::BodyExt;
 
 use super::{Answer, Exchange};
 use crate::{
-    api::{ReadOptions, Scope, Status, Target, Verb, VersionMatch, response},
+    api::{ReadOptions, Scope, Status, Target, Verb, VersionMatch, is_built_in, response},
     cache::serve,
     identity::{Caller, Question},
 };
@@ -50,6 +51,10 @@ impl Objects {
 }
 
 impl Read {
+    pub fn is_of_subresource(&self) -> bool {
+        self.objects.as_ref().is_some_and(|objects| !objects.target.subresource.is_empty())
+    }
+
     /// `None` for a request that only the API server can answer.
     pub async fn of(exchange: &mut Exchange, target: Option<Target>) -> Result<Option<Self>, Status> {
         let objects = match target {
@@ -107,7 +112,10 @@ impl Exchange {
             Ok(answer) => {
                 self.note_verdict(&read, answer.response.status());
                 let instead = self.cannot_serve(&read, answer.response.status()).then(|| self.held(&read)).flatten();
-                instead.unwrap_or(Ok(answer))
+                // A feed that was refused a moment ago goes on trying, so that changes still reach the disk.
+                let holds = std::mem::take(&mut self.holds);
+                let response = answer.response.map(|body| body.inspect_frame(move |_| _ = &holds).boxed_unsync());
+                instead.unwrap_or(Ok(Answer::cloud(response)))
             }
             Err(unreachable) => self.held(&read).unwrap_or(Err(unreachable)),
         }
@@ -117,12 +125,11 @@ impl Exchange {
     pub(super) fn cannot_serve(&self, read: &Read, status: StatusCode) -> bool {
         let group =
             self.head.uri.path().strip_prefix("/apis/").and_then(|rest| rest.split('/').next()).unwrap_or_default();
-        let may_be_aggregated = group.contains("metrics") || (group.contains('.') && !group.ends_with(".k8s.io"));
         match status {
             // The node's certificate has expired. Its pods must still start.
             StatusCode::UNAUTHORIZED => read.caller.identity.is_node(),
             // A healthy API server's word that another server is down.
-            StatusCode::SERVICE_UNAVAILABLE => !may_be_aggregated,
+            StatusCode::SERVICE_UNAVAILABLE => is_built_in(group),
             // Its word that a resourceVersion is too large.
             StatusCode::GATEWAY_TIMEOUT => {
                 read.objects.as_ref().is_none_or(|objects| objects.options.least_version() == 0)
@@ -133,6 +140,9 @@ impl Exchange {
 
     pub(super) fn note_verdict(&self, read: &Read, status: StatusCode) {
         let (identity, cache) = (&read.caller.identity, &self.proxy.cache);
+        if read.is_of_subresource() {
+            return;
+        }
         if status == StatusCode::FORBIDDEN {
             cache.replies.forget(identity, &read.uri);
         }

@@ -77,7 +77,7 @@ impl Exchange {
             _ if !status.is_success() => {}
             (_, Verb::Delete) if about_the_object => cache.replies.forget(&writer.identity, &target.object_path()),
             _ if chore == Some(Chore::Token) || about_the_object => {
-                let reply = Reply::read(response, self.proxy.cloud.stall_limit(), || {}).await?;
+                let reply = Reply::read(response, self.proxy.cloud.pause_limit(), || {}).await?;
                 match (chore, request.and_then(|request| self.decode(&request).ok())) {
                     (Some(Chore::Token), Some(request)) => reply
                         .json()
@@ -102,8 +102,9 @@ impl Exchange {
     fn keep_written(&self, writer: &Caller, target: &Target, chore: Option<Chore>, reply: &Reply) {
         let (cache, resource) = (&self.proxy.cache, &target.resource);
         let Ok(encoding) = reply.encoding() else { return };
-        let Some((_, object)) =
-            Object::from_standalone(encoding, &reply.body).ok().filter(|(_, object)| object.version() > 0)
+        let Some((_, object)) = Object::from_standalone(encoding, &reply.body)
+            .ok()
+            .filter(|(kind, object)| object.version() > 0 && !kind.api_version.starts_with("meta.k8s.io/"))
         else {
             return;
         };

@@ -68,6 +68,25 @@ async fn a_new_token_of_the_same_account_finds_its_cache() {
 }
 
 #[tokio::test]
+async fn a_refusal_takes_away_what_was_held() {
+    let lab = Lab::start().await;
+    let mut hub = lab.lone_hub().await;
+    let grant = lab.grant("system:serviceaccounts", "list,watch", "configmaps").await;
+    lab.admin.create(CONFIG_MAPS, &config_map("a", "1")).await;
+    let app = hub.client.bearer(&lab.token("app").await);
+    let watch = app.inform(CONFIG_MAPS).await;
+    lab.kubectl(&["delete", "clusterrolebinding", &grant]).await;
+    until_eq("the grant is gone", 403, async || app.get(CONFIG_MAPS).await.code).await;
+    watch.ended().await;
+    hub.cut(Cut::Refused).await;
+    for (uri, code) in
+        [(CONFIG_MAPS.into(), 403), (with(CONFIG_MAPS, "labelSelector=!x"), 503), (at(CONFIG_MAPS, "a"), 503)]
+    {
+        assert_eq!(app.get(&uri).await.code, code, "{uri}");
+    }
+}
+
+#[tokio::test]
 async fn another_local_user_is_anonymous_unless_listed() {
     if !rustix::process::geteuid().is_root() {
         assert!(std::env::var_os("CI").is_none(), "this test needs root, and CI must run it");

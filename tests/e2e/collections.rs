@@ -178,6 +178,7 @@ async fn pages_are_joined_and_only_a_whole_list_is_known() {
     let [fed, paged, unfinished] = ["a", "b", "c"].map(|label| with(CONFIG_MAPS, &format!("labelSelector=!{label}")));
     assert_eq!(hub.client.get(&with(&fed, "resourceVersion=0")).await.names(), names);
     assert_eq!(in_pages(&hub.client, &paged).await, names);
+    assert_eq!(hub.client.get(&at(CONFIG_MAPS, "c007/status")).await.code / 100, 4);
     assert_eq!(hub.client.get(&with(&unfinished, "limit=200")).await.names().len(), 200);
     let empty = "/api/v1/namespaces/kube-public/configmaps";
     hub.client.get(empty).await.ok();
@@ -248,11 +249,14 @@ async fn an_etcd_restore_ends_watches_with_a_410() {
         lab.admin.label(&at(SERVICES, "lost"), "step", &step.to_string()).await;
     }
     let watch = hub.client.inform(ALL_SERVICES).await;
-    hub.client.get(&at(SERVICES, "lost")).await.ok();
+    let lost_version = version(&hub.client.get(&at(SERVICES, "lost")).await.ok());
     lab.cloud.restore().await;
     assert!(watch.ended().await);
     assert_eq!(watch.events().last().unwrap()["object"]["code"], 410);
     assert_eq!(hub.client.get(&with(ALL_SERVICES, "resourceVersion=0")).await.names(), ["kubernetes"]);
+    let late = hub.client.watch(&with(ALL_SERVICES, &format!("resourceVersion={lost_version}"))).await;
+    assert!(late.ended().await);
+    assert_eq!(late.events()[0]["object"]["code"], 410);
     hub.cut(Cut::Refused).await;
     assert_eq!(hub.client.get(&at(SERVICES, "lost")).await.code, 404);
 }
