@@ -1,6 +1,8 @@
 //! Kubernetes on the wire: requests, selectors, encodings, lists, Status and watch frames. No I/O.
 
+pub mod endpoints;
 mod fields;
+mod form;
 pub mod gzip;
 mod labels;
 pub mod list;
@@ -15,9 +17,11 @@ pub mod response;
 mod schema;
 mod scope;
 mod status;
+mod table;
 pub mod transcode;
 pub mod watch;
 
+pub use form::Form;
 pub use labels::is_subdomain;
 pub use media::{Accept, Encoding, Shape};
 pub use object::{Format, Kind, Object};

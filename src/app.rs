@@ -67,7 +67,7 @@ async fn serve(config: Config, store: &Store) -> Result<(), Vec<String>> {
     };
     let cloud = Link::start(link, &round_trips, &core);
     let (node, pool) = (config.proxy.node.clone(), config.pool.name.clone());
-    let cache = Cache::load(&node, &config.pool_scoped, &cloud, store, &core);
+    let cache = Cache::load(&node, config.cache, &cloud, store, &core);
     let coordinator = if config.pool.coordinators.is_empty() && coordinator_port.is_none() {
         Coordinator::null()
     } else {

@@ -1,24 +1,29 @@
 //! Collections, the feeds that keep them current, and the other things that the hub remembers.
 
+mod apis;
 mod collection;
+mod corrections;
 mod durability;
 mod entry;
+mod exclusions;
 mod feed;
+mod history;
+mod janitor;
 mod overlay;
 mod persist;
 mod replies;
-mod restore;
 mod route;
+mod rules;
 mod seeds;
 pub mod serve;
 mod spool;
 mod subscription;
 mod tokens;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tracing::info;
 
 use crate::{
@@ -28,11 +33,13 @@ use crate::{
     tasks::Tasks,
     upstream::{Credential, Link, Verdict},
 };
-pub use collection::Collection;
+pub use collection::{Collection, Rewriter};
+pub use corrections::Reaches;
 pub use entry::{Entry, Hold, Key, Settled};
 pub use replies::{Kept, Replies};
 use route::Route;
 pub use route::{Offer, Source};
+pub use rules::Rule;
 pub use spool::Spool;
 pub use subscription::{Batch, BatchKind, Start, Subscription, Update};
 pub use tokens::Tokens;
@@ -42,15 +49,29 @@ pub use tokens::Tokens;
 const COLLECTION_LIMIT: usize = 4096;
 const BYTE_LIMIT: usize = 1 << 30;
 
+pub struct CacheConfig {
+    pub pool_scoped: Vec<Resource>,
+    /// Of the ConfigMap with live settings.
+    pub namespace: String,
+    pub never_cache: Vec<Rule>,
+    /// What has not been read for this long may be collected.
+    pub unused_for: Duration,
+    pub gc_period: Duration,
+}
+
 pub struct Cache {
     node: String,
-    pool_scoped: Vec<Resource>,
+    config: CacheConfig,
     cloud: Arc<Link>,
     store: Store,
     tasks: Tasks,
     entries: Mutex<BTreeMap<String, Arc<Entry>>>,
     offer: watch::Sender<Offer>,
-    restore: restore::RestoreCheck,
+    history: history::History,
+    rules: Mutex<Vec<Rule>>,
+    apis_in_doubt: Notify,
+    rewriters: Mutex<BTreeMap<Resource, Rewriter>>,
+    corrections: corrections::Corrections,
     pages: Mutex<seeds::Pages>,
     overlay: Table<overlay::Reported>,
     pub replies: Replies,
@@ -59,23 +80,29 @@ pub struct Cache {
 }
 
 impl Cache {
-    pub fn load(node: &str, pool_scoped: &[Resource], cloud: &Arc<Link>, store: &Store, tasks: &Tasks) -> Arc<Self> {
+    pub fn load(node: &str, config: CacheConfig, cloud: &Arc<Link>, store: &Store, tasks: &Tasks) -> Arc<Self> {
         let cache = Self {
             node: node.into(),
-            pool_scoped: pool_scoped.into(),
+            config,
             cloud: Arc::clone(cloud),
             store: store.clone(),
             tasks: tasks.clone(),
             entries: Mutex::new(persist::load(store).map(|entry| (entry.id.clone(), entry)).collect()),
             offer: watch::Sender::default(),
-            restore: restore::RestoreCheck::default(),
+            history: history::History::load(store),
+            rules: Mutex::default(),
+            apis_in_doubt: Notify::new(),
+            rewriters: Mutex::default(),
+            corrections: corrections::Corrections::load(store),
             pages: Mutex::default(),
             overlay: Table::load(store, "overlay"),
             replies: Replies::load(store),
             tokens: Tokens::load(store),
             spool: Spool::load(store),
         };
+        cache.apply_rules();
         cache.show_stored_overlay();
+        cache.apply_corrections();
         Arc::new(cache)
     }
 
@@ -86,8 +113,11 @@ impl Cache {
             self.hold(entry.key.clone(), &Credential::Node, None);
         }
         self.tasks.spawn(Arc::clone(self).follow_link());
-        let cache = Arc::clone(self);
-        self.tasks.spawn(async move { cache.spool.deliver(&cache.cloud).await });
+        self.tasks.spawn(Arc::clone(self).follow_settings());
+        self.tasks.spawn(Arc::clone(self).follow_apis(self.config.gc_period));
+        self.tasks.spawn(Arc::clone(self).review_corrections());
+        self.tasks.spawn(Arc::clone(self).collect_garbage());
+        self.tasks.spawn(Arc::clone(self).deliver_events());
     }
 
     async fn follow_link(self: Arc<Self>) {
@@ -96,7 +126,11 @@ impl Cache {
         loop {
             let verdict = cloud.borrow_and_update().verdict;
             match verdict {
-                Verdict::Up => self.drop_overlay(),
+                Verdict::Up => {
+                    self.drop_overlay();
+                    let cache = Arc::clone(&self);
+                    self.tasks.spawn(async move { _ = cache.check_history().await });
+                }
                 Verdict::Down => self.store.hurry(),
                 Verdict::Unknown => {}
             }
@@ -120,12 +154,17 @@ impl Cache {
     }
 
     pub fn pool_scoped(&self) -> &[Resource] {
-        &self.pool_scoped
+        &self.config.pool_scoped
     }
 
     /// The coordinator if any pool-scoped resource is read from it.
     pub fn pool_scoped_source(&self) -> Source {
-        self.pool_scoped.iter().map(|resource| self.source_for(&Key::shared(resource))).max().unwrap_or(Source::Cache)
+        self.config
+            .pool_scoped
+            .iter()
+            .map(|resource| self.source_for(&Key::shared(resource)))
+            .max()
+            .unwrap_or(Source::Cache)
     }
 
     /// Where a collection's feed turns now.
@@ -136,7 +175,7 @@ impl Cache {
     }
 
     fn is_shared(&self, key: &Key) -> bool {
-        self.pool_scoped.contains(&key.scope.resource) && *key == Key::shared(&key.scope.resource)
+        self.config.pool_scoped.contains(&key.scope.resource) && *key == Key::shared(&key.scope.resource)
     }
 
     /// The collections that kubelet and the pool share. They are JSON, which the overlay needs.
@@ -207,8 +246,14 @@ impl Cache {
         };
         while entries.len() >= COLLECTION_LIMIT || bytes(entries) >= BYTE_LIMIT {
             // Offline nothing could be fetched again. A pod's reads never push out the node's.
-            let may_go = |entry: &&Arc<Entry>| {
-                self.cloud.is_up() && !entry.is_fed() && (key.owner.is_node() || !entry.key.owner.is_node())
+            let needs = self.needs(&Vec::from_iter(entries.values().cloned()));
+            let is_needed = |key: &Key| {
+                needs.as_ref().map_or(key.owner.is_node(), |needs| needs.include(&key.owner, Some(&key.scope)))
+            };
+            let may_go = |entry: &&Arc<Entry>| match entry.key.owner.is_node() {
+                _ if entry.is_fed() || !self.cloud.is_up() => false,
+                true => key.owner.is_node() && !is_needed(&entry.key),
+                false => key.owner.is_node() || !is_needed(&entry.key),
             };
             let victim = entries
                 .values()
@@ -220,6 +265,9 @@ impl Cache {
             self.store.remove(&persist::name(&victim), Urgency::Minute);
         }
         let entry = Arc::new(Entry::new(key));
+        entry
+            .collection
+            .set_rewriter(self.rewriter(&entry.key.scope.resource).filter(|_| entry.key.shape == Shape::Whole));
         entries.insert(entry.id.clone(), Arc::clone(&entry));
         Some(entry)
     }
@@ -227,8 +275,8 @@ impl Cache {
     /// Stops a feed that nobody has used for a while, and says whether it did.
     fn release_if_unused(&self, entry: &Arc<Entry>) -> bool {
         let mut entries = self.entries.lock();
-        let released = entry.release_if_unused();
-        if released && entry.collection.version().is_none() {
+        let released = entry.release_if_unused(self.linger());
+        if released && (entry.collection.version().is_none() || self.excludes_collection(&entry.key)) {
             entries.remove(&entry.id);
         }
         if released {
@@ -244,6 +292,7 @@ impl Cache {
             entry.key.scope.resource == *resource
                 && (entry.key.owner == *reader || (shared && self.is_shared(&entry.key)))
                 && entry.collection.version().is_some()
+                && !self.excludes_collection(&entry.key)
         };
         let mut found = Vec::from_iter(self.entries.lock().values().filter(is_readable).cloned());
         found.sort_by_cached_key(|entry| std::cmp::Reverse(entry.collection.version()));
@@ -258,7 +307,44 @@ impl Cache {
     }
 
     fn save(&self, entry: &Arc<Entry>, urgency: Urgency) {
+        if self.excludes_collection(&entry.key) {
+            // The pool may still need it in memory.
+            return self.store.remove(&persist::name(&entry.id), urgency);
+        }
         self.store.save(&persist::name(&entry.id), urgency, Arc::clone(entry) as _);
+    }
+
+    /// Drops a collection that has no feed.
+    fn remove(&self, entry: &Entry) {
+        self.entries.lock().remove(&entry.id);
+        self.store.remove(&persist::name(&entry.id), Urgency::Second);
+    }
+
+    /// How long a feed outlives its last user.
+    fn linger(&self) -> Duration {
+        entry::LINGER.min(self.config.unused_for)
+    }
+
+    /// What readers of a resource see in place of some of its objects.
+    pub fn rewriter(&self, resource: &Resource) -> Option<Rewriter> {
+        self.rewriters.lock().get(resource).cloned()
+    }
+
+    fn set_rewriter(&self, resource: &Resource, rewriter: Option<Rewriter>) {
+        match rewriter.clone() {
+            Some(rewriter) => self.rewriters.lock().insert(resource.clone(), rewriter),
+            None => self.rewriters.lock().remove(resource),
+        };
+        for entry in
+            self.all().iter().filter(|entry| entry.key.scope.resource == *resource && entry.key.shape == Shape::Whole)
+        {
+            entry.collection.set_rewriter(rewriter.clone());
+        }
+    }
+
+    fn clear_rewriters(&self) {
+        let resources = Vec::from_iter(self.rewriters.lock().keys().cloned());
+        resources.iter().for_each(|resource| self.set_rewriter(resource, None));
     }
 
     /// Swaps a complete list in, unless it is older than what is held.
@@ -281,10 +367,11 @@ impl Cache {
         if entry.key.scope.resource == Resource::pods() && entry.key == self.own_pods() {
             let deleted = batch.events.iter().filter(|event| event.change == Change::Deleted);
             for pod in deleted.map(|event| &event.object) {
-                self.tokens.forget_pod(pod.uid());
+                self.tokens.retain(|uid, _| uid != pod.uid());
                 self.replies.forget(&Identity::node(), &Resource::pods().path_of(pod.namespace(), pod.name()));
             }
         }
+        self.review_corrections_after(entry, batch);
         self.save(entry, durability::of(batch, &entry.key, &self.node));
     }
 }

@@ -12,10 +12,12 @@ use std::{
     net::{IpAddr, SocketAddr, UdpSocket},
     path::PathBuf,
     sync::Arc,
+    time::Duration,
 };
 
 use crate::{
     api::{Resource, Scope},
+    cache::CacheConfig,
     identity::{NodeCredential, PoolTrust},
     pool::{ElectionTiming, LeaseName, PoolConfig},
     proxy::ProxyConfig,
@@ -37,7 +39,7 @@ pub struct Config {
     pub timing: Timing,
     pub store_directory: PathBuf,
     pub key_file: PathBuf,
-    pub pool_scoped: Vec<Resource>,
+    pub cache: CacheConfig,
     pub proxy: ProxyConfig,
     pub pool: PoolConfig,
     /// Absent for `poolhub coordinator`.
@@ -69,11 +71,7 @@ fn resolve(s: &mut Settings, variable: &impl Fn(&str) -> Option<OsString>) -> Op
     s.parse("working-mode", values::one_of(&[("edge", ())]));
     let timing = timing(s);
     let (root, cache) = (directory(s, "root-dir"), directory(s, "disk-cache-path"));
-    let mut pool_scoped =
-        [s.list("pool-scope-resources", values::pool_scoped), vec![Resource::services(), Resource::endpoint_slices()]]
-            .concat();
-    pool_scoped.sort();
-    pool_scoped.dedup();
+    let caching = caching(s);
     let node_uids =
         [s.list("node-uids", values::number(0..=u32::MAX)), vec![0, rustix::process::geteuid().as_raw()]].concat();
     let default_watch_timeout = s.parse("min-request-timeout", values::duration);
@@ -108,7 +106,7 @@ fn resolve(s: &mut Settings, variable: &impl Fn(&str) -> Option<OsString>) -> Op
         // YurtHub ignores _internal, so a node can be rolled back to it.
         store_directory: cache?.join("_internal/poolhub"),
         key_file: root?.join("poolhub-store.key"),
-        pool_scoped,
+        cache: caching?,
         proxy: ProxyConfig { node: node?, node_uids, default_watch_timeout: default_watch_timeout? },
         pool: pool?,
         proxy_address,
@@ -117,6 +115,19 @@ fn resolve(s: &mut Settings, variable: &impl Fn(&str) -> Option<OsString>) -> Op
         verbose: verbosity? >= 4,
         notices,
     })
+}
+
+fn caching(s: &mut Settings) -> Option<CacheConfig> {
+    let mut pool_scoped =
+        [s.list("pool-scope-resources", values::pool_scoped), vec![Resource::services(), Resource::endpoint_slices()]]
+            .concat();
+    pool_scoped.sort();
+    pool_scoped.dedup();
+    let never_cache = s.list("never-cache", |rule| rule.parse().map_err(|error| format!("{error}")));
+    let (namespace, unused_for) = (s.parse("namespace", values::name), s.parse("cache-unused-for", values::duration));
+    let minutes = s.parse("gc-frequency", values::number(0..=100_000))?;
+    let gc_period = Duration::from_secs(60) * if minutes == 0 { 60 } else { minutes };
+    Some(CacheConfig { pool_scoped, namespace: namespace?, never_cache, unused_for: unused_for?, gc_period })
 }
 
 fn certified_node(credential: &NodeCredential) -> Option<String> {

@@ -124,7 +124,7 @@ impl Handler for Proxy {
 
     async fn handle(self: Arc<Self>, default: Credential, request: Request<Incoming>) -> Response<Body> {
         let (head, body) = request.into_parts();
-        let (accept, credential) = (Accept::of(&head.headers), access::credential(&head.headers, default));
+        let (accept, credential) = (Accept::of(&head), access::credential(&head.headers, default));
         let mut exchange = Exchange { proxy: self, head, accept, credential, stalled: false, holds: Vec::new() };
         let answer = exchange.route(body).await;
         let Answer { mut response, source, confirmed_on } =

@@ -119,6 +119,11 @@ impl Store {
         self.queue.hurry();
     }
 
+    /// Moves everything stored to `other-cluster`, and empties every table.
+    pub fn start_afresh(&self) {
+        self.queue.start_afresh();
+    }
+
     /// Whether the last attempt to open or commit worked.
     pub fn is_healthy(&self) -> bool {
         self.queue.is_healthy()

@@ -198,24 +198,27 @@ impl Link {
             let turn = self.turn.fetch_add(1, Ordering::Relaxed) % healthy.len();
             healthy.rotate_left(turn);
         }
+        healthy.sort_by_key(|server| server.is_shunned());
         healthy
     }
 
     /// Sends a request whose URI is a path and query. It fails when its server is judged down. A GET
-    /// is repeated elsewhere after a failure; anything else only if it was never sent.
+    /// is repeated elsewhere after a failure or a 5xx; anything else only if it was never sent.
     pub async fn send(&self, credential: &Credential, request: Request<Body>) -> Result<Response<Body>, Error> {
-        let mut failure = Error::Unreachable;
-        let mut request = Some(request);
+        let (candidates, mut request, mut outcome) = (self.candidates().await, Some(request), Err(Error::Unreachable));
         // The second round finds new connections where a server has just closed its old ones.
-        for server in self.candidates().await.repeat(2) {
-            let Some(next) = request.take() else { break };
+        for (index, server) in candidates.repeat(2).into_iter().enumerate() {
+            let Some(next) = request.take().filter(|_| index < candidates.len() || outcome.is_err()) else { break };
             let repeat = repeatable(&next);
             match server.send(credential, next).await {
+                Ok(response) if response.status().is_server_error() => (outcome, request) = (Ok(response), repeat),
                 Ok(response) => return Ok(response),
-                Err((error, unsent)) => (failure, request) = (error, unsent.map(|unsent| *unsent).or(repeat)),
+                Err((error, unsent)) => {
+                    (outcome, request) = (outcome.or(Err(error)), unsent.map(|unsent| *unsent).or(repeat))
+                }
             }
         }
-        Err(failure)
+        outcome
     }
 
     /// Sends a request that asks to switch protocols, on an HTTP/1.1 connection of its own.

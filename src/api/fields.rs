@@ -11,20 +11,66 @@ pub struct FieldRequirement {
     pub value: String,
 }
 
-/// The selectable string fields of core resources, with their protobuf paths.
-const CORE_FIELDS: &[(&str, &str, &[u64])] = &[
-    ("services", "spec.clusterIP", &[2, 3]),
-    ("services", "spec.type", &[2, 4]),
-    ("pods", "spec.nodeName", &[2, 10]),
-    ("pods", "spec.restartPolicy", &[2, 3]),
-    ("pods", "spec.schedulerName", &[2, 19]),
-    ("pods", "spec.serviceAccountName", &[2, 8]),
-    ("pods", "status.phase", &[3, 1]),
-    ("pods", "status.podIP", &[3, 6]),
-    ("pods", "status.nominatedNodeName", &[3, 11]),
-    ("secrets", "type", &[3]),
-    ("namespaces", "status.phase", &[3, 1]),
+/// Where a selectable field lies.
+#[derive(Debug)]
+pub struct Place {
+    /// As `plural.group`.
+    resource: &'static str,
+    field: &'static str,
+    protobuf: &'static [u64],
+    is_flag: bool,
+}
+
+const fn text(resource: &'static str, field: &'static str, protobuf: &'static [u64]) -> Place {
+    Place { resource, field, protobuf, is_flag: false }
+}
+
+/// For version v1 of each resource.
+const PLACES: &[Place] = &[
+    text("services", "spec.clusterIP", &[2, 3]),
+    text("services", "spec.type", &[2, 4]),
+    text("pods", "spec.nodeName", &[2, 10]),
+    text("pods", "spec.restartPolicy", &[2, 3]),
+    text("pods", "spec.schedulerName", &[2, 19]),
+    text("pods", "spec.serviceAccountName", &[2, 8]),
+    Place { is_flag: true, ..text("pods", "spec.hostNetwork", &[2, 11]) },
+    text("pods", "status.phase", &[3, 1]),
+    text("pods", "status.podIP", &[3, 6]),
+    text("pods", "status.nominatedNodeName", &[3, 11]),
+    Place { is_flag: true, ..text("nodes", "spec.unschedulable", &[2, 4]) },
+    text("secrets", "type", &[3]),
+    text("namespaces", "status.phase", &[3, 1]),
+    text("events", "involvedObject.kind", &[2, 1]),
+    text("events", "involvedObject.namespace", &[2, 2]),
+    text("events", "involvedObject.name", &[2, 3]),
+    text("events", "involvedObject.uid", &[2, 4]),
+    text("events", "involvedObject.apiVersion", &[2, 5]),
+    text("events", "involvedObject.resourceVersion", &[2, 6]),
+    text("events", "involvedObject.fieldPath", &[2, 7]),
+    text("events", "reason", &[3]),
+    text("events", "type", &[9]),
+    text("events", "reportingComponent", &[14]),
+    text("certificatesigningrequests.certificates.k8s.io", "spec.signerName", &[2, 7]),
+    text("resourceslices.resource.k8s.io", "spec.driver", &[2, 1]),
+    text("resourceslices.resource.k8s.io", "spec.nodeName", &[2, 3]),
 ];
+
+impl Place {
+    fn read<'a>(&self, object: &'a Object) -> Option<Cow<'a, str>> {
+        if object.encoding() == Encoding::Json {
+            let json = object.to_json().ok()?;
+            let value = self.field.split('.').fold(&json, |value, name| &value[name]);
+            return Some(if self.is_flag { (*value == true).to_string() } else { value.as_str()?.into() }.into());
+        }
+        let (last, outer) = self.protobuf.split_last()?;
+        let message = proto::bytes_at(object.bytes(), outer).ok()?;
+        Some(if self.is_flag {
+            (proto::number_at(message, *last).ok()? != 0).to_string().into()
+        } else {
+            proto::text_at(message, &[*last]).ok()?.into()
+        })
+    }
+}
 
 pub fn parse(selector: &str) -> Result<BTreeSet<FieldRequirement>, Malformed> {
     let mut escaped = false;
@@ -64,21 +110,19 @@ impl FieldRequirement {
         matches!(&*self.field, "metadata.name" | "metadata.namespace")
     }
 
-    /// The field's protobuf path in a whole object, if the hub knows it.
-    pub fn path_in(&self, resource: &Resource) -> Option<&'static [u64]> {
-        let found = CORE_FIELDS.iter().find(|(plural, field, _)| resource.is("", plural) && *field == self.field);
-        found.map(|&(.., path)| path)
+    /// Where the field lies in a whole object, if the hub knows.
+    pub fn place_in(&self, resource: &Resource) -> Option<&'static Place> {
+        PLACES.iter().find(|place| {
+            resource.version == "v1" && place.resource == resource.qualified() && place.field == self.field
+        })
     }
 
-    pub fn matches(&self, object: &Object, path: &[u64]) -> bool {
-        let value: Cow<str> = match (&*self.field, object.encoding()) {
-            ("metadata.name", _) => object.name().into(),
-            ("metadata.namespace", _) => object.namespace().into(),
-            (_, Encoding::Protobuf) => proto::text_at(object.bytes(), path).unwrap_or_default().into(),
-            (field, Encoding::Json) => {
-                let json = object.to_json().unwrap_or_default();
-                field.split('.').fold(&json, |value, name| &value[name]).as_str().unwrap_or_default().to_owned().into()
-            }
+    /// `place` is absent for a field of the metadata.
+    pub fn matches(&self, object: &Object, place: Option<&Place>) -> bool {
+        let value = match place {
+            Some(place) => place.read(object).unwrap_or_default(),
+            None if self.field == "metadata.name" => object.name().into(),
+            None => object.namespace().into(),
         };
         (value == self.value) == self.equal
     }

@@ -4,7 +4,7 @@ use bytes::{Bytes, BytesMut};
 use serde::Deserialize;
 use serde_json::{Value, json, value::RawValue};
 
-use super::{Encoding, Format, Kind, Malformed, Object, proto};
+use super::{Encoding, Format, Kind, Malformed, Object, form::Chunks, proto};
 
 /// How many bytes of small items are gathered into one write.
 pub const CHUNK: usize = 64 * 1024;
@@ -18,6 +18,8 @@ pub struct List {
     pub items: Vec<Object>,
     /// Empty on the last page.
     pub continue_token: String,
+    /// How many items follow this page, if that is known.
+    pub remaining: Option<u64>,
 }
 
 #[derive(Deserialize)]
@@ -40,7 +42,7 @@ struct JsonListMetadata {
 
 impl List {
     pub fn new(format: Format, version: u64, items: Vec<Object>) -> Self {
-        Self { format, version, items, continue_token: String::new() }
+        Self { format, version, items, continue_token: String::new(), remaining: None }
     }
 
     pub fn parse(encoding: Encoding, body: &[u8]) -> Result<Self, Malformed> {
@@ -71,7 +73,7 @@ impl List {
             return Err(Malformed::new("an item of the list has no name"));
         }
         let format = Format { encoding, kind, list_kind: list_kind.name };
-        Ok(Self { format, version: version.parse().unwrap_or(0), items, continue_token })
+        Ok(Self { format, version: version.parse().unwrap_or(0), items, continue_token, remaining: None })
     }
 
     /// Appends the page that this one's continue token led to.
@@ -88,16 +90,24 @@ impl List {
         self.items.iter().map(|item| item.bytes().len()).sum()
     }
 
+    pub(super) fn json_metadata(&self) -> Value {
+        let mut metadata = json!({"resourceVersion": self.version.to_string()});
+        if !self.continue_token.is_empty() {
+            metadata["continue"] = self.continue_token.clone().into();
+        }
+        if let Some(count) = self.remaining {
+            metadata["remainingItemCount"] = count.into();
+        }
+        metadata
+    }
+
     /// The encoded list in chunks, each made when it is asked for.
-    pub fn encode(self, to: Encoding) -> Box<dyn Iterator<Item = Result<Bytes, Malformed>> + Send> {
-        let Self { format, version, items, continue_token } = self;
+    pub fn encode(self, to: Encoding) -> Chunks {
+        let metadata = self.json_metadata();
+        let Self { format, version, items, continue_token, remaining } = self;
         let (api_version, list_kind) = (format.kind.api_version.clone(), format.list_kind.clone());
         let items = items.into_iter().map(move |object| format.item(&object, to));
         if to == Encoding::Json {
-            let mut metadata = json!({"resourceVersion": version.to_string()});
-            if !continue_token.is_empty() {
-                metadata["continue"] = continue_token.into();
-            }
             let (kind, api_version) = (Value::from(list_kind), Value::from(api_version));
             let head = format!(r#"{{"kind":{kind},"apiVersion":{api_version},"metadata":{metadata},"items":["#);
             let comma = |index| Ok(Bytes::from_static(if index == 0 { b"" } else { b"," }));
@@ -111,6 +121,7 @@ impl List {
         let mut metadata = Vec::new();
         proto::put_bytes(&mut metadata, 2, version.to_string().as_bytes());
         proto::put_bytes(&mut metadata, 3, continue_token.as_bytes());
+        remaining.into_iter().for_each(|count| proto::put_number(&mut metadata, 4, count));
         let length = items.iter().map(Bytes::len).chain([metadata.len()]).map(proto::field_size).sum();
         let mut head = proto::envelope_head(&api_version, &list_kind, length);
         proto::put_bytes(&mut head, 1, &metadata);

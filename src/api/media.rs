@@ -1,7 +1,9 @@
 //! Content negotiation: which encodings and shapes a client takes.
 
-use http::{HeaderMap, header};
+use http::{HeaderMap, header, request::Parts};
 use serde::{Deserialize, Serialize};
+
+use super::Form;
 
 const JSON: &str = "application/json";
 const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
@@ -63,34 +65,50 @@ impl Shape {
     }
 }
 
-/// A parsed Accept header, best first. A `None` is a form that only the API server can produce.
+/// A parsed Accept header, best first. A clause without a form is one that only the API server can meet.
 #[derive(Debug, Clone)]
-pub struct Accept(Vec<(Option<Encoding>, Option<Shape>)>);
+pub struct Accept(Vec<(Option<Encoding>, Option<Form>)>);
 
 impl Accept {
-    pub fn of(headers: &HeaderMap) -> Self {
-        Self::parse(headers.get(header::ACCEPT).and_then(|value| value.to_str().ok()).unwrap_or_default())
+    pub fn of(request: &Parts) -> Self {
+        let mut accept =
+            Self::parse(request.headers.get(header::ACCEPT).and_then(|value| value.to_str().ok()).unwrap_or_default());
+        let mut query = request.uri.query().unwrap_or_default().split('&');
+        let table = match query.find_map(|pair| pair.strip_prefix("includeObject=")) {
+            None | Some("" | "Metadata") => return accept,
+            Some("Object") => Some(Form::Table(Some(Shape::Whole))),
+            Some("None") => Some(Form::Table(None)),
+            Some(_) => None,
+        };
+        accept
+            .0
+            .iter_mut()
+            .filter(|clause| matches!(clause.1, Some(Form::Table(_))))
+            .for_each(|clause| clause.1 = table);
+        accept
     }
 
     pub fn parse(header: &str) -> Self {
         let header = if header.trim().is_empty() { JSON } else { header };
         let mut clauses: Vec<_> = header.split(',').map(Clause::parse).collect();
         clauses.sort_by(|a, b| b.quality.total_cmp(&a.quality).then(a.wildcard.cmp(&b.wildcard)));
-        Self(clauses.into_iter().map(|clause| (clause.encoding, clause.shape)).collect())
+        Self(clauses.into_iter().map(|clause| (clause.encoding, clause.form)).collect())
     }
 
     /// The client's first choice, if the hub can hold that form as objects.
     pub fn preferred(&self) -> Option<(Encoding, Shape)> {
-        self.0.first().and_then(|&(encoding, shape)| encoding.zip(shape))
+        match self.0.first()?.1? {
+            Form::Objects(encoding, shape) => Some((encoding, shape)),
+            Form::Table(_) => None,
+        }
     }
 
-    /// The encodings in which the client takes a shape, best first.
-    pub fn encodings(&self, shape: Shape) -> impl Iterator<Item = Encoding> {
-        self.0.iter().filter(move |clause| clause.1 == Some(shape)).filter_map(|clause| clause.0)
+    pub fn forms(&self) -> impl Iterator<Item = Form> {
+        self.0.iter().filter_map(|clause| clause.1)
     }
 
     pub fn allows(&self, encoding: Encoding, shape: Shape) -> bool {
-        self.encodings(shape).any(|allowed| allowed == encoding)
+        self.forms().any(|form| form == Form::Objects(encoding, shape))
     }
 
     pub fn status_encoding(&self) -> Encoding {
@@ -100,7 +118,7 @@ impl Accept {
 
 struct Clause {
     encoding: Option<Encoding>,
-    shape: Option<Shape>,
+    form: Option<Form>,
     quality: f32,
     wildcard: bool,
 }
@@ -113,16 +131,20 @@ impl Clause {
             pairs.find(|(key, _)| key.trim() == name).map(|(_, value)| value.trim())
         };
         let wildcard = matches!(media_type, "*/*" | "application/*");
-        let shape = match (parameter("as"), parameter("g"), parameter("v")) {
-            (None, None, None) => Some(Shape::Whole),
+        let encoding = if wildcard { Some(Encoding::Json) } else { Encoding::from_media_type(media_type) };
+        let form = encoding.and_then(|encoding| match (parameter("as"), parameter("g"), parameter("v")) {
+            (None, None, None) => Some(Form::Objects(encoding, Shape::Whole)),
             (Some("PartialObjectMetadata" | "PartialObjectMetadataList"), Some("meta.k8s.io"), Some("v1")) => {
-                Some(Shape::Metadata)
+                Some(Form::Objects(encoding, Shape::Metadata))
+            }
+            (Some("Table"), Some("meta.k8s.io"), Some("v1")) if encoding == Encoding::Json => {
+                Some(Form::Table(Some(Shape::Metadata)))
             }
             _ => None,
-        };
+        });
         Self {
-            encoding: if wildcard { Some(Encoding::Json) } else { Encoding::from_media_type(media_type) },
-            shape,
+            encoding,
+            form,
             quality: parameter("q").and_then(|quality| quality.parse().ok()).unwrap_or(1.0),
             wildcard,
         }

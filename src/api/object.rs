@@ -6,7 +6,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Accept, Encoding, Malformed, Shape, proto, schema, transcode};
+use super::{Encoding, Malformed, Shape, proto, schema, transcode};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Kind {
@@ -44,12 +44,6 @@ impl Format {
             (true, "PartialObjectMetadata") => Some(Shape::Metadata),
             (true, _) => None,
         }
-    }
-
-    /// The best encoding that the client takes and these items can be given in.
-    pub fn negotiate(&self, accept: &Accept) -> Option<Encoding> {
-        let convertible = schema::of(&self.kind).is_some();
-        accept.encodings(self.shape()?).find(|&encoding| convertible || encoding == self.encoding)
     }
 
     /// An object as a list holds it.
@@ -247,6 +241,39 @@ impl Object {
     /// Decodes an object that is held as JSON.
     pub fn to_json(&self) -> Result<Value, Malformed> {
         Ok(serde_json::from_slice(self.bytes())?)
+    }
+
+    /// As JSON: all of an object that is held so, and of any other the fields in `table`.
+    pub(super) fn read(&self, table: schema::Message) -> Result<Value, Malformed> {
+        match self.encoding() {
+            Encoding::Json => self.to_json(),
+            Encoding::Protobuf => transcode::read_message(table, self.bytes()).map(Value::from),
+        }
+    }
+
+    /// Whether some string field has exactly this value. Cheaper than decoding; it may match falsely.
+    pub fn mentions(&self, text: &str) -> bool {
+        let needle = match self.encoding() {
+            Encoding::Json => [b"\"", text.as_bytes(), b"\""].concat(),
+            Encoding::Protobuf if text.len() < 128 => [&[text.len() as u8], text.as_bytes()].concat(),
+            Encoding::Protobuf => text.into(),
+        };
+        memchr::memmem::find(self.bytes(), &needle).is_some()
+    }
+
+    /// Gives the body of a create a name of its own, if it asks the server to generate one.
+    pub fn with_generated_name(encoding: Encoding, body: &[u8]) -> Result<Vec<u8>, Malformed> {
+        let object = Self::from_body(encoding, body)?;
+        let mut json = object.read(schema::METADATA_ONLY)?;
+        let Some(prefix) = json["metadata"]["generateName"].as_str().filter(|_| object.name().is_empty()) else {
+            return Ok(body.into());
+        };
+        let name = format!("{prefix:.200}{:016x}", fastrand::u64(..));
+        if encoding == Encoding::Protobuf {
+            return Ok(proto::wrap(&proto::unwrap(body)?.0, &proto::splice(object.bytes(), &[1, 1], name.as_bytes())?));
+        }
+        json["metadata"]["name"] = name.into();
+        Ok(serde_json::to_vec(&json)?)
     }
 
     /// The same object at another resourceVersion, as a DELETED event carries it.

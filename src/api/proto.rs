@@ -102,6 +102,34 @@ pub fn splice(message: &[u8], path: &[u64], value: &[u8]) -> Result<Vec<u8>, Mal
     Ok(out)
 }
 
+/// The message with some values of a repeated field replaced, and every other byte kept.
+pub fn map_repeated(
+    message: &[u8],
+    number: u64,
+    mut replace: impl FnMut(&[u8]) -> Result<Option<Vec<u8>>, Malformed>,
+) -> Result<Vec<u8>, Malformed> {
+    let mut out = Vec::with_capacity(message.len());
+    for field in fields(message) {
+        let field = field?;
+        match (field.number == number, field.value) {
+            (true, Value::Bytes(old)) if let Some(new) = replace(old)? => put_bytes(&mut out, number, &new),
+            _ => out.extend_from_slice(field.raw),
+        }
+    }
+    Ok(out)
+}
+
+/// The value of a numeric field; 0 if absent.
+pub fn number_at(message: &[u8], number: u64) -> Result<i64, Malformed> {
+    for field in fields(message) {
+        let field = field?;
+        if let (true, Value::Varint(value)) = (field.number == number, field.value) {
+            return Ok(value.cast_signed());
+        }
+    }
+    Ok(0)
+}
+
 fn put_varint(out: &mut Vec<u8>, mut value: u64) {
     while value >= 0x80 {
         out.push(value as u8 | 0x80);

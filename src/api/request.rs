@@ -260,6 +260,7 @@ impl Target {
                 }
                 Some(version) => VersionMatch::AtLeast(version),
             },
+            counts_remaining: self.scope().is_ok_and(|scope| !scope.has_selectors()),
             // The API server ignores the limit of a list at version 0.
             limit: limit.filter(|_| version != Some(0)).map(|limit| usize::try_from(limit).unwrap_or(usize::MAX)),
             continue_token: continue_token.map(Into::into),
@@ -286,6 +287,8 @@ pub enum VersionMatch {
 pub struct ReadOptions {
     pub version: VersionMatch,
     pub limit: Option<usize>,
+    /// A page says how many items follow it.
+    pub counts_remaining: bool,
     pub continue_token: Option<String>,
     pub timeout: Option<Duration>,
     pub bookmarks: bool,

@@ -109,7 +109,7 @@ const STATUS: Message = message! {
     6 "code" Int, NonZero;
 };
 
-const SERVICE: Message = message! {
+pub const SERVICE: Message = message! {
     1 "metadata" Nested(METADATA), Present;
     2 "spec" Nested(SERVICE_SPEC), Present;
     3 "status" Nested(message! {
@@ -184,7 +184,7 @@ const ENDPOINT_SLICE: Message = message! {
     }), ListOrNull;
 };
 
-const ENDPOINT: Message = message! {
+pub const ENDPOINT: Message = message! {
     1 "addresses" Text, ListOrNull;
     2 "conditions" Nested(message! {
         1 "ready" Bool, Present;
@@ -199,6 +199,36 @@ const ENDPOINT: Message = message! {
     8 "hints" Nested(message! {
         1 "forZones" Nested(NAMED), List;
         2 "forNodes" Nested(NAMED), List;
+    }), Present;
+};
+
+/// Without its metadata.
+pub const ENDPOINTS: Message = message! {
+    2 "subsets" Nested(message! {
+        1 "addresses" Nested(ENDPOINT_ADDRESS), List;
+        2 "notReadyAddresses" Nested(ENDPOINT_ADDRESS), List;
+        3 "ports" Nested(message! {
+            1 "name" Text, NonZero;
+            2 "port" Int, Present;
+            3 "protocol" Text, NonZero;
+            4 "appProtocol" Text, Present;
+        }), List;
+    }), List;
+};
+
+const ENDPOINT_ADDRESS: Message = message! {
+    1 "ip" Text, Present;
+    3 "hostname" Text, NonZero;
+    4 "nodeName" Text, Present;
+    2 "targetRef" Nested(OBJECT_REFERENCE), Present;
+};
+
+/// The part of a Pod that its endpoints follow.
+pub const POD_REACH: Message = message! {
+    3 "status" Nested(message! {
+        2 "conditions" Nested(message! { 1 "type" Text, Present; 2 "status" Text, Present; }), List;
+        6 "podIP" Text, NonZero;
+        12 "podIPs" Nested(message! { 1 "ip" Text, Present; }), List;
     }), Present;
 };
 

@@ -6,7 +6,7 @@ use http::Method;
 
 use super::{
     Malformed, Object, Resource, Shape, Target,
-    fields::{self, FieldRequirement},
+    fields::{self, FieldRequirement, Place},
     labels::{self, LabelRequirement},
     request::escape_segment,
 };
@@ -58,6 +58,10 @@ impl Scope {
         self.fields.iter().find(|term| term.equal && term.field == "metadata.name").map(|term| &*term.value)
     }
 
+    pub fn has_selectors(&self) -> bool {
+        !(self.labels.is_empty() && self.fields.is_empty())
+    }
+
     pub fn label_selector(&self) -> String {
         join(&self.labels)
     }
@@ -95,15 +99,15 @@ impl Scope {
         }
         let mut fields = Vec::new();
         if self.namespace != inner.namespace {
-            fields.push((FieldRequirement::equals("metadata.namespace", &inner.namespace), &[][..]));
+            fields.push((FieldRequirement::equals("metadata.namespace", &inner.namespace), None));
         }
         for term in inner.fields.difference(&self.fields) {
-            let path = if term.is_on_metadata() {
-                &[]
+            let place = if term.is_on_metadata() {
+                None
             } else {
-                term.path_in(&self.resource).filter(|_| shape == Shape::Whole)?
+                Some(term.place_in(&self.resource).filter(|_| shape == Shape::Whole)?)
             };
-            fields.push((term.clone(), path));
+            fields.push((term.clone(), place));
         }
         Some(Filter { labels: inner.labels.difference(&self.labels).cloned().collect(), fields })
     }
@@ -123,13 +127,13 @@ impl fmt::Display for Scope {
 #[derive(Debug, Clone, Default)]
 pub struct Filter {
     labels: Vec<LabelRequirement>,
-    fields: Vec<(FieldRequirement, &'static [u64])>,
+    fields: Vec<(FieldRequirement, Option<&'static Place>)>,
 }
 
 impl Filter {
     pub fn matches(&self, object: &Object) -> bool {
         self.labels.iter().all(|term| term.matches(object))
-            && self.fields.iter().all(|(term, path)| term.matches(object, path))
+            && self.fields.iter().all(|(term, place)| term.matches(object, *place))
     }
 }
 

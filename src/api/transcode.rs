@@ -5,7 +5,8 @@ use jiff::Timestamp;
 use serde_json::{Map, Value, json};
 
 use super::{
-    Encoding, Kind, Malformed, proto,
+    Encoding, Kind, Malformed,
+    proto::{self, number_at},
     schema::{self, Message, Presence, Type},
 };
 
@@ -54,7 +55,7 @@ fn table(kind: &Kind) -> Result<Message, Malformed> {
     schema::of(kind).ok_or_else(|| Malformed(format!("the hub cannot convert a {:?} between encodings", kind.name)))
 }
 
-fn read_message(table: Message, message: &[u8]) -> Result<Map<String, Value>, Malformed> {
+pub(super) fn read_message(table: Message, message: &[u8]) -> Result<Map<String, Value>, Malformed> {
     let wire = proto::fields(message).collect::<Result<Vec<_>, _>>()?;
     let mut object = Map::new();
     for field in table {
@@ -96,16 +97,6 @@ fn read_value(of: Type, value: proto::Value) -> Result<Value, Malformed> {
         (Type::Nested(table), Bytes(bytes)) => read_message(table, bytes)?.into(),
         _ => return Err(wrong_type()),
     })
-}
-
-fn number_at(message: &[u8], number: u64) -> Result<i64, Malformed> {
-    for field in proto::fields(message) {
-        let field = field?;
-        if let (true, proto::Value::Varint(value)) = (field.number == number, field.value) {
-            return Ok(value.cast_signed());
-        }
-    }
-    Ok(0)
 }
 
 fn read_timestamp(message: &[u8]) -> Result<Timestamp, Malformed> {

@@ -76,12 +76,11 @@ pub struct Decoder {
     buffer: BytesMut,
     /// How much of the buffer is known to hold no line end.
     searched: usize,
-    kind: Option<Kind>,
 }
 
 impl Decoder {
     pub fn new(encoding: Encoding) -> Self {
-        Self { encoding, buffer: BytesMut::new(), searched: 0, kind: None }
+        Self { encoding, buffer: BytesMut::new(), searched: 0 }
     }
 
     /// The messages that this chunk completes.
@@ -102,11 +101,6 @@ impl Decoder {
 
     pub fn is_between_frames(&self) -> bool {
         self.buffer.is_empty()
-    }
-
-    /// The kind of the objects seen so far.
-    pub fn kind(&self) -> Option<&Kind> {
-        self.kind.as_ref()
     }
 
     fn take_frame(&mut self) -> Result<Option<BytesMut>, Malformed> {
@@ -131,7 +125,7 @@ impl Decoder {
         Ok(Some(self.buffer.split_to(length)))
     }
 
-    fn parse(&mut self, frame: &[u8]) -> Result<Message, Malformed> {
+    fn parse(&self, frame: &[u8]) -> Result<Message, Malformed> {
         #[derive(Deserialize)]
         struct JsonEvent<'a> {
             r#type: &'a str,
@@ -148,8 +142,7 @@ impl Decoder {
         if event_type == "ERROR" {
             return Ok(Message::Error(transcode::decode(self.encoding, standalone)?["code"].as_u64().unwrap_or(500)));
         }
-        let (kind, object) = Object::from_standalone(self.encoding, standalone)?;
-        self.kind = Some(kind);
+        let (_, object) = Object::from_standalone(self.encoding, standalone)?;
         if event_type == "BOOKMARK" {
             return Ok(Message::Bookmark(object.version()));
         }

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
 use super::subscription::{Batch, BatchKind, Event, Start, Subscription};
-use crate::api::{Format, Kind, Object, list::List, watch::Change};
+use crate::api::{Format, Object, list::List, watch::Change};
 
 /// A watch that resumes from before the history gets a 410, and lists from the hub.
 const HISTORY_BYTES: usize = 1 << 20;
@@ -21,12 +21,16 @@ const WATCHER_QUEUE: usize = 1024;
 /// How many local deletions are remembered for watches that resume.
 const LOCAL_DELETIONS: usize = 1024;
 
+/// Gives what readers see in place of an item, if that differs. It keeps the item's version.
+pub type Rewriter = Arc<dyn Fn(&Object) -> Option<Object> + Send + Sync>;
+
 #[derive(Default)]
 pub struct Collection(Mutex<State>);
 
 #[derive(Default)]
 struct State {
     held: Option<Held>,
+    rewriter: Option<Rewriter>,
     watchers: Vec<mpsc::Sender<Arc<Batch>>>,
 }
 
@@ -38,7 +42,8 @@ struct Held {
     /// As the source gave them.
     items: BTreeSet<Object>,
     size: usize,
-    /// What readers see in place of an item.
+    rewriter: Option<Rewriter>,
+    /// What it has made of the items.
     overrides: BTreeSet<Object>,
     /// The last state of each locally changed object, and the collection's version at the time.
     touched: BTreeMap<String, (u64, Change, Object)>,
@@ -84,7 +89,7 @@ impl Collection {
     }
 
     pub fn subscribe(&self, start: Start) -> Option<Subscription> {
-        let State { held, watchers } = &mut *self.0.lock();
+        let State { held, watchers, .. } = &mut *self.0.lock();
         let held = held.as_ref()?;
         let (sender, live) = mpsc::channel(WATCHER_QUEUE);
         watchers.retain(|watcher| !watcher.is_closed());
@@ -145,35 +150,17 @@ impl Collection {
         Some(state.publish(batch))
     }
 
-    /// An empty list of a custom resource does not tell its items' kind. Its watch does.
-    pub fn learn_kind(&self, kind: &Kind) {
-        let mut state = self.0.lock();
-        if let Some(held) = state.held.as_mut().filter(|held| held.format.kind != *kind) {
-            Arc::make_mut(&mut held.format).kind = kind.clone();
-            state.watchers.clear();
-        }
-    }
-
-    /// Shows `object` in place of the item with its key and UID, until the source changes that.
-    pub fn set_override(&self, object: &Object) {
+    /// Changes what readers see in place of items, and tells the watchers.
+    pub fn set_rewriter(&self, rewriter: Option<Rewriter>) {
+        self.0.lock().rewriter.clone_from(&rewriter);
         self.change_locally(0, |held| {
-            let item = held
-                .items
-                .get(object)
-                .filter(|item| item.uid() == object.uid() && item.encoding() == object.encoding());
-            let shown = item.and_then(|item| object.at_version(item.version()).ok());
-            Vec::from_iter(shown.map(|shown| {
-                let previous = held.visible(shown.key()).cloned();
-                held.overrides.replace(shown.clone());
-                Event::put(shown, previous)
-            }))
-        });
-    }
-
-    pub fn clear_overrides(&self) {
-        self.change_locally(0, |held| {
-            let restore = |shown: Object| Some(Event::put(held.items.get(&shown)?.clone(), Some(shown)));
-            std::mem::take(&mut held.overrides).into_iter().filter_map(restore).collect()
+            held.rewriter = rewriter;
+            let before = held.rewrite_all();
+            let changed = |item: &Object| {
+                let (old, new) = (before.get(item).unwrap_or(item), held.overrides.get(item).unwrap_or(item));
+                (old.bytes() != new.bytes()).then(|| Event::put(new.clone(), Some(old.clone())))
+            };
+            before.union(&held.overrides).filter_map(|shown| changed(held.items.get(shown)?)).collect()
         });
     }
 
@@ -216,12 +203,14 @@ impl State {
             version: list.version,
             changed_at: list.version,
             items: list.items.into_iter().collect(),
+            rewriter: self.rewriter.clone(),
             overrides: BTreeSet::new(),
             touched: BTreeMap::new(),
             history: VecDeque::new(),
             history_size: 0,
             floor: list.version,
         });
+        self.held.iter_mut().for_each(|held| _ = held.rewrite_all());
         let batch = self.publish(expiry());
         self.watchers.clear();
         batch
@@ -238,6 +227,13 @@ fn expiry() -> Arc<Batch> {
 }
 
 impl Held {
+    /// Returns the overrides that it replaces.
+    fn rewrite_all(&mut self) -> BTreeSet<Object> {
+        let rewritten =
+            self.rewriter.iter().flat_map(|rewrite| self.items.iter().filter_map(|item| rewrite(item))).collect();
+        std::mem::replace(&mut self.overrides, rewritten)
+    }
+
     fn visible(&self, key: &str) -> Option<&Object> {
         self.overrides.get(key).or_else(|| self.items.get(key))
     }
@@ -296,7 +292,11 @@ impl Held {
         }
         self.size += object.bytes().len();
         self.items.insert(object.clone());
-        Some(Event::put(object, previous))
+        let Some(shown) = self.rewriter.as_ref().and_then(|rewrite| rewrite(&object)) else {
+            return Some(Event::put(object, previous));
+        };
+        self.overrides.insert(shown.clone());
+        Some(Event::put(shown, previous).rewritten_from(object))
     }
 
     /// What a watch that resumes from `version` has missed. Local changes have no version of their

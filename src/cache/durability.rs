@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::{Batch, BatchKind, Key, subscription::Event};
 use crate::{
-    api::{Encoding, Object, watch::Change},
+    api::{Object, watch::Change},
     store::Urgency,
 };
 
@@ -17,8 +17,7 @@ pub fn of(batch: &Batch, key: &Key, node: &str) -> Urgency {
 
 fn of_event(event: &Event, key: &Key, node: &str) -> Urgency {
     let resource = &key.scope.resource;
-    // Cheaper than decoding, and a false match costs only an early commit.
-    let mentions_node = || event.previous.iter().chain([&event.object]).any(|object| mentions(object, node));
+    let mentions_node = || event.previous.iter().chain([&event.object]).any(|object| object.mentions(node));
     match (&*resource.group, &*resource.plural) {
         ("", "configmaps" | "secrets") => Urgency::Second,
         ("", "endpoints") | ("discovery.k8s.io", "endpointslices") if mentions_node() => Urgency::Second,
@@ -26,16 +25,6 @@ fn of_event(event: &Event, key: &Key, node: &str) -> Urgency {
         ("", "pods" | "nodes") if key.owner.is_node() && mentions_node() => Urgency::Second,
         _ => Urgency::Minute,
     }
-}
-
-/// Whether a string field of the object has exactly this value.
-fn mentions(object: &Object, text: &str) -> bool {
-    let needle = match object.encoding() {
-        Encoding::Json => [b"\"", text.as_bytes(), b"\""].concat(),
-        Encoding::Protobuf if text.len() < 128 => [&[text.len() as u8], text.as_bytes()].concat(),
-        Encoding::Protobuf => text.into(),
-    };
-    memchr::memmem::find(object.bytes(), &needle).is_some()
 }
 
 /// A pod's phase is not routine: kubelet would run a finished pod again.
@@ -53,7 +42,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::api::{Resource, Scope, Shape};
+    use crate::api::{Encoding, Resource, Scope, Shape};
 
     #[test]
     fn what_a_pod_needs_to_restart_is_urgent_and_routine_status_is_not() {

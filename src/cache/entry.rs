@@ -163,9 +163,9 @@ impl Entry {
         (Hold(Arc::clone(self)), state == FeedState::Idle)
     }
 
-    pub(super) fn release_if_unused(&self) -> bool {
+    pub(super) fn release_if_unused(&self, linger: Duration) -> bool {
         let mut control = self.control.lock();
-        let unused = control.users == 0 && control.last_used.elapsed() >= LINGER;
+        let unused = control.users == 0 && control.last_used.elapsed() >= linger;
         if unused {
             (control.followed, control.credential) = (false, Credential::None);
             self.feed.send_replace(FeedState::Idle);
@@ -175,6 +175,19 @@ impl Entry {
 
     pub(super) fn is_fed(&self) -> bool {
         *self.feed.borrow() != FeedState::Idle
+    }
+
+    pub(super) fn is_refused(&self) -> bool {
+        matches!(*self.feed.borrow(), FeedState::Refused { .. })
+    }
+
+    /// Notes a read that takes no hold.
+    pub fn touch(&self) {
+        self.control.lock().last_used = Instant::now();
+    }
+
+    pub(super) fn unused_for(&self) -> Duration {
+        self.control.lock().last_used.elapsed()
     }
 
     pub(super) fn is_followed(&self) -> bool {

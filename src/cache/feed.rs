@@ -11,7 +11,7 @@ use tracing::{debug, warn};
 
 use super::{
     Cache, Offer, Source,
-    entry::{Entry, FeedState, LINGER},
+    entry::{Entry, FeedState},
     route::Route,
 };
 use crate::{
@@ -35,7 +35,7 @@ const REFUSAL_GRACE: Duration = Duration::from_secs(10);
 pub async fn run(cache: Arc<Cache>, entry: Arc<Entry>) {
     let unused = async {
         while !cache.release_if_unused(&entry) {
-            sleep(LINGER / 4).await;
+            sleep(cache.linger() / 4).await;
         }
     };
     let feed = Feed { cache: &cache, entry: &entry, expired: false, failures: 0, refused_since: None };
@@ -196,6 +196,9 @@ impl Feed<'_> {
         };
         debug!(collection = self.entry.id, %code, "the feed was refused");
         self.set(FeedState::Refused { code, at: Instant::now() });
+        if code == StatusCode::NOT_FOUND && self.entry.collection.version().is_some() {
+            self.cache.doubt_apis();
+        }
         let is_owners_token = code == StatusCode::UNAUTHORIZED && !self.entry.key.owner.is_node();
         let is_verdict = !matches!(code, StatusCode::UNAUTHORIZED | StatusCode::TOO_MANY_REQUESTS);
         if is_owners_token || is_verdict {
@@ -222,7 +225,7 @@ impl Feed<'_> {
 
     async fn follow(&mut self, link: &Link, source: Source) -> Result<Infallible, Failure> {
         if source == Source::Cloud {
-            self.cache.check_for_restore().await?;
+            self.cache.check_history().await?;
         }
         if self.expired || self.entry.control.lock().void || self.entry.collection.version().is_none() {
             self.relist(link, source).await?;
@@ -287,6 +290,9 @@ impl Feed<'_> {
         if list.version == 0 || list.format.shape() != Some(self.entry.key.shape) {
             return Err(Malformed::new("the list has no numeric resourceVersion, or not the form asked for").into());
         }
+        if std::ptr::eq(link, &*self.cache.cloud) {
+            self.cache.name_kind(&self.credential(), &self.entry.key.scope.resource, &mut list).await?;
+        }
         Ok(list)
     }
 
@@ -324,9 +330,6 @@ impl Feed<'_> {
         let (mut body, mut decoder, mut last_change) = (response.into_body(), Decoder::new(format.encoding), None);
         while let Some(chunk) = Reply::next_chunk(&mut body, length + link.patience() * 4).await? {
             let messages = decoder.feed(&chunk)?;
-            if let Some(kind) = decoder.kind() {
-                collection.learn_kind(kind);
-            }
             self.progress(
                 link,
                 if source == Source::Cloud { length.saturating_sub(sent.elapsed()) } else { Duration::ZERO },

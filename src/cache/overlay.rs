@@ -1,12 +1,14 @@
 //! What kubelet has reported while offline. Readers see it in place of the cloud's version until
 //! the cloud is back; kubelet then finds the difference and reports again.
 
+use std::{collections::BTreeSet, sync::Arc};
+
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::Cache;
+use super::{Cache, Rewriter};
 use crate::{
-    api::{Encoding, Malformed, Object, Resource, Shape},
+    api::{Encoding, Malformed, Object, Resource},
     store::Urgency,
 };
 
@@ -18,38 +20,53 @@ pub struct Reported {
     object: Value,
 }
 
+fn as_item(object: &Value) -> Result<Object, Malformed> {
+    Ok(Object::from_standalone(Encoding::Json, &serde_json::to_vec(object)?)?.1)
+}
+
 impl Cache {
     pub fn reported(&self, resource: &Resource, key: &str) -> Option<Value> {
         self.overlay.get(&format!("{resource} {key}")).map(|reported| reported.object.clone())
     }
 
     pub fn report(&self, resource: &Resource, object: Value) -> Result<(), Malformed> {
-        let key = format!("{resource} {}", self.show(resource, &object)?.key());
-        self.overlay.put(&key, Reported { resource: resource.to_string(), object }, Urgency::Second);
+        let item = as_item(&object)?;
+        self.overlay.put(
+            &format!("{resource} {}", item.key()),
+            Reported { resource: resource.to_string(), object },
+            Urgency::Second,
+        );
+        self.show_overlay_of(resource);
+        if *resource == Resource::pods() {
+            self.correct(&item);
+        }
         if self.cloud.is_up() {
             self.drop_overlay();
         }
         Ok(())
     }
 
-    fn show(&self, resource: &Resource, object: &Value) -> Result<Object, Malformed> {
-        let (_, object) = Object::from_standalone(Encoding::Json, &serde_json::to_vec(object)?)?;
-        for entry in
-            self.all().iter().filter(|entry| entry.key.scope.resource == *resource && entry.key.shape == Shape::Whole)
-        {
-            entry.collection.set_override(&object);
-        }
-        Ok(object)
+    fn overlaid_resources(&self) -> BTreeSet<Resource> {
+        self.overlay.scan("").iter().filter_map(|(_, reported)| reported.resource.parse().ok()).collect()
+    }
+
+    fn show_overlay_of(&self, resource: &Resource) {
+        let reported = self.overlay.scan(&format!("{resource} "));
+        let reported = BTreeSet::from_iter(reported.iter().filter_map(|(_, reported)| as_item(&reported.object).ok()));
+        let rewriter: Rewriter = Arc::new(move |item| {
+            let shown =
+                reported.get(item).filter(|shown| shown.uid() == item.uid() && item.encoding() == Encoding::Json)?;
+            shown.at_version(item.version()).ok()
+        });
+        self.set_rewriter(resource, Some(rewriter));
     }
 
     pub(super) fn show_stored_overlay(&self) {
-        self.overlay.retain(|_, reported| {
-            reported.resource.parse().and_then(|resource| self.show(&resource, &reported.object)).is_ok()
-        });
+        self.overlaid_resources().iter().for_each(|resource| self.show_overlay_of(resource));
     }
 
     pub(super) fn drop_overlay(&self) {
+        self.overlaid_resources().iter().for_each(|resource| self.set_rewriter(resource, None));
         self.overlay.retain(|_, _| false);
-        self.all().iter().for_each(|entry| entry.collection.clear_overrides());
     }
 }

@@ -62,6 +62,20 @@ impl Kept {
     }
 }
 
+/// A kept reply, and what it answers.
+pub struct Indexed {
+    pub reader: Identity,
+    pub uri: String,
+    pub kept: Arc<Kept>,
+}
+
+impl Indexed {
+    fn new(key: &str, kept: Arc<Kept>) -> Option<Self> {
+        let mut words = key.split(' ');
+        Some(Self { reader: Identity::from_key(words.next()?), uri: words.next()?.into(), kept })
+    }
+}
+
 pub struct Replies(Table<Kept>);
 
 impl Replies {
@@ -100,6 +114,18 @@ impl Replies {
 
     pub fn forget(&self, reader: &Identity, uri: &str) {
         self.0.scan(&prefix(reader, uri)).iter().for_each(|(key, _)| self.0.remove(key));
+    }
+
+    pub(super) fn index(&self) -> Vec<Indexed> {
+        self.0.scan("").into_iter().filter_map(|(key, kept)| Indexed::new(&key, kept)).collect()
+    }
+
+    pub(super) fn retain(&self, keep: impl Fn(&Indexed) -> bool) {
+        for (key, kept) in self.0.scan("") {
+            if !Indexed::new(&key, kept).is_some_and(|reply| keep(&reply)) {
+                self.0.remove(&key);
+            }
+        }
     }
 
     /// Drops a kept 404, now that the answer exists.

@@ -51,6 +51,8 @@ impl Cache {
     pub fn seed(self: &Arc<Self>, key: Key, continued_from: Option<&str>, page: List) {
         let Some(list) = self.pages.lock().add(&key, continued_from, page) else { return };
         let Some(entry) = self.find_or_make(&mut self.entries.lock(), key) else { return };
+        entry.confirm();
+        entry.touch();
         if !entry.is_fed() || entry.collection.version().is_none() {
             return self.replace(&entry, list);
         }

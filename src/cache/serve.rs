@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Batch, BatchKind, Collection, Hold, Start, Subscription, Update};
 use crate::api::{
-    Encoding, Filter, Malformed, Object, ReadOptions, Status, VersionMatch,
+    Filter, Form, Malformed, Object, ReadOptions, Status, VersionMatch,
     list::{CHUNK, List},
     response::{self, Body},
     watch::{self, Change},
@@ -30,7 +30,7 @@ pub fn is_own_continue_token(options: &ReadOptions) -> bool {
 pub struct View<'a> {
     pub collection: &'a Collection,
     pub filter: Filter,
-    pub encoding: Encoding,
+    pub form: Form,
     pub options: &'a ReadOptions,
 }
 
@@ -69,8 +69,8 @@ impl View<'_> {
             return Err(Status::expired("the resourceVersion is older than the one held here"));
         }
         self.cut_page(&mut list)?;
-        let chunks = stream::iter(list.encode(self.encoding).map(|chunk| Ok(chunk?)));
-        Ok(response::with_body(StatusCode::OK, self.encoding.media_type(), response::streamed(chunks)))
+        let chunks = stream::iter(list.present(self.form)?.map(|chunk| Ok(chunk?)));
+        Ok(response::with_body(StatusCode::OK, self.form.encoding().media_type(), response::streamed(chunks)))
     }
 
     /// A continue token names the list's version and last key, and lasts until an item changes.
@@ -90,6 +90,7 @@ impl View<'_> {
         }
         list.items.retain(|item| self.filter.matches(item));
         if let Some(limit) = self.options.limit.filter(|&limit| limit < list.items.len()) {
+            list.remaining = self.options.counts_remaining.then(|| (list.items.len() - limit) as u64);
             list.items.truncate(limit);
             let position = serde_json::json!([list.version, list.items.last().map(Object::key)]);
             list.continue_token = TOKEN_PREFIX.to_owned() + &BASE64_URL_SAFE_NO_PAD.encode(position.to_string());
@@ -116,7 +117,7 @@ impl View<'_> {
             subscription,
             batch: None,
             filter: self.filter,
-            encoding: self.encoding,
+            form: self.form,
             bookmarks: self.options.bookmarks,
             deadline: Instant::now() + timeout,
             ended: false,
@@ -125,7 +126,7 @@ impl View<'_> {
         let chunks = stream::try_unfold(watcher, async |mut watcher| {
             Ok(watcher.next_chunk().await?.map(|chunk| (chunk, watcher)))
         });
-        Ok(response::with_body(StatusCode::OK, self.encoding.watch_media_type(), response::streamed(chunks)))
+        Ok(response::with_body(StatusCode::OK, self.form.encoding().watch_media_type(), response::streamed(chunks)))
     }
 }
 
@@ -138,7 +139,7 @@ struct Watcher {
     /// The batch being written, and the index of its next event.
     batch: Option<(Arc<Batch>, usize)>,
     filter: Filter,
-    encoding: Encoding,
+    form: Form,
     bookmarks: bool,
     deadline: Instant,
     ended: bool,
@@ -186,7 +187,7 @@ impl Watcher {
             }
             // The client's next watch resumes from here, even if its selector hid the latest events.
             Update::Closed => self.bookmark(false),
-            _ => Some(watch::error_frame(self.encoding, &Status::expired("too old resource version"))),
+            _ => Some(watch::error_frame(self.form.encoding(), &Status::expired("too old resource version"))),
         };
         self.ended = true;
         last
@@ -194,8 +195,8 @@ impl Watcher {
 
     fn ready_frame(&mut self) -> Result<Option<Bytes>, Malformed> {
         if let Some(object) = self.initial.find(|object| self.filter.matches(object)) {
-            let standalone = self.subscription.format.standalone(&object, self.encoding)?;
-            return Ok(Some(watch::change_frame(self.encoding, Change::Added, &standalone)));
+            let standalone = self.subscription.format.present(&object, self.form)?;
+            return Ok(Some(watch::change_frame(self.form.encoding(), Change::Added, &standalone)));
         }
         self.initial = Vec::new().into_iter();
         if std::mem::take(&mut self.owes_initial_end) {
@@ -223,7 +224,7 @@ impl Watcher {
         let Some((batch, next)) = &mut self.batch else { return Ok(None) };
         while let Some(event) = batch.events.get(*next) {
             *next += 1;
-            if let Some(frame) = event.frame(&self.filter, &self.subscription.format, self.encoding)? {
+            if let Some(frame) = event.frame(&self.filter, &self.subscription.format, self.form)? {
                 return Ok(Some(frame));
             }
         }
@@ -235,7 +236,7 @@ impl Watcher {
     }
 
     fn bookmark(&self, ends_initial_events: bool) -> Option<Bytes> {
-        let (kind, version) = (&self.subscription.format.kind, self.subscription.version());
-        self.bookmarks.then(|| watch::bookmark_frame(self.encoding, kind, version, ends_initial_events))
+        let kind = self.subscription.format.kind_in(self.form).filter(|_| self.bookmarks)?;
+        Some(watch::bookmark_frame(self.form.encoding(), &kind, self.subscription.version(), ends_initial_events))
     }
 }

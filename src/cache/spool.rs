@@ -1,6 +1,6 @@
 //! Events created while offline, delivered in order with their senders' credentials.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{HeaderValue, Method, StatusCode};
@@ -8,10 +8,11 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 use tracing::warn;
 
+use super::Cache;
 use crate::{
     api::{Encoding, Status},
     store::{Store, Table, Urgency, base64_bytes},
-    upstream::{Call, Credential, Link},
+    upstream::{Call, Credential},
 };
 
 const COUNT_LIMIT: usize = 2000;
@@ -72,19 +73,22 @@ impl Spool {
         self.added.notify_one();
         Ok(())
     }
+}
 
-    /// Runs for ever. An event keeps its name, so one that is sent twice is created once.
-    pub(super) async fn deliver(&self, cloud: &Link) {
+impl Cache {
+    /// An event keeps its name, so one that is sent twice is created once.
+    pub(super) async fn deliver_events(self: Arc<Self>) {
         loop {
-            for (key, event) in self.events.scan("") {
-                Self::send(cloud, &event).await;
-                self.events.remove(&key);
+            for (key, event) in self.spool.events.scan("") {
+                self.deliver(&key, &event).await;
+                self.spool.events.remove(&key);
             }
-            self.added.notified().await;
+            self.spool.added.notified().await;
         }
     }
 
-    async fn send(cloud: &Link, event: &Spooled) {
+    async fn deliver(&self, key: &str, event: &Spooled) {
+        let cloud = &self.cloud;
         let credential = match &event.sender {
             Sender::Node => Credential::Node,
             Sender::Token(token) => HeaderValue::from_bytes(token).map_or(Credential::None, Credential::caller),
@@ -93,6 +97,14 @@ impl Spool {
         let mut attempts = 0;
         loop {
             cloud.until_up().await;
+            // Another cluster must get neither the event nor its sender's token.
+            if self.check_history().await.is_err() {
+                tokio::time::sleep(RETRY).await;
+                continue;
+            }
+            if self.spool.events.get(key).is_none() {
+                return;
+            }
             let call = Call {
                 content_type: event.encoding.media_type(),
                 ..Call::write(Method::POST, &event.uri, event.body.clone())

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use tokio::sync::mpsc;
 
 use crate::api::{
-    Encoding, Filter, Format, Malformed, Object,
+    Filter, Form, Format, Malformed, Object,
     watch::{self, Change},
 };
 
@@ -17,6 +17,8 @@ pub struct Event {
     pub change: Change,
     pub object: Object,
     pub previous: Option<Object>,
+    /// What the source gave, if `object` was rewritten.
+    original: Option<Object>,
     /// By encoding. Made once, however many watchers there are.
     frames: [OnceLock<Bytes>; 2],
 }
@@ -24,18 +26,28 @@ pub struct Event {
 impl Event {
     pub(super) fn put(object: Object, previous: Option<Object>) -> Self {
         let change = if previous.is_some() { Change::Modified } else { Change::Added };
-        Self { change, object, previous, frames: Default::default() }
+        Self { change, object, previous, original: None, frames: Default::default() }
     }
 
     pub(super) fn delete(object: Object, previous: Object) -> Self {
-        Self { change: Change::Deleted, object, previous: Some(previous), frames: Default::default() }
+        Self { change: Change::Deleted, object, previous: Some(previous), original: None, frames: Default::default() }
+    }
+
+    pub(super) fn rewritten_from(self, original: Object) -> Self {
+        Self { original: Some(original), ..self }
+    }
+
+    /// The object as the source gave it.
+    pub fn source(&self) -> &Object {
+        self.original.as_ref().unwrap_or(&self.object)
     }
 
     /// The frame that a watcher with this filter gets, if any. An object that enters or leaves the
     /// selection is added or deleted.
-    pub fn frame(&self, filter: &Filter, format: &Format, to: Encoding) -> Result<Option<Bytes>, Malformed> {
-        let encode =
-            |change, object: &Object| Ok(Some(watch::change_frame(to, change, &format.standalone(object, to)?)));
+    pub fn frame(&self, filter: &Filter, format: &Format, form: Form) -> Result<Option<Bytes>, Malformed> {
+        let encode = |change, object: &Object| {
+            Ok(Some(watch::change_frame(form.encoding(), change, &format.present(object, form)?)))
+        };
         let selected = self.change != Change::Deleted && filter.matches(&self.object);
         match (self.previous.as_ref().filter(|previous| filter.matches(previous)), selected, self.change) {
             (None, false, _) => Ok(None),
@@ -43,7 +55,8 @@ impl Event {
             (Some(previous), false, Change::Modified) => {
                 encode(Change::Deleted, &previous.at_version(self.object.version())?)
             }
-            _ => match &self.frames[to as usize] {
+            _ if !format.keeps_shape(form) => encode(self.change, &self.object),
+            _ => match &self.frames[form.encoding() as usize] {
                 shared if shared.get().is_some() => Ok(shared.get().cloned()),
                 shared => Ok(encode(self.change, &self.object)?.map(|frame| shared.get_or_init(|| frame).clone())),
             },

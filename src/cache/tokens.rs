@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::{
-    api::transcode,
+    api::{Resource, Scope, transcode},
     identity::Identity,
     store::{Store, Table, Urgency},
 };
@@ -47,9 +47,14 @@ impl Tokens {
         Some(reply)
     }
 
-    /// The pod with this UID is gone.
-    pub(super) fn forget_pod(&self, uid: &str) {
-        self.0.scan(&format!("{} {uid} ", Identity::node())).iter().for_each(|(key, _)| self.0.remove(key));
+    /// `keep` is given each token's pod UID and account.
+    pub(super) fn retain(&self, keep: impl Fn(&str, &Scope) -> bool) {
+        self.0.retain(|key, _| {
+            let [_, uid, rest] = Vec::from_iter(key.splitn(3, ' '))[..] else { return false };
+            let account = serde_json::from_str::<(String, Value)>(rest).unwrap_or_default().0;
+            let (namespace, name) = account.split_once('/').unwrap_or_default();
+            keep(uid, &Scope::named(Resource::new("", "v1", "serviceaccounts"), namespace, name))
+        });
     }
 }
 

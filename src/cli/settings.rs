@@ -75,8 +75,8 @@ impl Settings {
                 Vec::from_iter(matches.get_many::<String>(flag.name).into_iter().flatten().map(String::as_str));
             let name = format!("POOLHUB_{}", flag.name.to_uppercase().replace('-', "_"));
             match (values.last(), variable(&name).map(OsString::into_string)) {
-                // Its values add up, as in YurtHub. Of any other flag's, the last wins.
-                (Some(_), _) if flag.name == "pool-scope-resources" => {
+                // Their values add up. Of any other flag's, the last wins.
+                (Some(_), _) if ["pool-scope-resources", "never-cache"].contains(&flag.name) => {
                     settings.give(flag, values.join(","), format!("--{}", flag.name), "")
                 }
                 (Some(&last), _) => settings.give(flag, last.into(), format!("--{}", flag.name), ""),

@@ -16,6 +16,7 @@ use crate::{
 
 /// Past this, the tokens that were reviewed longest ago are forgotten.
 const TOKEN_LIMIT: usize = 4096;
+const ANONYMOUS: &str = "anonymous";
 
 /// Free of spaces, so that it can begin a key.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -24,6 +25,20 @@ pub struct Identity(String);
 impl Identity {
     pub fn node() -> Self {
         Self("node".into())
+    }
+
+    /// Reads back what `Display` writes.
+    pub fn from_key(key: &str) -> Self {
+        Self(key.into())
+    }
+
+    /// Whether the API server calls this user so. The node has no name here.
+    pub fn is_user(&self, name: &str) -> bool {
+        self.0.starts_with(&Self::user_prefix(name)) || (self.0 == ANONYMOUS && name == "system:anonymous")
+    }
+
+    fn user_prefix(name: &str) -> String {
+        format!("user-{}-", digest(name.as_bytes()))
     }
 
     pub fn is_node(&self) -> bool {
@@ -66,7 +81,7 @@ impl Callers {
     pub fn remembered(&self, credential: &Credential) -> Option<(Caller, bool)> {
         let (identity, recent) = match credential {
             Credential::Node => (Identity::node(), true),
-            Credential::None => (Identity("anonymous".into()), true),
+            Credential::None => (Identity(ANONYMOUS.into()), true),
             Credential::Caller(token) => {
                 let reviewed = self.tokens.get(&digest(token.as_bytes()))?;
                 (reviewed.identity.clone(), reviewed.at.is_some_and(|at| at.elapsed() < REUSE_FOR))
@@ -91,10 +106,9 @@ impl Callers {
             // Where the question may not be asked, the token stands for itself.
             StatusCode::FORBIDDEN | StatusCode::NOT_FOUND => Identity(format!("token-{key}")),
             status if status.is_success() => match &reply.json()?["status"]["userInfo"] {
-                user if user["username"].is_string() => Identity(format!(
-                    "user-{}",
-                    digest(json!([user["username"], user["uid"], user["groups"]]).to_string().as_bytes())
-                )),
+                user if let Some(name) = user["username"].as_str() => Identity(
+                    Identity::user_prefix(name) + &digest(json!([user["uid"], user["groups"]]).to_string().as_bytes()),
+                ),
                 _ => Identity(format!("token-{key}")),
             },
             _ => return Err(Error::Failed(reply.message())),

@@ -10,12 +10,14 @@ use tokio::{sync::watch, time::timeout};
 use super::LeaseName;
 use crate::{
     api::{Malformed, Resource, Scope},
+    cache::Reaches,
     upstream::{Call, Credential, Error, Link, Reply},
 };
 
 pub const STATE_PATH: &str = "/poolhub/v1/state";
 pub const MIRROR_PATH: &str = "/poolhub/v1/mirror";
 pub const UPLOAD_PATH: &str = "/poolhub/v1/upload";
+pub const CORRECTIONS_PATH: &str = "/poolhub/v1/corrections";
 /// On every reply: which run of which coordinator gave it.
 pub const INSTANCE_HEADER: &str = "x-poolhub-instance";
 
@@ -27,6 +29,9 @@ pub struct State {
     /// Since the sync Lease was renewed, by the coordinator's monotonic clock.
     pub sync_age_ms: Option<u64>,
     pub synced: Vec<String>,
+    /// The other nodes' corrections, unless the asker named their digest.
+    pub corrections: Option<Reaches>,
+    pub corrections_digest: u32,
 }
 
 #[derive(Clone)]
@@ -59,9 +64,9 @@ impl Client {
         timeout(self.link.patience(), call).await.map_err(|_| Error::Stalled)?
     }
 
-    pub async fn state(&self) -> Result<State, Error> {
-        Ok(serde_json::from_slice(&self.promptly(self.send(Call::get(STATE_PATH))).await?.body)
-            .map_err(Malformed::from)?)
+    pub async fn state(&self, corrections_digest: Option<u32>) -> Result<State, Error> {
+        let uri = corrections_digest.map_or(STATE_PATH.into(), |digest| format!("{STATE_PATH}?{digest}"));
+        Ok(serde_json::from_slice(&self.promptly(self.send(Call::get(&uri))).await?.body).map_err(Malformed::from)?)
     }
 
     pub async fn read_lease(&self, lease: &LeaseName<impl AsRef<str>>) -> Result<LeaseReply, Error> {

@@ -17,7 +17,7 @@ use super::{
     client::{self, Client, LeaseReply, MIRROR_PATH},
 };
 use crate::{
-    api::{Filter, Resource, list::List, transcode::micro_time},
+    api::{Resource, list::List, transcode::micro_time, watch::change_frame},
     cache::{BatchKind, Cache, Hold, Key, Source, Start, Subscription, Update},
     upstream::{Call, Error},
 };
@@ -68,7 +68,7 @@ async fn keep_mirrored(client: &Client, cache: &Cache, hold: &Hold, progress: &P
 /// Continues from the coordinator's version if the history reaches back to it, else sends the list.
 async fn mirror(client: &Client, cache: &Cache, hold: &Hold, in_step: impl Fn()) -> Result<Infallible, Error> {
     let (resource, collection) = (&hold.key.scope.resource, &hold.collection);
-    let mut theirs = client.state().await?.versions.get(&resource.to_string()).copied();
+    let mut theirs = client.state(None).await?.versions.get(&resource.to_string()).copied();
     // Ahead of this hub is normal for a moment. Ahead of the cloud means that etcd was restored.
     let rewind =
         theirs > collection.version() && cache.cloud_version().await?.is_some_and(|cloud| Some(cloud) < theirs);
@@ -111,10 +111,13 @@ async fn send_events(
     while let Some(update) = next {
         match update {
             Update::Batch(batch, known) if batch.kind == BatchKind::Logged => {
+                // The coordinator's slices stay the cloud's: each hub rewrites its own.
                 for event in &batch.events[known..] {
-                    frames.extend_from_slice(
-                        &event.frame(&Filter::default(), &format, format.encoding)?.unwrap_or_default(),
-                    );
+                    frames.extend_from_slice(&change_frame(
+                        format.encoding,
+                        event.change,
+                        &format.standalone(event.source(), format.encoding)?,
+                    ));
                 }
             }
             Update::Batch(batch, _) if batch.kind == BatchKind::Local => {}

@@ -74,12 +74,14 @@ pub async fn run(
     status: watch::Sender<PoolStatus>,
 ) {
     let (mut readiness, mut changes) = (Readiness::new(Instant::now()), status.subscribe());
-    let mut uplink = cloud.watch();
+    let (mut uplink, mut digest) = (cloud.watch(), None);
     loop {
         let asked = Instant::now();
         if changes.borrow().is_healthy()
-            && let Ok(state) = client.state().await
+            && let Ok(state) = client.state(digest).await
         {
+            digest = Some(state.corrections_digest);
+            state.corrections.iter().for_each(|reaches| cache.set_peer_corrections(reaches));
             readiness.handle_state(asked, state);
         }
         let is_uploaded =
@@ -114,6 +116,7 @@ mod tests {
             versions: [("/v1/services".into(), 7)].into(),
             sync_age_ms: Some(age_ms),
             synced: vec!["/v1/services".into()],
+            ..State::default()
         }
     }
 

@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     LeaseName, SYNC_LEASE,
-    client::{INSTANCE_HEADER, MIRROR_PATH, STATE_PATH, State, UPLOAD_PATH},
+    client::{CORRECTIONS_PATH, INSTANCE_HEADER, MIRROR_PATH, STATE_PATH, State, UPLOAD_PATH},
 };
 use crate::{
     api::{
@@ -33,6 +33,7 @@ use crate::{
 };
 
 const LEASE_LIMIT: usize = 64 << 10;
+const CORRECTIONS_LIMIT: usize = 1 << 20;
 const UPLOAD_LIMIT: usize = 32 << 20;
 const WATCH_TIMEOUT: Duration = Duration::from_secs(1800);
 
@@ -60,7 +61,7 @@ impl Handler for Server {
             Some(node) => self.route(&node, &head, body).await,
             None => Err(Status::forbidden("this node is not a member of the pool")),
         };
-        let mut response = answer.unwrap_or_else(|status| status.response(Accept::of(&head.headers).status_encoding()));
+        let mut response = answer.unwrap_or_else(|status| status.response(Accept::of(&head).status_encoding()));
         response.headers_mut().insert(INSTANCE_HEADER, HeaderValue::from(self.instance));
         response
     }
@@ -80,7 +81,7 @@ impl Server {
     }
 
     async fn route(&self, node: &str, head: &Parts, body: Incoming) -> Result<Response<Body>, Status> {
-        let accept = Accept::of(&head.headers);
+        let accept = Accept::of(head);
         match (Target::parse(&head.method, &head.uri)?, &head.method, head.uri.path()) {
             (Some(target), ..) if !target.subresource.is_empty() => Err(Status::no_such_path()),
             (Some(target), &Method::GET, _) if target.resource == Resource::leases() => {
@@ -98,8 +99,15 @@ impl Server {
             (None, _, MIRROR_PATH | UPLOAD_PATH) => {
                 self.write_data(node, head, body).await.map(|()| response::json(&json!({})))
             }
+            (None, &Method::PUT, CORRECTIONS_PATH) => {
+                self.data.correct(
+                    node,
+                    serde_json::from_slice(&read_whole(body, CORRECTIONS_LIMIT).await?).map_err(Malformed::from)?,
+                );
+                Ok(response::json(&json!({})))
+            }
             (None, &Method::GET, STATE_PATH) => {
-                Ok(response::json(&serde_json::to_value(self.state()).map_err(Malformed::from)?))
+                Ok(response::json(&serde_json::to_value(self.state(node, head.uri.query())).map_err(Malformed::from)?))
             }
             (None, &Method::GET, "/readyz" | "/livez" | "/healthz") => {
                 Ok(response::whole(StatusCode::OK, "text/plain", "ok"))
@@ -111,9 +119,13 @@ impl Server {
         }
     }
 
-    fn state(&self) -> State {
+    fn state(&self, node: &str, known_digest: Option<&str>) -> State {
+        let corrections = self.data.corrections_for(node);
+        let digest = crc32fast::hash(&serde_json::to_vec(&corrections).unwrap_or_default());
         let (age, synced) = self.leases.sync().unzip();
         State {
+            corrections: (known_digest != Some(&digest.to_string())).then_some(corrections),
+            corrections_digest: digest,
             versions: self.data.versions(),
             sync_age_ms: age.map(|age| age.as_millis().try_into().unwrap_or(u64::MAX)),
             synced: synced.unwrap_or_default(),
@@ -122,11 +134,11 @@ impl Server {
 
     fn read(&self, collection: &Collection, target: &Target, accept: &Accept) -> Result<Response<Body>, Status> {
         let format = collection.format().ok_or_else(|| Status::unavailable("the coordinator has no data yet"))?;
-        let encoding = format.negotiate(accept).ok_or_else(Status::not_acceptable)?;
+        let form = format.negotiate(accept).ok_or_else(Status::not_acceptable)?;
         if target.verb == Verb::Get {
             let object =
                 collection.get(&target.key()).ok_or_else(|| Status::not_found(&target.resource, &target.name))?;
-            return Ok(response::whole(StatusCode::OK, encoding.media_type(), format.standalone(&object, encoding)?));
+            return Ok(response::whole(StatusCode::OK, form.encoding().media_type(), format.present(&object, form)?));
         }
         let filter = Scope::all(target.resource.clone()).narrow_to(&target.scope()?, Shape::Whole);
         let filter =
@@ -141,11 +153,11 @@ impl Server {
                 is_feed,
                 _hold: None,
             };
-            return View { collection, filter, encoding, options: &options }.watch(life);
+            return View { collection, filter, form, options: &options }.watch(life);
         }
         // Pages would expire under churn, and the site's network needs none.
         options.limit = None;
-        View { collection, filter, encoding, options: &options }.list()
+        View { collection, filter, form, options: &options }.list()
     }
 
     fn check_leads(&self, node: &str) -> Result<(), Status> {
@@ -181,7 +193,7 @@ impl Server {
             Some(lease) => self.leases.put(target, lease)?,
             None => (StatusCode::OK, self.leases.delete(target)?),
         };
-        response::object(code, &stands, &Accept::of(&head.headers))
+        response::object(code, &stands, &Accept::of(head))
     }
 
     async fn write_data(&self, node: &str, head: &Parts, body: Incoming) -> Result<(), Status> {

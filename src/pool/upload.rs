@@ -3,14 +3,18 @@
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
+use http::Method;
 use tokio::{sync::watch, time::sleep};
 use tracing::debug;
 
 use super::{
-    client::{self, Client, UPLOAD_PATH},
+    client::{self, CORRECTIONS_PATH, Client, UPLOAD_PATH},
     mirror::put_list,
 };
-use crate::cache::{Cache, Hold, Start, Update};
+use crate::{
+    cache::{Cache, Hold, Start, Update},
+    upstream::Call,
+};
 
 /// Changes gather for this long, since each upload is a whole list.
 const GATHER: Duration = Duration::from_millis(250);
@@ -31,7 +35,21 @@ pub async fn run(client: Client, cache: Arc<Cache>, uploaded: watch::Sender<Opti
         let uploads = holds.iter().enumerate().map(|(index, hold)| keep_uploaded(&client, hold, move || mark(index)));
         tokio::select! {
             _ = join_all(uploads) => {}
+            _ = keep_corrections_uploaded(&client, &cache) => {}
             _ = instance.changed() => {}
+        }
+    }
+}
+
+/// Tells the other hubs where this node's pods are, for as long as the cloud's endpoints are wrong.
+async fn keep_corrections_uploaded(client: &Client, cache: &Cache) -> Infallible {
+    let mut corrections = cache.own_corrections();
+    loop {
+        client.link.until_up().await;
+        let body = serde_json::to_vec(&*corrections.borrow_and_update()).unwrap_or_default();
+        match client.send(Call::write(Method::PUT, CORRECTIONS_PATH, body)).await {
+            Ok(_) => _ = corrections.changed().await,
+            Err(_) => sleep(RETRY).await,
         }
     }
 }

@@ -203,7 +203,8 @@ impl Exchange {
             return Ok(None);
         }
         let encoding = self.body_encoding()?;
-        Object::from_body(encoding, &body)?;
+        // With a name of its own, an event that is delivered twice is created once.
+        let body = Bytes::from(Object::with_generated_name(encoding, &body)?);
         let collection = Scope::within(target.resource.clone(), &target.namespace);
         self.proxy.cache.spool.add(&self.credential, collection.to_string(), encoding, body.clone())?;
         Ok(Some(response::whole(StatusCode::CREATED, encoding.media_type(), body)))

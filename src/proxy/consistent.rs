@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     api::{
-        Encoding, Object, Resource, Status, Verb, VersionMatch, gzip,
+        Encoding, Format, Object, Resource, Status, Verb, VersionMatch, endpoints, gzip,
         list::List,
         response::{self, Body},
     },
@@ -118,7 +118,10 @@ impl Exchange {
             Some(Err(_)) if !must_inflate => return Ok(Response::from_parts(head, response::body(wire))),
             inflated => inflated.transpose()?.unwrap_or_else(|| wire.clone()),
         };
-        self.keep(&read, &head, &wire, &plain, newest);
+        self.proxy.cache.history_checked().await;
+        self.keep(&read, &head, &wire, &plain, newest).await;
+        let rewritten = self.rewrite(&read, &head, &plain);
+        let (must_inflate, plain) = (must_inflate || rewritten.is_some(), rewritten.unwrap_or(plain));
         if must_inflate {
             head.headers.remove(header::CONTENT_ENCODING);
             head.headers.remove(header::CONTENT_LENGTH);
@@ -133,7 +136,7 @@ impl Exchange {
     }
 
     /// Keeps nothing that does not parse. `newest` is the highest resourceVersion that the hub knew of before it asked.
-    fn keep(&self, read: &Read, head: &Parts, wire: &Bytes, plain: &[u8], newest: u64) {
+    async fn keep(&self, read: &Read, head: &Parts, wire: &Bytes, plain: &[u8], newest: u64) {
         let (cache, encoding) = (&self.proxy.cache, Encoding::of(&head.headers));
         let found = match head.status {
             StatusCode::OK => true,
@@ -151,7 +154,7 @@ impl Exchange {
                 if objects.target.verb == Verb::List && self.accept.preferred().is_some() =>
             {
                 match List::parse(encoding, plain) {
-                    Ok(page) if page.version > 0 => return self.seed(read, objects, page),
+                    Ok(page) if page.version > 0 => return self.seed(read, objects, page).await,
                     // An aggregated API may have no resourceVersions.
                     Ok(_) => 0,
                     Err(_) => return,
@@ -175,11 +178,37 @@ impl Exchange {
             version,
             on: Timestamp::now().as_second(),
         };
+        let differs = |old: &Arc<Kept>| old.accept == kept.accept && old.body != kept.body;
+        let old = cache.replies.find(&read.caller.identity, &read.uri);
+        if read.objects.is_none() && read.uri.starts_with("/apis") && (old.is_empty() || old.iter().any(differs)) {
+            cache.doubt_apis();
+        }
         let refresh = read.objects.as_ref().map_or(Urgency::Minute, |objects| refresh_urgency(&objects.scope.resource));
         cache.replies.keep(&read.caller.identity, &read.uri, kept, refresh);
     }
 
-    fn seed(&self, read: &Read, objects: &Objects, page: List) {
+    /// Until the cloud's endpoints have caught up with pods that moved, no reader gets the old ones.
+    fn rewrite(&self, read: &Read, head: &Parts, plain: &[u8]) -> Option<Bytes> {
+        let objects = read.objects.as_ref().filter(|objects| {
+            head.status == StatusCode::OK && endpoints::resources().contains(&objects.scope.resource)
+        })?;
+        let (rewrite, encoding) = (self.proxy.cache.rewriter(&objects.scope.resource)?, Encoding::of(&head.headers)?);
+        if objects.target.verb == Verb::Get {
+            let (kind, object) = Object::from_standalone(encoding, plain).ok()?;
+            return Format::new(encoding, kind).standalone(&rewrite(&object)?, encoding).ok();
+        }
+        let mut list = List::parse(encoding, plain).ok()?;
+        let changed = list.items.iter_mut().filter_map(|item| rewrite(item).map(|shown| *item = shown)).count();
+        (changed > 0)
+            .then(|| list.encode(encoding).collect::<Result<Vec<_>, _>>().ok())?
+            .map(|chunks| chunks.concat().into())
+    }
+
+    async fn seed(&self, read: &Read, objects: &Objects, mut page: List) {
+        let named = self.proxy.cache.name_kind(&self.credential, &objects.scope.resource, &mut page);
+        if !timeout(self.proxy.cloud.patience() / 2, named).await.is_ok_and(|named| named.is_ok()) {
+            return;
+        }
         let (Some((encoding, _)), Some(shape)) = (self.accept.preferred(), page.format.shape()) else { return };
         let (cache, owner) = (&self.proxy.cache, read.caller.identity.clone());
         cache.replies.forget_missing(&owner, &read.uri);

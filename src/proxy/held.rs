@@ -11,8 +11,8 @@ use super::{
     read::{Objects, Read},
 };
 use crate::{
-    api::{Accept, Encoding, Format, Object, Scope, Shape, Status, Target, Verb, response},
-    cache::{Entry, Kept, Source},
+    api::{Accept, Encoding, Form, Format, Object, Scope, Shape, Status, Target, Verb, response},
+    cache::{Entry, Kept, Source, serve},
     identity::Identity,
 };
 
@@ -38,7 +38,7 @@ impl Exchange {
     /// `None` if the answer is unknown.
     pub(super) fn held(&self, read: &Read) -> Option<Result<Answer, Status>> {
         let (cache, reader) = (&self.proxy.cache, &read.caller.identity);
-        let accept = self.head.headers.get(header::ACCEPT).map_or(&b""[..], HeaderValue::as_bytes);
+        let accept = self.accept_header();
         let mut kept = cache.replies.find(reader, &read.uri);
         kept.retain(|kept| !kept.found || kept.accept.as_bytes() == accept || self.suits(kept));
         kept.sort_by_key(|kept| kept.accept.as_bytes() != accept);
@@ -54,6 +54,10 @@ impl Exchange {
             Verb::Get => self.held_get(reader, objects, &entries, kept),
             _ => self.held_list(objects, &entries, kept),
         }
+    }
+
+    fn accept_header(&self) -> &[u8] {
+        self.head.headers.get(header::ACCEPT).map_or(b"", HeaderValue::as_bytes)
     }
 
     /// Whether a reply that was made for another Accept header will do.
@@ -76,21 +80,27 @@ impl Exchange {
             let format = entry.collection.format()?;
             Some((entry, entry.key.scope.narrow_to(&objects.scope, format.shape()?)?, format.negotiate(&self.accept)?))
         });
+        let rewritten = self.proxy.cache.rewriter(&objects.scope.resource).is_some();
         let unchanged_since = |kept: &Kept| {
-            covering
-                .as_ref()
-                .is_none_or(|(entry, ..)| kept.version == 0 || entry.collection.changed_at() <= Some(kept.version))
+            covering.as_ref().is_none_or(|(entry, _, form)| {
+                !(rewritten && matches!(form, Form::Table(_)))
+                    && (kept.version == 0 || entry.collection.changed_at() <= Some(kept.version))
+            })
         };
+        if objects.options.continue_token.is_some() && !serve::is_own_continue_token(&objects.options) && kept.is_some()
+        {
+            return self.replay(&*kept?).map(Ok);
+        }
         if let Some(kept) = kept.filter(|kept| {
             objects.target.verb == Verb::List && objects.options.least_version() == 0 && unchanged_since(kept)
         }) {
             return self.replay(&kept).map(Ok);
         }
-        let (entry, filter, encoding) = covering?;
+        let (entry, filter, form) = covering?;
         let hold = (objects.target.verb == Verb::Watch)
             .then(|| self.proxy.cache.hold(entry.key.clone(), &self.credential, None))
             .flatten();
-        Some(self.serve_view(entry, filter, encoding, objects, hold, Source::Cache))
+        Some(self.serve_view(entry, filter, form, objects, hold, Source::Cache))
     }
 
     fn held_get(
@@ -116,18 +126,27 @@ impl Exchange {
         {
             return held(response);
         }
+        let rewriter = self.proxy.cache.rewriter(&target.resource);
+        let rewritten = object
+            .as_ref()
+            .filter(|(format, _)| format.shape() == Some(Shape::Whole))
+            .zip(rewriter)
+            .and_then(|((_, object), rewrite)| rewrite(object));
         match (found?, object) {
             (Found::Reply(kept), object)
                 if kept.found
-                    && object
-                        .as_ref()
-                        .is_none_or(|(format, _)| format.negotiate(&self.accept) == Some(format.encoding)) =>
+                    && rewritten.is_none()
+                    && (object.is_none() || kept.accept.as_bytes() == self.accept_header()) =>
             {
                 self.replay(&kept).map(Ok)
             }
             (_, Some((format, object))) => {
-                let encoding = format.negotiate(&self.accept)?;
-                held(response::whole(StatusCode::OK, encoding.media_type(), format.standalone(&object, encoding).ok()?))
+                let form = format.negotiate(&self.accept)?;
+                held(response::whole(
+                    StatusCode::OK,
+                    form.encoding().media_type(),
+                    format.present(&rewritten.unwrap_or(object), form).ok()?,
+                ))
             }
             (_, None) => {
                 held(Status::not_found(&target.resource, &target.name).response(self.accept.status_encoding()))

@@ -8,7 +8,7 @@ use super::{
     read::{Objects, Read},
 };
 use crate::{
-    api::{Encoding, Filter, Resource, Shape, Status, Verb},
+    api::{Encoding, Filter, Form, Resource, Shape, Status, Verb},
     cache::{
         Entry, Hold, Key, Settled, Source,
         serve::{View, WatchLife},
@@ -28,8 +28,8 @@ impl Exchange {
         let resource = &objects.scope.resource;
         let shared = Key::shared(resource);
         if self.proxy.cache.pool_scoped().contains(resource)
-            && shape == Shape::Whole
-            && let Some(filter) = shared.scope.narrow_to(&objects.scope, shape)
+            && !self.proxy.cache.excludes_collection(&shared)
+            && let Some(filter) = shared.scope.narrow_to(&objects.scope, Shape::Whole)
         {
             match self.serve_from(shared, filter, read, objects).await {
                 Err(Miss::NotShared) => {}
@@ -76,11 +76,11 @@ impl Exchange {
             }
         };
         let entry = hold.entry();
-        let encoding =
+        let form =
             entry.collection.format().and_then(|format| format.negotiate(&self.accept)).ok_or(Miss::NotShared)?;
         let source =
             if resumes_from.is_some() && source == Source::Cache { cache.source_for(&entry.key) } else { source };
-        self.serve_view(&entry, filter, encoding, objects, Some(hold), source).map_err(|_| Miss::Other)
+        self.serve_view(&entry, filter, form, objects, Some(hold), source).map_err(|_| Miss::Other)
     }
 
     /// A list or a watch of a collection. `hold` keeps the collection fed while a watch lasts.
@@ -88,12 +88,13 @@ impl Exchange {
         &self,
         entry: &Entry,
         filter: Filter,
-        encoding: Encoding,
+        form: Form,
         objects: &Objects,
         hold: Option<Hold>,
         source: Source,
     ) -> Result<Answer, Status> {
-        let view = View { collection: &entry.collection, filter, encoding, options: &objects.options };
+        entry.touch();
+        let view = View { collection: &entry.collection, filter, form, options: &objects.options };
         let response = if objects.target.verb == Verb::Watch {
             let (default_timeout, stopping) =
                 (self.proxy.config.default_watch_timeout, self.proxy.tasks.stopping().clone());

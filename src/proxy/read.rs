@@ -44,7 +44,11 @@ impl Objects {
             ["limit", "continue", "includeObject"].map(|name| (name, self.target.parameter(name).unwrap_or_default()));
         match (self.target.verb, self.target.parameter("includeObject")) {
             (Verb::Get, None) => self.target.object_path(),
-            (Verb::Get, Some(_)) => self.target.object_path() + &self.scope.uri(&parameters),
+            (Verb::Get, Some(rows)) => format!(
+                "{}?includeObject={}",
+                self.target.object_path(),
+                String::from_iter(form_urlencoded::byte_serialize(rows.as_bytes()))
+            ),
             _ => self.scope.uri(&parameters),
         }
     }
@@ -70,7 +74,12 @@ impl Read {
         };
         let uri =
             objects.as_ref().map_or_else(|| exchange.head.uri.path().trim_end_matches('/').into(), Objects::reply_uri);
-        Ok(exchange.caller().await?.map(|caller| Self { caller, uri, objects }))
+        let (caller, scope) = (exchange.caller().await?, objects.as_ref().map(|objects| &objects.scope));
+        Ok(caller.filter(|caller| !exchange.proxy.cache.excludes(&caller.identity, scope)).map(|caller| Self {
+            caller,
+            uri,
+            objects,
+        }))
     }
 }
 
@@ -149,6 +158,12 @@ impl Exchange {
         let Some(objects) = &read.objects else { return };
         if objects.target.verb == Verb::List && matches!(status, StatusCode::FORBIDDEN | StatusCode::NOT_FOUND) {
             cache.unseed(identity, &objects.scope);
+        }
+        if status == StatusCode::NOT_FOUND
+            && !is_built_in(&objects.scope.resource.group)
+            && objects.target.verb != Verb::Get
+        {
+            cache.doubt_apis();
         }
         // Leave needs no record unless it opens the shared collection or ends a refusal.
         let matters = match status {

@@ -8,7 +8,7 @@ use hyper::body::Incoming;
 use super::{Answer, Exchange, bookkeeping::Chore, consistent::refresh_urgency, forward};
 use crate::{
     api::{
-        Object, Scope, Status, Target, Verb,
+        Object, Resource, Scope, Status, Target, Verb,
         response::{self, Body},
         transcode,
     },
@@ -33,6 +33,9 @@ impl Exchange {
         };
         let body = read_whole(body, CHORE_LIMIT).await?;
         let Some(writer) = self.caller().await? else { return self.pass_through(response::body(body)).await };
+        if self.is_excluded(&writer, &target) {
+            return self.pass_through(response::body(body)).await;
+        }
         let error = match self.send(response::body(body.clone())).await {
             // A pod must start even while the API server is failing or the node's certificate has expired.
             Ok(failed)
@@ -51,6 +54,10 @@ impl Exchange {
         self.do_offline(chore, &writer, &target, body)?.map(Answer::local).ok_or_else(|| error.into())
     }
 
+    fn is_excluded(&self, writer: &Caller, target: &Target) -> bool {
+        self.proxy.cache.excludes(&writer.identity, Some(&Scope::within(target.resource.clone(), &target.namespace)))
+    }
+
     async fn learn(
         &self,
         writer: Option<Caller>,
@@ -58,8 +65,11 @@ impl Exchange {
         chore: Option<(Chore, Bytes)>,
         response: Response<Body>,
     ) -> Result<Answer, Status> {
-        let Some(writer) = writer else { return Ok(Answer::cloud(response)) };
+        let Some(writer) = writer.filter(|writer| !self.is_excluded(writer, target)) else {
+            return Ok(Answer::cloud(response));
+        };
         let (cache, status) = (&self.proxy.cache, response.status());
+        cache.history_checked().await;
         let (chore, request) = chore.unzip();
         let about_the_object = matches!(&*target.subresource, "" | "status") && !target.resource.is_events();
         match (chore, target.verb) {
@@ -112,6 +122,9 @@ impl Exchange {
             resource.path_of(object.namespace(), object.name()),
             Scope::named(resource.clone(), object.namespace(), object.name()),
         );
+        if chore == Some(Chore::Status) && *resource == Resource::pods() {
+            cache.follow_pod(&object);
+        }
         let was_read = || {
             !cache.replies.find(&writer.identity, &path).is_empty()
                 || cache

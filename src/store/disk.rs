@@ -53,9 +53,9 @@ impl Location {
         Codec::new(&key).ok_or_else(|| io::Error::other("the cipher refused a new key"))
     }
 
-    /// Keeps one copy of unusable data for diagnosis.
-    fn set_aside(&self) -> io::Result<()> {
-        let aside = self.directory.join("set-aside");
+    /// Keeps one copy under each name.
+    pub fn set_aside(&self, name: &str) -> io::Result<()> {
+        let aside = self.directory.join(name);
         if aside.exists() {
             fs::remove_dir_all(&aside)?;
         }
@@ -104,7 +104,7 @@ impl Disk {
         let mut outcome = Self::open_guarded(location, deadline);
         if let Err(Failure::Damage(cause)) = &outcome {
             error!(cause, "the store is unusable; setting it aside and starting with nothing known");
-            location.set_aside()?;
+            location.set_aside("set-aside")?;
             outcome = Self::open_guarded(location, deadline);
         }
         outcome.map_err(|failure| match failure {

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use parking_lot::Mutex;
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use serde::{Serialize, de::DeserializeOwned};
 
 use super::{Document, Rendered, Store, Urgency};
@@ -10,7 +10,8 @@ use super::{Document, Rendered, Store, Urgency};
 pub struct Table<V> {
     store: Store,
     prefix: String,
-    entries: Mutex<BTreeMap<String, Arc<V>>>,
+    /// With the store's generation that they belong to.
+    entries: Mutex<(u64, BTreeMap<String, Arc<V>>)>,
 }
 
 impl<V: Serialize + Send + Sync> Document for V {
@@ -27,32 +28,40 @@ impl<V: Serialize + DeserializeOwned + Send + Sync + 'static> Table<V> {
             store.track(&stored.name, &(Arc::clone(&value) as _));
             Some((stored.name[prefix.len()..].to_owned(), value))
         });
-        Self { store: store.clone(), entries: Mutex::new(entries.collect()), prefix }
+        Self { store: store.clone(), entries: Mutex::new((store.queue.generation(), entries.collect())), prefix }
+    }
+
+    fn entries(&self) -> MappedMutexGuard<'_, BTreeMap<String, Arc<V>>> {
+        let (generation, mut entries) = (self.store.queue.generation(), self.entries.lock());
+        if entries.0 < generation {
+            *entries = (generation, BTreeMap::new());
+        }
+        MutexGuard::map(entries, |entries| &mut entries.1)
     }
 
     pub fn get(&self, key: &str) -> Option<Arc<V>> {
-        self.entries.lock().get(key).cloned()
+        self.entries().get(key).cloned()
     }
 
     /// The entries whose keys begin with `prefix`, in key order.
     pub fn scan(&self, prefix: &str) -> Vec<(String, Arc<V>)> {
-        let entries = self.entries.lock();
+        let entries = self.entries();
         let found = entries.range(prefix.to_owned()..).take_while(|(key, _)| key.starts_with(prefix));
         found.map(|(key, value)| (key.clone(), Arc::clone(value))).collect()
     }
 
     pub fn count(&self) -> usize {
-        self.entries.lock().len()
+        self.entries().len()
     }
 
     pub fn put(&self, key: &str, value: V, urgency: Urgency) {
-        let (value, mut entries) = (Arc::new(value), self.entries.lock());
+        let (value, mut entries) = (Arc::new(value), self.entries());
         entries.insert(key.into(), Arc::clone(&value));
         self.store.save(&format!("{}{key}", self.prefix), urgency, value);
     }
 
     pub fn remove(&self, key: &str) {
-        let mut entries = self.entries.lock();
+        let mut entries = self.entries();
         if entries.remove(key).is_some() {
             self.store.remove(&format!("{}{key}", self.prefix), Urgency::Second);
         }
@@ -64,7 +73,7 @@ impl<V: Serialize + DeserializeOwned + Send + Sync + 'static> Table<V> {
 
     /// Removes the entries of lowest rank until the sizes of the rest add up to `limit` or less.
     pub fn trim<R: Ord>(&self, limit: usize, size: impl Fn(&V) -> usize, rank: impl Fn(&str, &V) -> R) {
-        let mut total: usize = self.entries.lock().values().map(|value| size(value)).sum();
+        let mut total: usize = self.entries().values().map(|value| size(value)).sum();
         if total <= limit {
             return;
         }

@@ -76,6 +76,9 @@ struct State {
     schedule: Schedule,
     /// Every document that should be on disk.
     live: BTreeMap<String, Weak<dyn Document>>,
+    /// Counts fresh starts, and how many of them the disk has had.
+    generation: u64,
+    generation_on_disk: u64,
     closing: bool,
     failing: bool,
     thread: Option<JoinHandle<()>>,
@@ -120,6 +123,16 @@ impl Queue {
         self.wake.notify_one();
     }
 
+    pub fn start_afresh(&self) {
+        let mut state = self.state.lock();
+        (state.schedule, state.live) = Default::default();
+        state.generation += 1;
+    }
+
+    pub fn generation(&self) -> u64 {
+        self.state.lock().generation
+    }
+
     pub fn is_healthy(&self) -> bool {
         !self.state.lock().failing
     }
@@ -150,19 +163,22 @@ impl Queue {
 
     /// After an I/O error sled fails everything until it is opened again, so a failure drops the disk.
     fn commit(&self, location: &Location, disk: &mut Option<Disk>, changes: &mut Changes) -> io::Result<()> {
-        let mut open =
-            match disk.take() {
-                Some(open) => open,
-                None => {
-                    let (open, _) = Disk::open(location, Duration::MAX)?;
-                    // What it held may have been lost or set aside.
-                    let state = self.state.lock();
-                    changes.extend(state.live.iter().filter_map(|(name, document)| {
-                        Some((name.clone(), (Urgency::Second, Some(document.upgrade()?))))
-                    }));
-                    open
-                }
-            };
+        let generation = self.generation();
+        if self.state.lock().generation_on_disk != generation {
+            *disk = None;
+            location.set_aside("other-cluster")?;
+            self.state.lock().generation_on_disk = generation;
+            // Those taken before the fresh start are the old cluster's; the rest are among the live.
+            changes.clear();
+        }
+        if disk.is_none() {
+            // What it held may have been lost or set aside.
+            let live = self.state.lock().live.clone();
+            changes.extend(
+                live.into_iter().filter_map(|(name, live)| Some((name, (Urgency::Second, Some(live.upgrade()?))))),
+            );
+        }
+        let mut open = disk.take().map_or_else(|| Disk::open(location, Duration::MAX).map(|(disk, _)| disk), Ok)?;
         open.commit(
             changes
                 .iter()

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use http::{HeaderValue, Request, Response, StatusCode, header};
+use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use parking_lot::Mutex;
 use tokio::{
     sync::Notify,
@@ -33,6 +33,21 @@ const ATTEMPT_LIMIT: Duration = Duration::from_secs(20);
 const IDLE_LIMIT: Duration = Duration::from_secs(90);
 const CONNECTIONS_PER_CREDENTIAL: usize = 256;
 
+/// How long a server that has answered 5xx is tried last.
+const SHUN: Duration = Duration::from_secs(30);
+/// How long requests keep to their lanes after a connection to a healthy server has fallen silent.
+const LANES_FOR: Duration = Duration::from_secs(600);
+
+/// Everything shares one connection, until one stalls while the server is reachable. On a link that
+/// drops large packets a large reply would otherwise take kubelet's heartbeat with it each time.
+#[derive(Clone, Copy, PartialEq)]
+enum Lane {
+    Main,
+    Watches,
+    /// Any other read, each on a connection of its own.
+    Alone,
+}
+
 type Pool = Arc<Mutex<Vec<Arc<Connection>>>>;
 
 pub struct Server {
@@ -45,8 +60,11 @@ pub struct Server {
     round_trip: Arc<Mutex<RoundTrip>>,
     remembered: Arc<Table<Duration>>,
     traffic: Arc<Traffic>,
-    /// By credential, each with a lock that lets one request dial for all.
-    pools: [(Pool, tokio::sync::Mutex<()>); 3],
+    /// By credential and lane, each with a lock that lets one request dial for all.
+    pools: [[(Pool, tokio::sync::Mutex<()>); 3]; 3],
+    /// When a connection last fell silent, unless that turned out to be an outage.
+    last_silence: Arc<Mutex<Option<Instant>>>,
+    last_server_error: Mutex<Option<Instant>>,
     /// Cancelled and replaced when the server is judged down, which ends everything sent to it.
     outage: Mutex<CancellationToken>,
     unready_since: Mutex<Option<Instant>>,
@@ -80,6 +98,8 @@ impl Server {
             remembered: Arc::clone(remembered),
             traffic: Arc::default(),
             pools: Default::default(),
+            last_silence: Arc::default(),
+            last_server_error: Mutex::default(),
             outage: Mutex::new(tasks.stopping().child_token()),
             unready_since: Mutex::default(),
             refuses_node: Mutex::default(),
@@ -93,6 +113,19 @@ impl Server {
 
     pub fn accepts_node(&self) -> bool {
         self.verdict() == Verdict::Up && !*self.refuses_node.lock()
+    }
+
+    pub fn is_shunned(&self) -> bool {
+        self.last_server_error.lock().is_some_and(|at| at.elapsed() < SHUN)
+    }
+
+    fn lane_of(&self, request: &Request<Body>) -> Lane {
+        let is_watch = || request.uri().query().is_some_and(|query| query.contains("watch=true"));
+        match request.method() == Method::GET && self.last_silence.lock().is_some_and(|at| at.elapsed() < LANES_FOR) {
+            true if is_watch() => Lane::Watches,
+            true => Lane::Alone,
+            false => Lane::Main,
+        }
     }
 
     pub fn patience(&self) -> Duration {
@@ -114,7 +147,7 @@ impl Server {
         credential: &Credential,
         request: Request<Body>,
     ) -> Result<Response<Body>, (Error, Option<Box<Request<Body>>>)> {
-        let connection = match self.until_outage(self.connection(credential)).await {
+        let connection = match self.until_outage(self.connection(credential, self.lane_of(&request))).await {
             Ok(connection) => connection,
             Err(error) => {
                 self.suspicion.notify_waiters();
@@ -122,9 +155,14 @@ impl Server {
             }
         };
         let response = self.send_on(connection, credential, request).await?;
+        if response.status().is_server_error() {
+            *self.last_server_error.lock() = Some(Instant::now());
+        }
         if response.status() == StatusCode::UNAUTHORIZED && *credential == Credential::Node && self.tls.reload() {
             info!("the node's credential has changed on disk; reconnecting with the new one");
-            self.pool(credential).0.lock().iter().for_each(|connection| connection.retired.cancel());
+            for (pool, _) in self.pools_of(credential) {
+                pool.lock().iter().for_each(|connection| connection.retired.cancel());
+            }
             self.suspicion.notify_waiters();
         }
         Ok(response)
@@ -184,7 +222,7 @@ impl Server {
         work.await.ok_or(Error::Unreachable)?.map_err(|_| Error::Stalled)?
     }
 
-    fn pool(&self, credential: &Credential) -> &(Pool, tokio::sync::Mutex<()>) {
+    fn pools_of(&self, credential: &Credential) -> &[(Pool, tokio::sync::Mutex<()>); 3] {
         // The API server closes a connection after an anonymous request, so those stay apart too.
         &self.pools[match credential {
             Credential::Node => 0,
@@ -193,10 +231,17 @@ impl Server {
         }]
     }
 
-    async fn connection(&self, credential: &Credential) -> Result<Arc<Connection>, Error> {
-        let (pool, dialling) = self.pool(credential);
+    async fn connection(&self, credential: &Credential, lane: Lane) -> Result<Arc<Connection>, Error> {
+        let (pool, dialling) = &self.pools_of(credential)[lane as usize];
         let existing = || {
-            pool.lock().iter().find(|connection| !connection.retired.is_cancelled() && connection.has_room()).cloned()
+            pool.lock()
+                .iter()
+                .find(|connection| {
+                    !connection.retired.is_cancelled()
+                        && connection.has_room()
+                        && (lane != Lane::Alone || connection.load() == 0)
+                })
+                .cloned()
         };
         if let Some(connection) = existing() {
             return Ok(connection);
@@ -212,7 +257,7 @@ impl Server {
             )));
         }
         let connection = self.dial(credential, &[b"h2", b"http/1.1"], self.current_outage()).await?;
-        self.adopt(credential, &connection);
+        self.adopt(credential, lane, &connection);
         Ok(connection)
     }
 
@@ -232,8 +277,9 @@ impl Server {
     }
 
     /// Pools a connection, under a watchdog that ends it when it falls silent and drops it when idle.
-    fn adopt(&self, credential: &Credential, connection: &Arc<Connection>) {
-        let pool = Arc::clone(&self.pool(credential).0);
+    fn adopt(&self, credential: &Credential, lane: Lane, connection: &Arc<Connection>) {
+        let pool = Arc::clone(&self.pools_of(credential)[lane as usize].0);
+        let last_silence = Arc::clone(&self.last_silence);
         pool.lock().push(Arc::clone(connection));
         let (pulse, retired, multiplexed) =
             (Arc::clone(&connection.pulse), connection.retired.clone(), connection.multiplexed);
@@ -247,7 +293,11 @@ impl Server {
                 pool.lock().retain(is_wanted);
                 let allowed = timing.ping_after() + round_trip.lock().stretch(timing.timeout);
                 let silent_at = if multiplexed { pulse.last_sign_of_life() } else { Instant::now() } + allowed;
-                if silent_at <= Instant::now() || outage.is_cancelled() || pulse.ended.is_cancelled() {
+                if outage.is_cancelled() || pulse.ended.is_cancelled() {
+                    break;
+                }
+                if silent_at <= Instant::now() {
+                    *last_silence.lock() = Some(Instant::now());
                     break;
                 }
                 tokio::select! {

@@ -10,8 +10,6 @@ use crate::lab::{
     until, until_eq,
 };
 
-const STREAMING: &str = "sendInitialEvents=true&resourceVersionMatch=NotOlderThan&allowWatchBookmarks=true";
-
 /// Services and slices that between them set every field of the hub's field tables.
 async fn create_varied(lab: &Lab) {
     let owner = json!([{"apiVersion": "v1", "kind": "X", "name": "x", "uid": "1", "controller": false, "blockOwnerDeletion": true}]);
@@ -57,7 +55,7 @@ async fn one_protobuf_collection_answers_any_selector_in_either_encoding() {
     let lab = Lab::start().await;
     create_varied(&lab).await;
     let mut hub = lab.lone_hub().await;
-    let uris = [
+    let mut uris = vec![
         ALL_SERVICES.into(),
         ALL_SLICES.into(),
         "/api/v1/namespaces/kube-system/services".into(),
@@ -67,6 +65,9 @@ async fn one_protobuf_collection_answers_any_selector_in_either_encoding() {
         with(ALL_SERVICES, "fieldSelector=spec.type%3DExternalName"),
         with(SLICES, "fieldSelector=metadata.name%3Dfull"),
     ];
+    if lab.minor().await < 31 {
+        uris.retain(|uri| !uri.contains("spec."));
+    }
     for uri in &uris {
         assert_eq!(
             hub.client.get(&with(uri, "resourceVersion=0")).await.ok()["items"],
@@ -74,7 +75,9 @@ async fn one_protobuf_collection_answers_any_selector_in_either_encoding() {
             "{uri}"
         );
     }
-    assert_eq!(hub.status().await["cache"]["collections"], 2);
+    // The third holds the live settings.
+    hub.until_status("/cache/collections", 3).await;
+    hub.kubectl(&["api-resources"]).await.unwrap();
 
     hub.cut(Cut::Refused).await;
     hub.restart().await;
@@ -86,6 +89,18 @@ async fn one_protobuf_collection_answers_any_selector_in_either_encoding() {
     }
     for uri in [at(SERVICES, "balancer"), at(SLICES, "full"), at(SERVICES, "absent")] {
         assert_eq!(hub.client.get(&uri).await.json(), lab.admin.get(&uri).await.json());
+    }
+    for arguments in [["get", "services", "-A", "-owide"], ["get", "endpointslices", "-A", "-owide"]] {
+        // Without the ages, which may have moved on.
+        let words = |table: String| {
+            Vec::from_iter(
+                table
+                    .split_whitespace()
+                    .filter(|word| word.trim_end_matches('s').parse::<u8>().is_err() || !word.ends_with('s'))
+                    .map(String::from),
+            )
+        };
+        assert_eq!(words(hub.kubectl(&arguments).await.unwrap()), words(lab.kubectl(&arguments).await));
     }
     // The API server decodes the hub's protobuf to the object that it holds.
     let plain = at(SERVICES, "plain");

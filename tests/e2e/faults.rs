@@ -1,25 +1,17 @@
 //! Faults that a real API server cannot be made to show, from a scripted one that speaks HTTP/1.1.
 
-use std::{
-    convert::Infallible,
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
+use std::sync::{
+    Arc, Mutex,
+    atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use http::{Request, Response};
-use http_body_util::{BodyExt, StreamBody};
-use hyper::{body::Frame, service::service_fn};
-use hyper_util::rt::TokioIo;
+use http_body_util::BodyExt;
 use serde_json::json;
-use tokio::net::TcpListener;
 
-use crate::lab::{Lab, client::with, hub::Hub, objects::*, pki, until};
-
-type Frames = stream::BoxStream<'static, Result<Frame<Bytes>, Infallible>>;
+use crate::lab::{self, Lab, client::with, hub::Hub, objects::*, scripted::Chunks, until};
 
 #[derive(Clone, Copy, Debug)]
 enum Script {
@@ -43,22 +35,8 @@ impl Scripted {
     async fn serving(lab: &Lab) -> (Self, Hub) {
         let scripted =
             Self { script: Arc::new(Mutex::new(Script::Healthy)), paths: Arc::default(), sent: Arc::default() };
-        let listener = TcpListener::bind((lab.host(60), 6443)).await.unwrap();
-        let (tls, server) =
-            (tokio_rustls::TlsAcceptor::from(Arc::new(pki::server_tls(&lab.path("apiserver.pem")))), scripted.clone());
-        tokio::spawn(async move {
-            while let Ok((stream, _)) = listener.accept().await {
-                let (tls, server) = (tls.clone(), server.clone());
-                tokio::spawn(async move {
-                    let service =
-                        service_fn(|request| std::future::ready(Ok::<_, Infallible>(server.answer(&request))));
-                    let Ok(stream) = tls.accept(stream).await else { return };
-                    let _ = hyper::server::conn::http1::Builder::new()
-                        .serve_connection(TokioIo::new(stream), service)
-                        .await;
-                });
-            }
-        });
+        let server = scripted.clone();
+        lab::scripted::serve(lab, (lab.host(60), 6443).into(), move |request| server.answer(&request)).await;
         let mut hub = lab.hub(1);
         hub.flags.push(format!("--server-addr={}:6443", lab.host(60)));
         hub.start().await;
@@ -69,7 +47,7 @@ impl Scripted {
         *self.script.lock().unwrap() = script;
     }
 
-    fn answer<B>(&self, request: &Request<B>) -> Response<StreamBody<Frames>> {
+    fn answer<B>(&self, request: &Request<B>) -> Response<Chunks> {
         self.paths.lock().unwrap().push(request.uri().path().into());
         let pods = json!([{"metadata": {"name": "a", "namespace": "default", "resourceVersion": "5"}}]);
         let list = Bytes::from(
@@ -98,7 +76,7 @@ impl Scripted {
             .status(code)
             .header("content-type", "application/json")
             .header("location", "/elsewhere");
-        response.body(StreamBody::new(chunks.map(|chunk| Ok(Frame::data(chunk))).boxed())).unwrap()
+        response.body(chunks).unwrap()
     }
 }
 
@@ -131,6 +109,24 @@ async fn a_failing_server_never_replaces_or_becomes_an_answer() {
     }
     assert!(!server.paths.lock().unwrap().contains(&"/elsewhere".into()));
     assert_eq!(hub.status().await["cloud"]["healthy"], true);
+}
+
+#[tokio::test]
+async fn a_server_that_answers_5xx_is_passed_over_while_another_works() {
+    let lab = Lab::start().await;
+    let (server, mut hub) = Scripted::serving(&lab).await;
+    server.play(Script::Status(500));
+    hub.flags.push(format!("--server-addr={}:6443,{}", lab.host(60), hub.link.url()));
+    hub.restart().await;
+    hub.until_status("/cloud/servers/0/healthy", true).await;
+    hub.until_status("/cloud/servers/1/healthy", true).await;
+    let watch = hub.client.inform(ALL_SERVICES).await;
+    for index in 0..10 {
+        assert_eq!(hub.client.get("/version").await.outcome(), (200, "cloud"));
+        hub.client.create("/apis/authentication.k8s.io/v1/selfsubjectreviews", &json!({})).await;
+        lab.admin.create(SERVICES, &service(&format!("s{index}"))).await;
+    }
+    watch.until_equal_to(&lab.admin).await;
 }
 
 #[tokio::test]

@@ -101,12 +101,15 @@ async fn servers_are_taken_in_turn_or_by_priority_and_the_last_one_serves() {
 async fn more_watches_than_one_connection_carries_do_not_block_kubelet() {
     let lab = Lab::start().await;
     lab.grant("system:nodes", "list,watch", "configmaps").await;
-    let hub = lab.lone_hub().await;
     let before = lab.watches("configmaps").await;
+    let hub = lab.lone_hub().await;
     let uris =
         Vec::from_iter((0..260).map(|index| with(CONFIG_MAPS, &format!("fieldSelector=metadata.name%3Dc{index}"))));
     let watches = futures_util::future::join_all(uris.iter().map(|uri| hub.client.inform(uri))).await;
-    until_eq("every feed is watching", before + 260, async || lab.watches("configmaps").await).await;
+    until_eq("every feed is watching, that of the live settings too", before + 261, async || {
+        lab.watches("configmaps").await
+    })
+    .await;
     assert_eq!(hub.client.get("/api/v1/nodes/n1").await.outcome(), (200, "cloud"));
     lab.admin.create(CONFIG_MAPS, &config_map("c259", "")).await;
     watches[259].until_story(&["ADDED c259"]).await;

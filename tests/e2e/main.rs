@@ -3,11 +3,18 @@
 #[path = "../lab/mod.rs"]
 mod lab;
 
+mod apis;
+mod bad_links;
 mod callers;
 mod collections;
+mod convergence;
 mod coordinator;
 mod daemon;
+mod differential;
+mod endpoints;
 mod faults;
 mod health;
+mod informers;
 mod offline;
 mod pool;
+mod retention;

@@ -141,6 +141,11 @@ async fn the_nodes_lease_registration_tokens_and_events_go_on() {
 
     hub.cut(Cut::Refused).await;
     assert_eq!(hub.client.post(EVENTS, &event("offline")).await.outcome(), (201, "cache"));
+    // Sent again, as after a reply that was lost, it must not be created twice.
+    let mut nameless = event("");
+    nameless["metadata"] = json!({"generateName": "generated-"});
+    let generated = hub.client.create(EVENTS, &nameless).await;
+    hub.client.create(EVENTS, &generated).await;
     hub.restart().await;
     assert_eq!(hub.client.get(&own_lease).await.ok(), lease);
     lease["spec"]["renewTime"] = json!("2026-01-02T03:04:05.000006Z");
@@ -157,7 +162,12 @@ async fn the_nodes_lease_registration_tokens_and_events_go_on() {
     }
 
     hub.heal().await;
-    until_eq("the event is delivered", ["offline", "online"], async || lab.admin.get(EVENTS).await.names()).await;
+    until_eq(
+        "the event is delivered",
+        [generated["metadata"]["name"].as_str().unwrap(), "offline", "online"],
+        async || lab.admin.get(EVENTS).await.names(),
+    )
+    .await;
     assert_eq!(lab.admin.get(&at(EVENTS, "offline")).await.ok()["firstTimestamp"], "2026-01-02T03:04:05Z");
     hub.until_status("/cache/spooledEvents", 0).await;
     // The hub invents no heartbeat, and kubelet's next one is accepted.
@@ -236,8 +246,11 @@ async fn status_goes_to_the_overlay_until_the_cloud_is_back() {
 async fn kubectl_works_offline_for_what_it_has_seen() {
     let lab = Lab::start().await;
     let mut hub = lab.lone_hub().await;
+    lab.grant("system:nodes", "list", "events").await;
     lab.admin.create(SERVICES, &service("web")).await;
-    let commands: [&[&str]; 4] = [
+    let commands: [&[&str]; 6] = [
+        &["describe", "service", "web"],
+        &["explain", "service.spec.type"],
         &["get", "services", "-A", "-o", "yaml"],
         &["get", "node", "n1", "-o", "json"],
         &["api-resources"],

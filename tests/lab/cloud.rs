@@ -9,6 +9,7 @@ use std::{
 use super::{
     Network,
     client::Client,
+    link::Link,
     pki::Pki,
     process::{Process, command, output, program},
     until,
@@ -67,27 +68,7 @@ impl ControlPlane {
         let etcd = Client::plain((self.etcd_ip, 2379).into());
         self.until_ok(&etcd, "/health").await;
 
-        let ip = self.address.ip().to_string();
-        let mut server = command(program("kube-apiserver"));
-        server
-            .current_dir(&self.home)
-            .args(["--etcd-servers", &client, "--bind-address", &ip, "--advertise-address", &ip])
-            .args([
-                "--tls-cert-file=apiserver.pem",
-                "--tls-private-key-file=apiserver.pem",
-                "--client-ca-file=ca.crt",
-                "--authorization-mode=Node,RBAC",
-                "--enable-admission-plugins=NodeRestriction",
-                "--endpoint-reconciler-type=none",
-                "--service-cluster-ip-range=10.96.0.0/16",
-                "--service-account-issuer=https://kubernetes.default.svc",
-                "--service-account-key-file=sa.pub",
-                "--service-account-signing-key-file=sa.key",
-                "--kubelet-preferred-address-types=InternalIP",
-                "--kubelet-client-certificate=admin.pem",
-                "--kubelet-client-key=admin.pem",
-            ]);
-        self.processes.insert(0, Process::spawn(&mut server, &self.home.join("apiserver.log")));
+        self.processes.insert(0, self.spawn_server(self.address.ip(), &client));
         for path in ["/readyz", "/api/v1/namespaces/kube-node-lease", "/api/v1/namespaces/default/services/kubernetes"]
         {
             self.until_ok(&self.admin.clone(), path).await;
@@ -96,6 +77,39 @@ impl ControlPlane {
         self.admin
             .post("/api/v1/namespaces/default/serviceaccounts", &serde_json::json!({"metadata": {"name": "default"}}))
             .await;
+    }
+
+    fn spawn_server(&self, ip: IpAddr, etcd_url: &str) -> Process {
+        let ip = ip.to_string();
+        let mut server = command(program("kube-apiserver"));
+        server
+            .current_dir(&self.home)
+            .args(["--etcd-servers", etcd_url, "--bind-address", &ip, "--advertise-address", &ip])
+            .args([
+                "--tls-cert-file=apiserver.pem",
+                "--tls-private-key-file=apiserver.pem",
+                "--client-ca-file=ca.crt",
+                "--authorization-mode=Node,RBAC",
+                "--enable-admission-plugins=NodeRestriction",
+                "--endpoint-reconciler-type=none",
+                "--feature-gates=WatchList=true",
+                "--service-cluster-ip-range=10.96.0.0/16",
+                "--service-account-issuer=https://kubernetes.default.svc",
+                "--service-account-key-file=sa.pub",
+                "--service-account-signing-key-file=sa.key",
+                "--kubelet-preferred-address-types=InternalIP",
+                "--kubelet-client-certificate=admin.pem",
+                "--kubelet-client-key=admin.pem",
+            ]);
+        Process::spawn(&mut server, &self.home.join("apiserver.log"))
+    }
+
+    /// A second API server at `ip`. It reaches etcd over the returned link, so it can be made to lag.
+    pub async fn add_server(&mut self, ip: IpAddr) -> Link {
+        let to_etcd = Link::open((ip, 2379).into(), (self.etcd_ip, 2379).into());
+        self.processes.insert(0, self.spawn_server(ip, &format!("http://{}", to_etcd.address)));
+        self.until_ok(&Client::tls((ip, 6443).into(), Some(&self.home.join("admin.pem"))), "/readyz").await;
+        to_etcd
     }
 
     async fn until_ok(&mut self, client: &Client, path: &str) {

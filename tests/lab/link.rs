@@ -33,6 +33,12 @@ pub enum Cut {
 struct Conditions {
     cut: Option<Cut>,
     one_way_delay: Duration,
+    /// The share of writes that are held up, with all behind them, as for a retransmission.
+    loss: f32,
+    /// A connection that tries to carry more than this at once falls silent, as with too large an MTU.
+    largest_burst: Option<usize>,
+    /// Connections from an earlier era are silent.
+    era: u64,
 }
 
 pub struct Link {
@@ -73,6 +79,19 @@ impl Link {
 
     pub fn set_round_trip(&self, round_trip: Duration) {
         self.conditions.send_modify(|conditions| conditions.one_way_delay = round_trip / 2);
+    }
+
+    pub fn set_loss(&self, loss: f32) {
+        self.conditions.send_modify(|conditions| conditions.loss = loss);
+    }
+
+    pub fn set_largest_burst(&self, bytes: Option<usize>) {
+        self.conditions.send_modify(|conditions| conditions.largest_burst = bytes);
+    }
+
+    /// Black-holes the open connections. New ones work.
+    pub fn forget_flows(&self) {
+        self.conditions.send_modify(|conditions| conditions.era += 1);
     }
 
     /// TCP payload carried so far, both ways.
@@ -124,11 +143,13 @@ async fn carry(
 ) {
     let (in_flight, mut arriving) = mpsc::channel::<(Instant, Vec<u8>)>(64);
     let depart = async move {
-        let (mut buffer, mut lost) = (vec![0; 32 << 10], false);
+        let (mut buffer, mut lost, own_era) = (vec![0; 32 << 10], false, conditions.borrow().era);
+        let mut rng = fastrand::Rng::with_seed(own_era);
         loop {
             let length = from.read(&mut buffer).await.unwrap_or(0);
-            let Conditions { cut, one_way_delay } = *conditions.borrow();
-            lost |= cut.is_some();
+            let Conditions { cut, one_way_delay, loss, largest_burst, era } = *conditions.borrow();
+            lost |= cut.is_some() || era != own_era || largest_burst.is_some_and(|largest| length > largest);
+            let one_way_delay = one_way_delay * if rng.f32() < loss { 4 } else { 1 };
             if !lost {
                 let _ = in_flight.send((Instant::now() + one_way_delay, buffer[..length].to_vec())).await;
             }

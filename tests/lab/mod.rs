@@ -11,6 +11,7 @@ pub mod link;
 pub mod objects;
 pub mod pki;
 pub mod process;
+pub mod scripted;
 
 use std::{
     fmt::Debug,
@@ -119,6 +120,47 @@ impl Lab {
         until_eq("the grant is in force", true, allowed).await;
     }
 
+    /// The API server's minor version: 34 for 1.34.
+    pub async fn minor(&self) -> u32 {
+        self.admin.get("/version").await.ok()["minor"].as_str().unwrap().trim_end_matches('+').parse().unwrap()
+    }
+
+    /// Installs a custom resource of the group `example.test`, lets nodes read it, and waits until it is served.
+    pub async fn define(&self, plural: &str, kind: &str, list_kind: &str) {
+        let schema =
+            serde_json::json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+        let definition = serde_json::json!({
+            "metadata": {"name": format!("{plural}.example.test")},
+            "spec": {
+                "group": "example.test", "scope": "Namespaced", "names": {"plural": plural, "kind": kind, "listKind": list_kind},
+                "versions": [{"name": "v1", "served": true, "storage": true, "schema": schema}],
+            },
+        });
+        self.admin.create(objects::DEFINITIONS, &definition).await;
+        until_eq("it is served", 200, async || {
+            self.admin.get(&format!("/apis/example.test/v1/{plural}?resourceVersion=0")).await.code
+        })
+        .await;
+        until_eq("discovery has it", true, async || {
+            self.admin.get("/apis/example.test/v1").await.text().contains(plural)
+        })
+        .await;
+        self.let_nodes_read("example.test").await;
+    }
+
+    pub async fn let_nodes_read(&self, api_group: &str) {
+        let rule = serde_json::json!({"apiGroups": [api_group], "resources": ["*"], "verbs": ["get", "list", "watch"]});
+        let name = format!("read-{}", fastrand::u32(..));
+        self.admin
+            .create(
+                "/apis/rbac.authorization.k8s.io/v1/clusterroles",
+                &serde_json::json!({"metadata": {"name": name}, "rules": [rule]}),
+            )
+            .await;
+        self.kubectl(&["create", "clusterrolebinding", &name, "--clusterrole", &name, "--group=system:nodes"]).await;
+        self.until_allowed("anyone", "system:nodes", "list", &format!("any.{api_group}")).await;
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.home.0.path().join(name)
     }
@@ -185,6 +227,11 @@ impl Lab {
 
 pub fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR"))
+}
+
+/// The seeds of a randomized test: `quick`, or as many as `POOLHUB_LAB_SEEDS` says.
+pub fn seeds(quick: u64) -> std::ops::Range<u64> {
+    0..std::env::var("POOLHUB_LAB_SEEDS").map_or(quick, |count| count.parse().unwrap())
 }
 
 /// Waits until `probe` gives something.

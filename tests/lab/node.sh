@@ -183,6 +183,11 @@ inside() {
   fi
   wait_for test -S /run/containerd/containerd.sock
   [ -e imported ] || { ctr -n k8s.io images import ../images.tar && touch imported; }
+  # Before 1.30, client-go has streaming lists only behind a variable.
+  if [[ $("$BIN/kubelet" --version) = *v1.2?.* ]]; then
+    [ "$GATES" != WatchListClient=true ] || export ENABLE_CLIENT_GO_WATCH_LIST_ALPHA=1
+    GATES=
+  fi
   "$BIN/kubelet" --config=kubelet.yaml --kubeconfig="$KUBECONFIG_FILE" --node-ip="10.77.0.1$2" \
     --feature-gates="$GATES" --v=2 >>kubelet.log 2>&1 &
   "$BIN/kube-proxy" --kubeconfig="$KUBECONFIG_FILE" --proxy-mode=iptables --cluster-cidr=10.244.0.0/16 \

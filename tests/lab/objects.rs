@@ -11,6 +11,9 @@ pub const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpoints
 pub const PODS: &str = "/api/v1/namespaces/default/pods";
 pub const CONFIG_MAPS: &str = "/api/v1/namespaces/default/configmaps";
 pub const SECRETS: &str = "/api/v1/namespaces/default/secrets";
+pub const WIDGETS: &str = "/apis/example.test/v1/namespaces/default/widgets";
+pub const DEFINITIONS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
+pub const STREAMING: &str = "sendInitialEvents=true&resourceVersionMatch=NotOlderThan&allowWatchBookmarks=true";
 pub const PODS_OF_N1: &str = "/api/v1/pods?fieldSelector=spec.nodeName%3Dn1";
 pub const POOL_LABEL: &str = "node-restriction.kubernetes.io/pool";
 
@@ -32,6 +35,10 @@ pub fn service(name: &str) -> Value {
 
 pub fn slice(name: &str, address: &str) -> Value {
     json!({"metadata": {"name": name}, "addressType": "IPv4", "endpoints": [{"addresses": [address]}], "ports": [{"port": 80}]})
+}
+
+pub fn widget(name: &str) -> Value {
+    json!({"apiVersion": "example.test/v1", "kind": "Widget", "metadata": {"name": name}, "size": 1})
 }
 
 pub fn config_map(name: &str, value: &str) -> Value {

@@ -14,7 +14,11 @@ use super::{repository, until};
 
 pub fn program(name: &str) -> PathBuf {
     static DIRECTORY: LazyLock<PathBuf> = LazyLock::new(|| {
-        let setup = Command::new(repository().join("scripts/setup")).stderr(Stdio::inherit()).output().unwrap();
+        let setup = Command::new(repository().join("scripts/setup"))
+            .args(cfg!(test).then_some("--go"))
+            .stderr(Stdio::inherit())
+            .output()
+            .unwrap();
         assert!(setup.status.success(), "THE LAB CANNOT RUN: scripts/setup failed");
         String::from_utf8(setup.stdout).unwrap().trim().into()
     });

@@ -88,6 +88,8 @@ async fn survives_an_offline_reboot(gates: &str) {
         (node.fetch(&ip).await == "config,secret").then_some(ip)
     })
     .await;
+    until_eq("the Service answers at the pod's new address", "config,secret", async || node.fetch(CLUSTER_IP).await)
+        .await;
     assert_ne!(admin.get(&at(PODS, "web")).await.ok()["status"]["podIP"], reported);
 
     admin.delete(&at(PODS, "doomed")).await;
@@ -123,6 +125,56 @@ async fn a_node_survives_an_offline_reboot() {
 #[tokio::test]
 async fn a_node_with_streaming_lists_survives_an_offline_reboot() {
     survives_an_offline_reboot("WatchListClient=true").await;
+}
+
+#[tokio::test]
+async fn a_service_answers_from_both_nodes_after_one_reboots_in_a_cut_off_site() {
+    let site = Site::start().await;
+    let pool = "--pool-members=n1,n2 --enable-coordinator --coordinator-server-addr=10.77.0.12:10270";
+    let (mut moved, mut other) =
+        (site.node(1, Some(pool), ""), site.node(2, Some(&format!("{pool} --serve-coordinator")), ""));
+    other.boot();
+    run_workload(&site, &mut moved).await;
+    site.lab.admin.create(PODS, &web_pod("steady", &other.name, None)).await;
+    let pod = async |name| site.lab.admin.get(&at(PODS, name)).await.ok();
+    until_eq("the other node's pod is Ready", true, async || is_ready(&pod("steady").await)).await;
+    until_eq("the Service answers from the other node", "config,secret", async || other.fetch(CLUSTER_IP).await).await;
+    let old_address = format!("{}:80", pod("web").await["status"]["podIP"].as_str().unwrap());
+
+    for node in [&moved, &other] {
+        node.cut().await;
+    }
+    for node in [&moved, &other] {
+        node.until_hub("/cloud/healthy", false).await;
+    }
+    let start = Instant::now();
+    reboot(&mut moved, "pods after a reboot in a cut-off pool").await;
+    let routes_to_old = async |node: &Node| node.shell("iptables-save -t nat").await.unwrap().contains(&old_address);
+    // The other node's kube-proxy has run throughout, and gets only events that the hub originates.
+    for node in [&moved, &other] {
+        until_eq("the Service answers", "config,secret", async || node.fetch(CLUSTER_IP).await).await;
+        assert!(!routes_to_old(node).await);
+    }
+    figure("Service answers from both nodes after that reboot", start.elapsed());
+
+    for name in ["web", "steady"] {
+        until_eq("the cloud has marked the pod unready", false, async || is_ready(&pod(name).await)).await;
+    }
+    for node in [&moved, &other] {
+        node.heal().await;
+    }
+    let healed = Instant::now();
+    until("the cloud has caught up, and the corrections are gone", async || {
+        let mut caught_up = is_ready(&pod("web").await) && is_ready(&pod("steady").await);
+        for node in [&moved, &other] {
+            assert!(!routes_to_old(node).await, "traffic went back to the old address");
+            assert_eq!(node.fetch(CLUSTER_IP).await, "config,secret");
+            caught_up &= node.fetch("127.0.0.1:10267/v1/status").await.contains(r#""correctedPods":0"#);
+        }
+        caught_up.then_some(())
+    })
+    .await;
+    figure("pods Ready in the cloud after the site's heal", healed.elapsed());
 }
 
 /// The yardstick for the figures above, and proof that the lab's reboot and cut are real.

@@ -4,7 +4,7 @@ use serde_json::json;
 use super::*;
 use crate::{
     api::{
-        Encoding, Resource, Scope, Shape,
+        Encoding, Form, Kind, Resource, Scope, Shape,
         watch::{Decoder, Message},
     },
     cache::Update,
@@ -33,10 +33,9 @@ fn read(subscription: &mut Subscription, labels: &str) -> Option<Vec<(Change, Ob
     let mut seen = Vec::new();
     while let Some(update) = subscription.ready() {
         let Update::Batch(batch, known) = update else { return None };
-        for frame in batch.events[known..]
-            .iter()
-            .filter_map(|event| event.frame(&filter, &subscription.format, Encoding::Json).unwrap())
-        {
+        for frame in batch.events[known..].iter().filter_map(|event| {
+            event.frame(&filter, &subscription.format, Form::Objects(Encoding::Json, Shape::Whole)).unwrap()
+        }) {
             let Some(Message::Change(change, object)) = Decoder::new(Encoding::Json).feed(&frame).unwrap().pop() else {
                 panic!()
             };
@@ -89,14 +88,17 @@ fn a_list_that_no_history_leads_to_expires_the_watchers() {
 #[test]
 fn an_override_is_seen_resent_and_withdrawn_but_never_stored() {
     let collection = holding(list(10, [pod("a", 1, 4, "cloud")]));
-    collection.set_override(&pod("a", 2, 4, "another pod"));
-    assert_eq!(story(&collection, 10), "Some([])");
-    collection.set_override(&pod("a", 1, 7, "local"));
+    collection.set_rewriter(Some(Arc::new(|item| Some(pod(item.name(), 1, item.version(), "local")))));
     assert_eq!(story(&collection, 10), "Some([(Modified, a@4)])");
     assert_eq!(collection.list().unwrap().items[0].label("app"), Some("local"));
     assert_eq!(collection.source_list().unwrap().items[0].label("app"), Some("cloud"));
-    collection.clear_overrides();
-    let resumed = read(&mut collection.subscribe(Start::After(10)).unwrap(), "").unwrap();
+    let batch = collection.append(vec![(Change::Modified, pod("a", 1, 11, "cloud"))], 0).unwrap();
+    assert_eq!(
+        [&batch.events[0].object, batch.events[0].source()].map(|pod| pod.label("app")),
+        [Some("local"), Some("cloud")]
+    );
+    collection.set_rewriter(None);
+    let resumed = read(&mut collection.subscribe(Start::After(11)).unwrap(), "").unwrap();
     assert_eq!(resumed[0].1.label("app"), Some("cloud"));
 }
 

@@ -3,25 +3,32 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
+    time::Duration,
 };
 
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use crate::{
     api::{
         Encoding, Format, Kind, Object, Resource, Scope, Shape, Status,
+        endpoints::Reach,
         list::List,
         watch::{Decoder, Message},
     },
-    cache::Collection,
+    cache::{Collection, Reaches},
     upstream::Reply,
 };
 
 const RESOURCE_LIMIT: usize = 64;
+/// A hub asks for the state every few seconds. After this its corrected pods count as unready.
+const SILENCE: Duration = Duration::from_secs(40);
 
 pub struct Data {
     mirrored: Mutex<BTreeMap<Resource, Arc<Collection>>>,
     uploaded: BTreeMap<Resource, Uploads>,
+    /// By node, with when it was last heard from.
+    corrections: Mutex<BTreeMap<String, (Reaches, Instant)>>,
 }
 
 struct Uploads {
@@ -42,7 +49,7 @@ impl Data {
             (Resource::nodes(), uploads("Node", "metadata.name")),
             (Resource::pods(), uploads("Pod", "spec.nodeName")),
         ];
-        Self { mirrored: Mutex::default(), uploaded: uploaded.into() }
+        Self { mirrored: Mutex::default(), uploaded: uploaded.into(), corrections: Mutex::default() }
     }
 
     pub fn collection(&self, resource: &Resource) -> Option<Arc<Collection>> {
@@ -124,6 +131,27 @@ impl Data {
         }
         collection.append(changes, to);
         Ok(())
+    }
+
+    pub fn correct(&self, node: &str, reaches: Reaches) {
+        self.corrections.lock().insert(node.into(), (reaches, Instant::now()));
+    }
+
+    /// Notes that `asker` is alive, and gives it the other nodes' corrections of their own pods.
+    pub fn corrections_for(&self, asker: &str) -> Reaches {
+        let (mut corrections, mut found) = (self.corrections.lock(), Reaches::new());
+        corrections.get_mut(asker).into_iter().for_each(|(_, heard)| *heard = Instant::now());
+        let Some(pods) = self.uploaded.get(&Resource::pods()).map(|pods| pods.by_node.lock()) else { return found };
+        for (node, (reaches, heard)) in corrections.iter().filter(|(node, _)| *node != asker) {
+            for (uid, reach) in pods.get(node).into_iter().flatten().filter_map(|pod| reaches.get_key_value(pod.uid()))
+            {
+                found.insert(
+                    uid.clone(),
+                    Reach { ready: reach.ready && heard.elapsed() < SILENCE, ips: reach.ips.clone() },
+                );
+            }
+        }
+        found
     }
 
     /// Replaces what `node` has uploaded of a resource. Every item must be that node's own.

@@ -10,7 +10,7 @@ use tokio::{
 };
 use tracing::{debug, info, warn};
 
-use super::{ATTEMPT_LIMIT, Server};
+use super::{ATTEMPT_LIMIT, Lane, Server};
 use crate::{
     api::response,
     upstream::{Credential, Error, Reply, Verdict, connection::Connection, health::Health, timing::RoundTrip},
@@ -61,7 +61,7 @@ impl Server {
                 }
             };
             attempts = JoinSet::new();
-            self.adopt(&Credential::Node, &connection);
+            self.adopt(&Credential::Node, Lane::Main, &connection);
             health.handle_connected();
             let refuses = answer == StatusCode::UNAUTHORIZED;
             if !std::mem::replace(&mut *self.refuses_node.lock(), refuses) && refuses {
@@ -90,6 +90,7 @@ impl Server {
             info!(server = %self.address, "{} is reachable", self.name);
         } else {
             warn!(server = %self.address, %cause, "{} is unreachable", self.name);
+            *self.last_silence.lock() = None;
             self.disconnect();
         }
     }
@@ -149,7 +150,7 @@ impl Server {
             let due = Instant::now() + if refuses { self.timing.longest_pause } else { self.timing.ping_after() };
             let _ = tokio::time::timeout_at(due, self.suspicion.notified()).await;
             self.tls.reload();
-            let probe = async { self.probe(self.connection(&Credential::Node).await?).await };
+            let probe = async { self.probe(self.connection(&Credential::Node, Lane::Main).await?).await };
             match timeout(self.patience(), probe).await {
                 Ok(Ok(answer)) if (answer == StatusCode::UNAUTHORIZED) == refuses => {}
                 outcome => return outcome.is_err(),

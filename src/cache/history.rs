@@ -1,0 +1,134 @@
+//! Whether the cloud is still the one whose data is held. After an etcd restore, or in another
+//! cluster, the API server accepts a watch from the future and stays silent. So after each reconnect
+//! the hub makes one small consistent list, of the `kubernetes` Service.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use http::StatusCode;
+use tokio::{sync::Mutex, time::timeout};
+use tracing::warn;
+
+use super::Cache;
+use crate::{
+    api::{Encoding, Resource, Scope, Shape, list::List},
+    identity::Identity,
+    store::{Store, Table, Urgency},
+    upstream::{Call, Credential, Error},
+};
+
+const WITNESS: &str = "kubernetes-service-uid";
+
+pub struct History {
+    /// The link's epoch at the last check.
+    checked: Mutex<u64>,
+    void_up_to: AtomicU64,
+    cluster: Table<String>,
+}
+
+impl History {
+    pub fn load(store: &Store) -> Self {
+        Self { checked: Mutex::default(), void_up_to: AtomicU64::default(), cluster: Table::load(store, "cluster") }
+    }
+}
+
+impl Cache {
+    /// `None` if the node may not ask.
+    async fn list_one(&self, resource: Resource, namespace: &str, name: &str) -> Result<Option<List>, Error> {
+        let (uri, accept) =
+            (Scope::named(resource, namespace, name).to_string(), Shape::Metadata.accept(Encoding::Protobuf, true));
+        let reply = self.cloud.call(&Credential::Node, Call { accept: &accept, ..Call::get(&uri) }).await?;
+        if reply.status.is_server_error() || reply.status == StatusCode::TOO_MANY_REQUESTS {
+            return Err(Error::Failed(reply.message()));
+        }
+        Ok(reply
+            .encoding()
+            .and_then(|encoding| List::parse(encoding, &reply.body))
+            .ok()
+            .filter(|list| list.version > 0))
+    }
+
+    /// The version of the cloud's etcd.
+    pub async fn cloud_version(&self) -> Result<Option<u64>, Error> {
+        Ok(self.list_one(Resource::services(), "default", "kubernetes").await?.map(|list| list.version))
+    }
+
+    /// The highest version of a history that the cloud has since abandoned.
+    pub fn void_up_to(&self) -> u64 {
+        self.history.void_up_to.load(Relaxed)
+    }
+
+    /// Waits briefly for a check that is under way, which might void what is kept now.
+    pub async fn history_checked(&self) {
+        let _ = timeout(self.cloud.patience() / 2, self.history.checked.lock()).await;
+    }
+
+    pub(super) async fn check_history(&self) -> Result<(), Error> {
+        let mut checked = self.history.checked.lock().await;
+        let epoch = self.cloud.state().epoch;
+        if *checked == epoch {
+            return Ok(());
+        }
+        // Events and aggregated APIs may have an etcd of their own, whose versions prove nothing.
+        let witnesses = self.all().into_iter().filter(|entry| {
+            let resource = &entry.key.scope.resource;
+            (resource.group.is_empty() && !resource.is_events()) || *resource == Resource::endpoint_slices()
+        });
+        let held = witnesses.filter_map(|entry| entry.collection.version()).max().unwrap_or(0);
+        if let Some(list) = self.list_one(Resource::services(), "default", "kubernetes").await? {
+            let uid = list.items.first().map(|service| service.uid().to_owned());
+            let known = self.history.cluster.get(WITNESS).map(|known| (*known).clone());
+            if uid.is_some() && known.is_some() && uid != known && !self.has_the_same_node().await? {
+                warn!("this is another cluster; setting the old one's data aside and starting afresh");
+                self.store.start_afresh();
+                self.void_all(held, true);
+            } else if list.version < held {
+                warn!(
+                    cloud = list.version,
+                    held,
+                    "the cloud's resourceVersion has gone back, as after an etcd restore; listing everything again"
+                );
+                self.replies.forget_versions();
+                self.void_all(held, false);
+            }
+            if let Some(uid) = uid.filter(|uid| self.history.cluster.get(WITNESS).as_deref() != Some(uid)) {
+                self.history.cluster.put(WITNESS, uid, Urgency::Second);
+            }
+        }
+        *checked = epoch;
+        Ok(())
+    }
+
+    /// A second witness, since that Service can be deleted and made again.
+    async fn has_the_same_node(&self) -> Result<bool, Error> {
+        let (node, nodes) = (Identity::node(), Resource::nodes());
+        let listed =
+            self.readable(&node, false, &nodes).into_iter().filter_map(|entry| entry.collection.get(&self.node));
+        let got = self
+            .replies
+            .find(&node, &nodes.path_of("", &self.node))
+            .into_iter()
+            .filter_map(|kept| Some(kept.object()?.1));
+        let held = Vec::from_iter(listed.chain(got));
+        let now = self.list_one(nodes, "", &self.node).await?;
+        Ok(now.iter().flat_map(|list| &list.items).any(|now| held.iter().any(|held| held.uid() == now.uid())))
+    }
+
+    /// After a restore, a followed collection stays until its new list has come: if the link failed
+    /// first, it would still start the node's pods.
+    fn void_all(&self, held: u64, at_once: bool) {
+        self.history.void_up_to.fetch_max(held, Relaxed);
+        for entry in self.all().iter().filter(|entry| entry.collection.version().is_some()) {
+            if entry.is_fed() {
+                entry.control.lock().void = true;
+                entry.poke.notify_waiters();
+            }
+            if at_once || !entry.is_fed() {
+                self.forget(entry);
+            }
+        }
+        if at_once {
+            self.clear_rewriters();
+            self.apply_corrections();
+        }
+    }
+}

@@ -1,0 +1,105 @@
+//! What is never cached, and what is collected.
+
+use serde_json::json;
+
+use crate::lab::{Lab, client::with, link::Cut, objects::*, until, until_eq};
+
+#[tokio::test]
+async fn rules_from_flags_and_from_the_cloud_keep_things_out() {
+    let lab = Lab::start().await;
+    for group in ["system:nodes", "system:serviceaccounts"] {
+        lab.grant(group, "get,list,watch", "configmaps,secrets").await;
+    }
+    let mut hub = lab.hub(1);
+    hub.flags.push("--never-cache=resource=secrets,caller=system:serviceaccount:default:shy".into());
+    hub.start().await;
+    let (node, shy, app) =
+        (hub.client.clone(), hub.client.bearer(&lab.token("shy").await), hub.client.bearer(&lab.token("app").await));
+    let (public, everywhere) = ("/api/v1/namespaces/kube-public/configmaps", "/api/v1/configmaps");
+    lab.admin.create(public, &config_map("p", "")).await;
+    let cases = [
+        (&node, SECRETS, 503),
+        (&shy, CONFIG_MAPS, 503),
+        (&node, public, 503),
+        (&app, &at(public, "p"), 503),
+        (&app, everywhere, 503),
+        (&app, CONFIG_MAPS, 200),
+        (&node, ALL_SERVICES, 200),
+    ];
+    for (client, uri, _) in cases {
+        assert_eq!(client.get(uri).await.outcome(), (200, "cloud"));
+    }
+    let (forwarded, held) = (node.inform(SECRETS).await, node.inform(public).await);
+    lab.admin.create(SECRETS, &json!({"metadata": {"name": "s"}})).await;
+    forwarded.until_story(&["ADDED s"]).await;
+
+    let settings = json!({"metadata": {"name": "yurt-hub-cfg"}, "data": {"never_cache": "namespace=kube-public\nnonsense, namespace=kube-system"}});
+    lab.admin.create("/api/v1/namespaces/kube-system/configmaps", &settings).await;
+    assert!(held.ended().await);
+    assert!(hub.log().contains("ignoring a rule"));
+    assert_eq!(node.get(&with(public, "resourceVersion=0")).await.names(), ["p"]);
+    hub.cut(Cut::Refused).await;
+    hub.restart().await;
+    for (client, uri, offline) in cases {
+        assert_eq!(client.get(uri).await.code, offline, "{uri}");
+    }
+
+    // Without the rules it is still unknown, so it is gone from the disk and not only hidden.
+    hub.heal().await;
+    let changes = hub.log().matches("never cached changed").count();
+    lab.admin.delete("/api/v1/namespaces/kube-system/configmaps/yurt-hub-cfg").await;
+    until_eq("the live rules are gone", changes + 1, async || hub.log().matches("never cached changed").count()).await;
+    hub.cut(Cut::Refused).await;
+    hub.flags.pop();
+    hub.restart().await;
+    for (client, uri, offline) in cases {
+        assert_eq!(client.get(uri).await.code, offline, "{uri}");
+    }
+}
+
+#[tokio::test]
+async fn the_unused_is_collected_online_only_and_never_what_a_pod_needs() {
+    let lab = Lab::start().await;
+    for group in ["system:nodes", "system:serviceaccounts"] {
+        lab.grant(group, "get,list,watch", "configmaps").await;
+    }
+    let mut hub = lab.lone_hub().await;
+    let (running, gone) = (hub.client.bearer(&lab.token("running").await), hub.client.bearer(&lab.token("gone").await));
+    let mut user = pod("p", "n1");
+    user["spec"]["serviceAccountName"] = json!("running");
+    user["spec"]["volumes"] = json!([{"name": "v", "configMap": {"name": "mounted"}}]);
+    lab.admin.create(PODS, &user).await;
+    let node = hub.client.clone();
+    let [mounted, stray] =
+        ["mounted", "stray"].map(|name| with(CONFIG_MAPS, &format!("fieldSelector=metadata.name%3D{name}")));
+    let cases = [
+        (&node, &*mounted, 200),
+        (&node, PODS_OF_N1, 200),
+        (&running, CONFIG_MAPS, 200),
+        (&node, &*stray, 503),
+        (&gone, CONFIG_MAPS, 503),
+    ];
+    for (client, uri, _) in cases {
+        client.inform(uri).await;
+    }
+
+    hub.cut(Cut::Refused).await;
+    hub.flags.extend(["--cache-unused-for=1s".into(), "--v=4".into()]);
+    hub.restart().await;
+    // Several rounds of collection would be due by the time this watch ends.
+    assert!(node.watch(&with(PODS_OF_N1, "timeoutSeconds=4")).await.ended().await);
+    for (client, uri, _) in cases {
+        assert_eq!(client.get(uri).await.code, 200, "{uri}");
+    }
+
+    let before = lab.watches("configmaps").await;
+    hub.heal().await;
+    until("both are collected", async || (hub.log().matches("collected").count() == 2).then_some(())).await;
+    until_eq("only the live settings are still watched", true, async || lab.watches("configmaps").await <= before + 1)
+        .await;
+    hub.cut(Cut::Refused).await;
+    hub.restart().await;
+    for (client, uri, after) in cases {
+        assert_eq!(client.get(uri).await.code, after, "{uri}");
+    }
+}
