@@ -65,9 +65,9 @@ impl Shape {
     }
 }
 
-/// A parsed Accept header, best first. A clause without a form is one that only the API server can meet.
+/// A parsed Accept header, best first. A `None` is a form that only the API server can meet.
 #[derive(Debug, Clone)]
-pub struct Accept(Vec<(Option<Encoding>, Option<Form>)>);
+pub struct Accept(Vec<Option<Form>>);
 
 impl Accept {
     pub fn of(request: &Parts) -> Self {
@@ -80,11 +80,7 @@ impl Accept {
             Some("None") => Some(Form::Table(None)),
             Some(_) => None,
         };
-        accept
-            .0
-            .iter_mut()
-            .filter(|clause| matches!(clause.1, Some(Form::Table(_))))
-            .for_each(|clause| clause.1 = table);
+        accept.0.iter_mut().filter(|form| matches!(form, Some(Form::Table(_)))).for_each(|form| *form = table);
         accept
     }
 
@@ -92,32 +88,35 @@ impl Accept {
         let header = if header.trim().is_empty() { JSON } else { header };
         let mut clauses: Vec<_> = header.split(',').map(Clause::parse).collect();
         clauses.sort_by(|a, b| b.quality.total_cmp(&a.quality).then(a.wildcard.cmp(&b.wildcard)));
-        Self(clauses.into_iter().map(|clause| (clause.encoding, clause.form)).collect())
+        Self(clauses.into_iter().map(|clause| clause.form).collect())
     }
 
     /// The client's first choice, if the hub can hold that form as objects.
     pub fn preferred(&self) -> Option<(Encoding, Shape)> {
-        match self.0.first()?.1? {
+        match (*self.0.first()?)? {
             Form::Objects(encoding, shape) => Some((encoding, shape)),
             Form::Table(_) => None,
         }
     }
 
     pub fn forms(&self) -> impl Iterator<Item = Form> {
-        self.0.iter().filter_map(|clause| clause.1)
+        self.0.iter().flatten().copied()
     }
 
     pub fn allows(&self, encoding: Encoding, shape: Shape) -> bool {
         self.forms().any(|form| form == Form::Objects(encoding, shape))
     }
 
+    pub fn whole_encodings(&self) -> impl Iterator<Item = Encoding> {
+        self.forms().filter(|form| matches!(form, Form::Objects(_, Shape::Whole))).map(Form::encoding)
+    }
+
     pub fn status_encoding(&self) -> Encoding {
-        self.0.iter().find_map(|clause| clause.0).unwrap_or(Encoding::Json)
+        self.whole_encodings().next().unwrap_or(Encoding::Json)
     }
 }
 
 struct Clause {
-    encoding: Option<Encoding>,
     form: Option<Form>,
     quality: f32,
     wildcard: bool,
@@ -142,12 +141,7 @@ impl Clause {
             }
             _ => None,
         });
-        Self {
-            encoding,
-            form,
-            quality: parameter("q").and_then(|quality| quality.parse().ok()).unwrap_or(1.0),
-            wildcard,
-        }
+        Self { form, quality: parameter("q").and_then(|quality| quality.parse().ok()).unwrap_or(1.0), wildcard }
     }
 }
 

@@ -9,7 +9,7 @@ use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
 use hyper::body::Frame;
 use serde_json::Value;
 
-use super::{Accept, Form, Shape, Status, transcode};
+use super::{Accept, Status, transcode};
 
 pub type Body = UnsyncBoxBody<Bytes, io::Error>;
 
@@ -38,8 +38,7 @@ pub fn json(value: &Value) -> Response<Body> {
 
 /// An object that names its kind, in the best encoding that the client takes and the kind has.
 pub fn object(code: StatusCode, object: &Value, accept: &Accept) -> Result<Response<Body>, Status> {
-    let whole_forms = accept.forms().filter(|form| matches!(form, Form::Objects(_, Shape::Whole)));
-    let mut encoded = whole_forms.map(Form::encoding).filter_map(|to| Some((to, transcode::encode(to, object).ok()?)));
+    let mut encoded = accept.whole_encodings().filter_map(|to| Some((to, transcode::encode(to, object).ok()?)));
     let (encoding, bytes) = encoded.next().ok_or_else(Status::not_acceptable)?;
     Ok(whole(code, encoding.media_type(), bytes))
 }

@@ -168,15 +168,11 @@ impl Queue {
             *disk = None;
             location.set_aside("other-cluster")?;
             self.state.lock().generation_on_disk = generation;
-            // Those taken before the fresh start are the old cluster's; the rest are among the live.
-            changes.clear();
-        }
-        if disk.is_none() {
+            // Any taken before the fresh start are the old cluster's.
+            *changes = self.live();
+        } else if disk.is_none() {
             // What it held may have been lost or set aside.
-            let live = self.state.lock().live.clone();
-            changes.extend(
-                live.into_iter().filter_map(|(name, live)| Some((name, (Urgency::Second, Some(live.upgrade()?))))),
-            );
+            changes.extend(self.live());
         }
         let mut open = disk.take().map_or_else(|| Disk::open(location, Duration::MAX).map(|(disk, _)| disk), Ok)?;
         open.commit(
@@ -186,6 +182,15 @@ impl Queue {
         )?;
         *disk = Some(open);
         Ok(())
+    }
+
+    fn live(&self) -> Changes {
+        let state = self.state.lock();
+        state
+            .live
+            .iter()
+            .filter_map(|(name, live)| Some((name.clone(), (Urgency::Second, Some(live.upgrade()?)))))
+            .collect()
     }
 
     fn wait_for_changes(&self) -> (Changes, bool) {
