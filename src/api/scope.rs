@@ -58,6 +58,11 @@ impl Scope {
         self.fields.iter().find(|term| term.equal && term.field == "metadata.name").map(|term| &*term.value)
     }
 
+    /// kube-apiserver 1.34 loses the later pages of a list across namespaces that selects one by field.
+    pub fn pages_reliably(&self) -> bool {
+        !self.namespace.is_empty() || !self.fields.iter().any(|term| term.equal && term.field == "metadata.namespace")
+    }
+
     pub fn has_selectors(&self) -> bool {
         !(self.labels.is_empty() && self.fields.is_empty())
     }

@@ -275,7 +275,8 @@ impl Feed<'_> {
 
     /// A whole list, its pages joined. `first` are the parameters of its first page.
     async fn list(&mut self, link: &Link, first: &[(&str, &str)]) -> Result<List, Failure> {
-        let mut list = self.page(link, &[first, &[("limit", PAGE)]].concat()).await?;
+        let limit = if self.entry.key.scope.pages_reliably() { PAGE } else { "" };
+        let mut list = self.page(link, &[first, &[("limit", limit)]].concat()).await?;
         while !list.continue_token.is_empty() {
             match self.page(link, &[("limit", PAGE), ("continue", &list.continue_token)]).await {
                 Ok(page) => list.join(page)?,

@@ -1,10 +1,11 @@
 //! Kept replies: the API server's last answer to each read that is not a collection.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use bytes::Bytes;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use crate::{
     api::{Encoding, Format, Object, gzip},
@@ -55,6 +56,15 @@ impl Kept {
         let encoding = Encoding::from_media_type(&self.content_type).filter(|_| self.found)?;
         let (kind, object) = Object::from_standalone(encoding, &self.plain_body()?).ok()?;
         (!object.name().is_empty()).then(|| (Format::new(encoding, kind), object))
+    }
+
+    /// The key and version of each row's object, if this is a whole Table whose rows name them.
+    pub fn table_rows(&self) -> Option<BTreeMap<String, u64>> {
+        let table: Value = serde_json::from_slice(&self.plain_body()?).ok()?;
+        let row =
+            |row: &Value| Object::from_json(&row["object"]).ok().map(|object| (object.key().into(), object.version()));
+        (table["kind"] == "Table" && table["metadata"]["continue"].is_null())
+            .then(|| table["rows"].as_array().into_iter().flatten().map(row).collect())?
     }
 
     pub fn plain_body(&self) -> Option<Bytes> {

@@ -27,6 +27,7 @@ impl Pages {
         self.0.retain(|(.., at)| at.elapsed() < UNFINISHED_FOR);
         let list = match continued_from {
             None => page,
+            Some(_) if !key.scope.pages_reliably() => return None,
             Some(token) => {
                 let index = self.0.iter().position(|(of, list, _)| of == key && list.continue_token == token)?;
                 let (_, mut list, _) = self.0.remove(index)?;

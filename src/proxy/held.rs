@@ -1,6 +1,6 @@
 //! Reads answered from what the hub holds: a kept reply or a collection, whichever is newer.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use http::{HeaderValue, Response, StatusCode, header};
 use jiff::Timestamp;
@@ -11,7 +11,7 @@ use super::{
     read::{Objects, Read},
 };
 use crate::{
-    api::{Accept, Encoding, Form, Format, Object, Scope, Shape, Status, Target, Verb, response},
+    api::{Accept, Encoding, Filter, Form, Format, Object, Scope, Shape, Status, Target, Verb, VersionMatch, response},
     cache::{Entry, Kept, Source, serve},
     identity::Identity,
 };
@@ -70,30 +70,51 @@ impl Exchange {
         }
     }
 
+    /// The newest collection that covers a scope; or one with the same objects, in a form that the
+    /// client likes better.
+    fn best_covering<'a>(&self, scope: &Scope, entries: &'a [Arc<Entry>]) -> Option<(&'a Arc<Entry>, Filter, Form)> {
+        let mut covering = entries.iter().filter_map(|entry| {
+            let format = entry.collection.format()?;
+            Some((entry, entry.key.scope.narrow_to(scope, format.shape()?)?, format.negotiate(&self.accept)?))
+        });
+        let newest = covering.next()?;
+        let mut better =
+            Vec::from_iter(covering.filter(|other| fit(other.0, &self.accept) < fit(newest.0, &self.accept)));
+        better.sort_by_key(|other| fit(other.0, &self.accept));
+        Some(
+            better
+                .into_iter()
+                .find(|(entry, filter, _)| contents(entry, filter) == contents(newest.0, &newest.1))
+                .unwrap_or(newest),
+        )
+    }
+
     fn held_list(
         &self,
         objects: &Objects,
         entries: &[Arc<Entry>],
         kept: Option<Arc<Kept>>,
     ) -> Option<Result<Answer, Status>> {
-        let covering = entries.iter().find_map(|entry| {
-            let format = entry.collection.format()?;
-            Some((entry, entry.key.scope.narrow_to(&objects.scope, format.shape()?)?, format.negotiate(&self.accept)?))
-        });
+        let covering = self.best_covering(&objects.scope, entries);
         let rewritten = self.proxy.cache.rewriter(&objects.scope.resource).is_some();
         let unchanged_since = |kept: &Kept| {
-            covering.as_ref().is_none_or(|(entry, _, form)| {
+            covering.as_ref().is_none_or(|(entry, filter, form)| {
+                let same_rows = || kept.table_rows().is_some_and(|rows| rows == contents(entry, filter));
                 !(rewritten && matches!(form, Form::Table(_)))
-                    && (kept.version == 0 || entry.collection.changed_at() <= Some(kept.version))
+                    && (kept.version == 0 || entry.collection.changed_at() <= Some(kept.version) || same_rows())
             })
+        };
+        let is_new_enough = |kept: &Kept| match objects.options.version {
+            VersionMatch::Exact(version) => kept.version == version,
+            _ => !kept.found || kept.version >= objects.options.least_version(),
         };
         if objects.options.continue_token.is_some() && !serve::is_own_continue_token(&objects.options) && kept.is_some()
         {
             return self.replay(&*kept?).map(Ok);
         }
-        if let Some(kept) = kept.filter(|kept| {
-            objects.target.verb == Verb::List && objects.options.least_version() == 0 && unchanged_since(kept)
-        }) {
+        if let Some(kept) =
+            kept.filter(|kept| objects.target.verb == Verb::List && is_new_enough(kept) && unchanged_since(kept))
+        {
             return self.replay(&kept).map(Ok);
         }
         let (entry, filter, form) = covering?;
@@ -187,6 +208,19 @@ impl Exchange {
     }
 }
 
+/// Lower is better: the client's preference, then the API server's own bytes before converted ones.
+fn fit(entry: &Entry, accept: &Accept) -> Option<(usize, bool)> {
+    let format = entry.collection.format()?;
+    let form = format.negotiate(accept)?;
+    Some((accept.forms().position(|accepted| accepted == form)?, form.encoding() != format.encoding))
+}
+
+/// The key and version of each object that passes.
+fn contents(entry: &Entry, filter: &Filter) -> BTreeMap<String, u64> {
+    let items = entry.collection.list().into_iter().flat_map(|list| list.items);
+    items.filter(|item| filter.matches(item)).map(|item| (item.key().into(), item.version())).collect()
+}
+
 /// `entries` are newest first. A collection with a selector can show that an object exists, but
 /// only one that covers its name can show that it does not.
 fn find(scope: &Scope, key: &str, entries: &[Arc<Entry>], kept: Option<Arc<Kept>>, accept: &Accept) -> Option<Found> {
@@ -211,7 +245,13 @@ fn find(scope: &Scope, key: &str, entries: &[Arc<Entry>], kept: Option<Arc<Kept>
             .any(|entry| entry.collection.version() > older.collection.version() && entry.collection.get(key).is_some())
     };
     match word? {
-        (entry, Some(item)) => Some(Found::Item(Arc::clone(entry), item)),
+        (_, Some(item)) => {
+            let same = entries.iter().filter_map(|entry| {
+                Some((entry, entry.collection.get(key).filter(|other| other.version() == item.version())?))
+            });
+            let ranked = same.filter_map(|(entry, item)| Some((fit(entry, accept)?, entry, item)));
+            ranked.min_by_key(|(rank, ..)| *rank).map(|(_, entry, item)| Found::Item(Arc::clone(entry), item))
+        }
         (entry, None) => (!newer_has_it(entry)).then(|| Found::Absent(Arc::clone(entry))),
     }
 }

@@ -90,6 +90,8 @@ fn generate(rng: &mut Rng, minor: u32) -> Request {
         _ => {}
     }
     request.uri = with(collection, &query.finish());
+    // kube-apiserver 1.34 itself loses the later pages of such a list.
+    request.page.take_if(|_| collection == ALL_SERVICES && request.uri.contains("metadata.namespace"));
     request
 }
 
@@ -109,19 +111,33 @@ fn fields(mut message: &[u8], number: u64) -> Vec<&[u8]> {
     found
 }
 
-/// The body, and its continue token. A protobuf body becomes its type and its objects' exact bytes.
+/// The body, and its continue token. A protobuf body becomes its type and a digest of each object's bytes.
 fn normal(reply: &Reply) -> (Value, String) {
     if reply.header("content-type").starts_with(PROTOBUF) {
         let text = |bytes: Option<&&[u8]>| String::from_utf8_lossy(bytes.copied().unwrap_or_default()).into_owned();
         let (types, message) = (fields(&reply.body[4..], 1)[0], fields(&reply.body[4..], 2)[0]);
         let (api_version, kind) = (text(fields(types, 1).first()), text(fields(types, 2).first()));
-        let hex = |bytes: &[u8]| json!(format!("{bytes:02x?}"));
+        let digest = |object: &[u8]| {
+            let metadata = fields(object, 1)[0];
+            // Metadata may have been converted from JSON, and then lacks the empty fields that Go writes.
+            let decoded = [1, 3, 5, 6, 11, 12].into_iter().flat_map(|number| fields(metadata, number));
+            let managed = fields(metadata, 17)
+                .into_iter()
+                .flat_map(|entry| [1, 2, 7].map(|number| fields(entry, number)))
+                .flatten();
+            let bytes = if api_version == "meta.k8s.io/v1" {
+                Vec::from_iter(decoded.chain(managed)).concat()
+            } else {
+                object.into()
+            };
+            json!([text(fields(metadata, 1).first()), crc32fast::hash(&bytes)])
+        };
         let (items, token) = match &*kind {
             "Status" => (vec![json!([3, 4].map(|number| text(fields(message, number).first())))], String::new()),
             list if list.ends_with("List") => {
-                (fields(message, 2).into_iter().map(hex).collect(), text(fields(fields(message, 1)[0], 3).first()))
+                (fields(message, 2).into_iter().map(digest).collect(), text(fields(fields(message, 1)[0], 3).first()))
             }
-            _ => (vec![hex(message)], String::new()),
+            _ => (vec![digest(message)], String::new()),
         };
         return (json!({"apiVersion": api_version, "kind": kind, "items": items}), token);
     }
@@ -229,12 +245,10 @@ async fn one_list_answers_requests_that_were_never_seen() {
             let is_held_form = request.accept.contains("Metadata")
                 || request.accept == PROTOBUF_OR_JSON
                 || (request.uri.contains("widgets") && request.accept != TABLE);
-            // The hub cannot encode a custom resource's metadata byte for byte as Go does.
-            let reencoded = request.uri.contains("widgets") && request.accept.starts_with(&format!("{PROTOBUF};"));
             let expected = answer(&server, &request).await;
-            if (has_table || is_held_form) && !reencoded {
+            if has_table || is_held_form {
                 assert_eq!(answer(&hub.client, &request).await, expected, "seed {seed}: {request:?}");
-            } else if !request.streamed && !reencoded {
+            } else if !request.streamed {
                 assert_eq!(
                     answer(&hub.client, &request).await.0,
                     if expected.0 == 404 { 404 } else { 503 },
@@ -242,6 +256,9 @@ async fn one_list_answers_requests_that_were_never_seen() {
                 );
             }
         }
-        hub.heal().await;
+        hub.stop().await;
+        std::fs::remove_dir_all(hub.store()).unwrap();
+        hub.link.heal();
+        hub.start().await;
     }
 }
