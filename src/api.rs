@@ -25,7 +25,7 @@ pub use form::Form;
 pub use labels::is_subdomain;
 pub use media::{Accept, Encoding, Shape};
 pub use object::{Format, Kind, Object};
-pub use request::{ReadOptions, Resource, Target, Verb, VersionMatch, is_built_in};
+pub use request::{ReadOptions, Resource, Target, Verb, VersionMatch, is_built_in, is_built_in_path};
 pub use scope::{Filter, Scope};
 pub use status::Status;
 

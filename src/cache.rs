@@ -20,7 +20,11 @@ mod spool;
 mod subscription;
 mod tokens;
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
@@ -70,6 +74,8 @@ pub struct Cache {
     history: history::History,
     rules: Mutex<Vec<Rule>>,
     apis_in_doubt: Notify,
+    /// To be checked even if nothing is held of them any more: discovery may still name them.
+    doubted: Mutex<BTreeSet<Resource>>,
     rewriters: Mutex<BTreeMap<Resource, Rewriter>>,
     corrections: corrections::Corrections,
     pages: Mutex<seeds::Pages>,
@@ -92,6 +98,7 @@ impl Cache {
             history: history::History::load(store),
             rules: Mutex::default(),
             apis_in_doubt: Notify::new(),
+            doubted: Mutex::default(),
             rewriters: Mutex::default(),
             corrections: corrections::Corrections::load(store),
             pages: Mutex::default(),

@@ -22,7 +22,7 @@ use tokio::sync::watch;
 
 use crate::{
     api::{
-        Malformed,
+        Malformed, is_built_in_path,
         response::{self, Body},
     },
     store::Table,
@@ -209,9 +209,12 @@ impl Link {
         // The second round finds new connections where a server has just closed its old ones.
         for (index, server) in candidates.repeat(2).into_iter().enumerate() {
             let Some(next) = request.take().filter(|_| index < candidates.len() || outcome.is_err()) else { break };
-            let repeat = repeatable(&next);
+            let (repeat, is_own) = (repeatable(&next), is_built_in_path(next.uri().path()));
             match server.send(credential, next).await {
-                Ok(response) if response.status().is_server_error() => (outcome, request) = (Ok(response), repeat),
+                Ok(response) if response.status().is_server_error() && is_own => {
+                    server.shun();
+                    (outcome, request) = (Ok(response), repeat);
+                }
                 Ok(response) => return Ok(response),
                 Err((error, unsent)) => {
                     (outcome, request) = (outcome.or(Err(error)), unsent.map(|unsent| *unsent).or(repeat))

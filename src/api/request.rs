@@ -103,6 +103,11 @@ pub fn is_built_in(group: &str) -> bool {
         || group.strip_suffix(".k8s.io").is_some_and(|name| UNDER_K8S_IO.split(' ').any(|known| known == name))
 }
 
+/// Whether kube-apiserver answers this path itself, so that a 5xx is its own failure.
+pub fn is_built_in_path(path: &str) -> bool {
+    is_built_in(path.strip_prefix("/apis/").and_then(|rest| rest.split('/').next()).unwrap_or_default())
+}
+
 pub(super) fn escape_segment(segment: &str) -> impl fmt::Display {
     const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b':');
     utf8_percent_encode(segment, ESCAPED)

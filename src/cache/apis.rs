@@ -54,7 +54,31 @@ impl Cache {
         Ok(())
     }
 
-    /// There is a sign that an API has gone.
+    /// The custom and aggregated resources of which something is held.
+    fn held_apis(&self) -> BTreeSet<Resource> {
+        let listed = self
+            .all()
+            .into_iter()
+            .filter(|entry| entry.collection.version().is_some())
+            .map(|entry| entry.key.scope.resource.clone());
+        let kept = self
+            .replies
+            .index()
+            .into_iter()
+            .filter(|reply| reply.kept.found)
+            .filter_map(|reply| resource_of(&reply.uri));
+        listed.chain(kept).filter(|resource| !is_built_in(&resource.group)).collect()
+    }
+
+    /// A list of this resource was a 404. A client may ask for one that never was, again and again.
+    pub fn doubt_api(&self, resource: &Resource) {
+        if self.held_apis().contains(resource) {
+            self.doubted.lock().insert(resource.clone());
+            self.doubt_apis();
+        }
+    }
+
+    /// There is a sign that some API has gone.
     pub fn doubt_apis(&self) {
         self.apis_in_doubt.notify_one();
     }
@@ -65,20 +89,7 @@ impl Cache {
             let _ = timeout(period, self.apis_in_doubt.notified()).await;
             sleep(SETTLING).await;
             self.cloud.until_up().await;
-            let listed = self
-                .all()
-                .into_iter()
-                .filter(|entry| entry.collection.version().is_some())
-                .map(|entry| entry.key.scope.resource.clone());
-            let kept = self
-                .replies
-                .index()
-                .into_iter()
-                .filter(|reply| reply.kept.found)
-                .filter_map(|reply| resource_of(&reply.uri));
-            let held = Vec::from_iter(BTreeSet::from_iter(
-                listed.chain(kept).filter(|resource| !is_built_in(&resource.group)),
-            ));
+            let held = Vec::from_iter(self.held_apis().union(&std::mem::take(&mut self.doubted.lock())).cloned());
             for resources in held.chunk_by(|a, b| a.root() == b.root()) {
                 let Ok(served) = self.discover(&Credential::Node, &resources[0].root()).await else { continue };
                 let is_served = |resource: &Resource| {

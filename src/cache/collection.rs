@@ -100,7 +100,7 @@ impl Collection {
             Start::After(version) => (Vec::new(), version, held.since(version)),
             Start::Void => (Vec::new(), held.version, [expiry()].into()),
         };
-        Some(Subscription { format: Arc::clone(&held.format), initial, version, backlog, live })
+        Some(Subscription { format: Arc::clone(&held.format), initial, version, misled: false, backlog, live })
     }
 
     /// Ends every watch, so that each client asks again.
@@ -310,7 +310,9 @@ impl Held {
             Change::Deleted => Event::delete(object.clone(), object.clone()),
             _ => Event::put(object.clone(), Some(object.clone())),
         };
-        let events = Vec::from_iter(self.touched.values().filter(|(at, ..)| *at >= version).map(again));
+        let events = Vec::from_iter(
+            self.touched.values().filter(|(at, ..)| *at >= version || version > self.version).map(again),
+        );
         if !events.is_empty() {
             batches.push_back(Batch { kind: BatchKind::Local, from: self.version, to: self.version, events }.into());
         } else if batches.back().map_or(version, |last| last.to) < self.version {

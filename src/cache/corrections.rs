@@ -45,12 +45,11 @@ pub struct Corrections {
 
 impl Corrections {
     pub fn load(store: &Store) -> Self {
-        Self {
-            by_uid: Table::load(store, "correction"),
-            withdrawn: Mutex::default(),
-            own: watch::Sender::default(),
-            changed: watch::Sender::default(),
-        }
+        let by_uid = Table::<Correction>::load(store, "correction");
+        // Until a coordinator vouches for them again.
+        let of_peers = by_uid.scan("").into_iter().filter(|(_, correction)| !correction.own);
+        let withdrawn = Mutex::new(of_peers.map(|(uid, _)| (uid, Instant::now())).collect());
+        Self { by_uid, withdrawn, own: watch::Sender::default(), changed: watch::Sender::default() }
     }
 
     fn reaches(&self, wanted: impl Fn(&Correction) -> bool) -> Reaches {
@@ -150,12 +149,14 @@ impl Cache {
         }
         if entry.key == self.own_pods() {
             for event in batch.events.iter().filter(|event| self.corrections.is_own(event.object.uid())) {
-                // The cloud marks a lost node's pods unready, but only kubelet moves one.
+                // The cloud marks a lost node's pods unready, but only kubelet moves one. A move from
+                // before the reconnect is older than the correction.
+                let is_recent = event.object.version() > self.version_at_reconnect();
                 let ips = |pod: &Object| Reach::of(pod).ok().map(|reach| reach.ips);
                 if event.change == Change::Deleted {
                     self.corrections.by_uid.remove(event.object.uid());
                     self.apply_corrections();
-                } else if event.previous.as_ref().map(ips) != Some(ips(event.source())) {
+                } else if is_recent && event.previous.as_ref().map(ips) != Some(ips(event.source())) {
                     self.follow_pod(event.source());
                 }
             }

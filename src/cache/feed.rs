@@ -196,8 +196,8 @@ impl Feed<'_> {
         };
         debug!(collection = self.entry.id, %code, "the feed was refused");
         self.set(FeedState::Refused { code, at: Instant::now() });
-        if code == StatusCode::NOT_FOUND && self.entry.collection.version().is_some() {
-            self.cache.doubt_apis();
+        if code == StatusCode::NOT_FOUND {
+            self.cache.doubt_api(&self.entry.key.scope.resource);
         }
         let is_owners_token = code == StatusCode::UNAUTHORIZED && !self.entry.key.owner.is_node();
         let is_verdict = !matches!(code, StatusCode::UNAUTHORIZED | StatusCode::TOO_MANY_REQUESTS);

@@ -22,20 +22,29 @@ pub struct History {
     /// The link's epoch at the last check.
     checked: Mutex<u64>,
     void_up_to: AtomicU64,
+    at_reconnect: AtomicU64,
     cluster: Table<String>,
 }
 
 impl History {
     pub fn load(store: &Store) -> Self {
-        Self { checked: Mutex::default(), void_up_to: AtomicU64::default(), cluster: Table::load(store, "cluster") }
+        Self {
+            checked: Mutex::default(),
+            void_up_to: AtomicU64::default(),
+            at_reconnect: AtomicU64::default(),
+            cluster: Table::load(store, "cluster"),
+        }
     }
+}
+
+fn witness() -> Scope {
+    Scope::named(Resource::services(), "default", "kubernetes")
 }
 
 impl Cache {
     /// `None` if the node may not ask.
-    async fn list_one(&self, resource: Resource, namespace: &str, name: &str) -> Result<Option<List>, Error> {
-        let (uri, accept) =
-            (Scope::named(resource, namespace, name).to_string(), Shape::Metadata.accept(Encoding::Protobuf, true));
+    async fn list_metadata(&self, scope: &Scope) -> Result<Option<List>, Error> {
+        let (uri, accept) = (scope.to_string(), Shape::Metadata.accept(Encoding::Protobuf, true));
         let reply = self.cloud.call(&Credential::Node, Call { accept: &accept, ..Call::get(&uri) }).await?;
         if reply.status.is_server_error() || reply.status == StatusCode::TOO_MANY_REQUESTS {
             return Err(Error::Failed(reply.message()));
@@ -49,12 +58,16 @@ impl Cache {
 
     /// The version of the cloud's etcd.
     pub async fn cloud_version(&self) -> Result<Option<u64>, Error> {
-        Ok(self.list_one(Resource::services(), "default", "kubernetes").await?.map(|list| list.version))
+        Ok(self.list_metadata(&witness()).await?.map(|list| list.version))
     }
 
     /// The highest version of a history that the cloud has since abandoned.
     pub fn void_up_to(&self) -> u64 {
         self.history.void_up_to.load(Relaxed)
+    }
+
+    pub(super) fn version_at_reconnect(&self) -> u64 {
+        self.history.at_reconnect.load(Relaxed)
     }
 
     /// Waits briefly for a check that is under way, which might void what is kept now.
@@ -74,10 +87,12 @@ impl Cache {
             (resource.group.is_empty() && !resource.is_events()) || *resource == Resource::endpoint_slices()
         });
         let held = witnesses.filter_map(|entry| entry.collection.version()).max().unwrap_or(0);
-        if let Some(list) = self.list_one(Resource::services(), "default", "kubernetes").await? {
+        // After a refusal the next feed asks again.
+        if let Some(list) = self.list_metadata(&witness()).await? {
+            self.history.at_reconnect.store(list.version, Relaxed);
             let uid = list.items.first().map(|service| service.uid().to_owned());
             let known = self.history.cluster.get(WITNESS).map(|known| (*known).clone());
-            if uid.is_some() && known.is_some() && uid != known && !self.has_the_same_node().await? {
+            if uid.is_some() && known.is_some() && uid != known && !self.has_a_held_object().await? {
                 warn!("this is another cluster; setting the old one's data aside and starting afresh");
                 self.store.start_afresh();
                 self.void_all(held, true);
@@ -93,24 +108,32 @@ impl Cache {
             if let Some(uid) = uid.filter(|uid| self.history.cluster.get(WITNESS).as_deref() != Some(uid)) {
                 self.history.cluster.put(WITNESS, uid, Urgency::Second);
             }
+            *checked = epoch;
         }
-        *checked = epoch;
         Ok(())
     }
 
-    /// A second witness, since that Service can be deleted and made again.
-    async fn has_the_same_node(&self) -> Result<bool, Error> {
-        let (node, nodes) = (Identity::node(), Resource::nodes());
-        let listed =
-            self.readable(&node, false, &nodes).into_iter().filter_map(|entry| entry.collection.get(&self.node));
-        let got = self
-            .replies
-            .find(&node, &nodes.path_of("", &self.node))
-            .into_iter()
-            .filter_map(|kept| Some(kept.object()?.1));
-        let held = Vec::from_iter(listed.chain(got));
-        let now = self.list_one(nodes, "", &self.node).await?;
-        Ok(now.iter().flat_map(|list| &list.items).any(|now| held.iter().any(|held| held.uid() == now.uid())))
+    /// Further witnesses, since that Service can be deleted and made again: this Node, and its Pods.
+    async fn has_a_held_object(&self) -> Result<bool, Error> {
+        let node = Identity::node();
+        for scope in [self.own_node().scope, self.own_pods().scope] {
+            let listed =
+                self.readable(&node, false, &scope.resource).into_iter().filter_map(|entry| entry.collection.list());
+            let got = self
+                .replies
+                .find(&node, &scope.resource.path_of("", &self.node))
+                .into_iter()
+                .filter_map(|kept| Some(kept.object()?.1));
+            let held = Vec::from_iter(listed.flat_map(|list| list.items).chain(got));
+            if held.is_empty() {
+                continue;
+            }
+            let now = self.list_metadata(&scope).await?.ok_or_else(|| Error::Failed(format!("cannot list {scope}")))?;
+            if now.items.iter().any(|now| held.iter().any(|held| held.uid() == now.uid())) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// After a restore, a followed collection stays until its new list has come: if the link failed

@@ -10,8 +10,8 @@ use crate::{
 /// Of what nodes read. Any other resource is taken to be namespaced.
 const CLUSTER_SCOPED: &str = "nodes namespaces csidrivers csinodes runtimeclasses servicecidrs persistentvolumes \
                               volumeattachments storageclasses resourceslices nodepools";
-/// The node reads these across namespaces, and can start no pod without them.
-const NODE_ESSENTIALS: &str = "pods services endpointslices endpoints";
+/// Read across namespaces by kube-proxy and cluster DNS, without which no Service works.
+const SERVICE_DATA: &str = "services endpointslices endpoints";
 
 /// `resource=NAME[.GROUP]`, `namespace=NAME` and `caller=USER`, joined by `&`. All must match.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -48,13 +48,14 @@ impl FromStr for Rule {
 
 impl Rule {
     /// `scope` is absent for discovery. A list across namespaces may hold any of them, so a rule on
-    /// a namespace matches it, unless the node needs that list and the rule does not name its resource.
+    /// a namespace matches it, unless the node needs that list and the rule names only the namespace.
     pub fn matches(&self, node: &str, reader: &Identity, scope: Option<&Scope>) -> bool {
         let is_among = |plurals: &str, scope: &Scope| plurals.split(' ').any(|plural| plural == scope.resource.plural);
         let resource =
             |name: &str| scope.is_some_and(|scope| name == scope.resource.plural || name == scope.resource.qualified());
         let spans_all = |scope: &Scope| {
-            let spared = reader.is_node() && self.resource.is_none() && is_among(NODE_ESSENTIALS, scope);
+            let is_essential = is_among(SERVICE_DATA, scope) || (reader.is_node() && is_among("pods", scope));
+            let spared = is_essential && self.resource.is_none() && self.caller.is_none();
             scope.namespace.is_empty() && !is_among(CLUSTER_SCOPED, scope) && !spared
         };
         let namespace = |name: &str| scope.is_some_and(|scope| name == scope.namespace || spans_all(scope));

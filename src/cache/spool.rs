@@ -98,7 +98,8 @@ impl Cache {
         loop {
             cloud.until_up().await;
             // Another cluster must get neither the event nor its sender's token.
-            if self.check_history().await.is_err() {
+            // Nor may an expired node certificate cost the events.
+            if !cloud.state().accepts_node || self.check_history().await.is_err() {
                 tokio::time::sleep(RETRY).await;
                 continue;
             }

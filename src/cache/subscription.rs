@@ -113,6 +113,8 @@ pub struct Subscription {
     pub format: Arc<Format>,
     pub initial: Vec<Object>,
     pub(super) version: u64,
+    /// It was sent a local change of an object of which it may know a newer version.
+    pub(super) misled: bool,
     pub(super) backlog: VecDeque<Arc<Batch>>,
     pub(super) live: mpsc::Receiver<Arc<Batch>>,
 }
@@ -142,9 +144,14 @@ impl Subscription {
             let batch = self.backlog.pop_front().or_else(|| self.live.try_recv().ok())?;
             let known = match batch.kind {
                 BatchKind::Reset => return Some(Update::Expired),
-                // A watcher may be ahead of the collection, having read elsewhere.
+                // A watcher may be ahead of the collection: it has read elsewhere, or the hub has crashed.
+                // It needs local changes all the same, and lists again once the collection has caught up.
+                BatchKind::Local => {
+                    self.misled |= batch.to < self.version;
+                    0
+                }
                 _ if batch.to < self.version => continue,
-                BatchKind::Local => 0,
+                _ if self.misled => return Some(Update::Expired),
                 _ if batch.to == self.version && !(batch.kind == BatchKind::Logged && batch.events.is_empty()) => {
                     continue;
                 }
@@ -152,7 +159,7 @@ impl Subscription {
                 BatchKind::Difference => 0,
                 BatchKind::Logged => batch.events.partition_point(|event| event.object.version() <= self.version),
             };
-            self.version = batch.to;
+            self.version = self.version.max(batch.to);
             return Some(Update::Batch(batch, known));
         }
     }

@@ -34,6 +34,14 @@ pub struct State {
     pub corrections_digest: u32,
 }
 
+/// What a hub says of itself when it asks for the state.
+#[derive(Default)]
+pub struct Asker {
+    pub online: bool,
+    /// Of the corrections that it has.
+    pub digest: Option<u32>,
+}
+
 #[derive(Clone)]
 pub struct Client {
     pub link: Arc<Link>,
@@ -64,8 +72,9 @@ impl Client {
         timeout(self.link.patience(), call).await.map_err(|_| Error::Stalled)?
     }
 
-    pub async fn state(&self, corrections_digest: Option<u32>) -> Result<State, Error> {
-        let uri = corrections_digest.map_or(STATE_PATH.into(), |digest| format!("{STATE_PATH}?{digest}"));
+    pub async fn state(&self, asker: &Asker) -> Result<State, Error> {
+        let digest = asker.digest.map(|digest| digest.to_string()).unwrap_or_default();
+        let uri = format!("{STATE_PATH}?online={}&digest={digest}", asker.online);
         Ok(serde_json::from_slice(&self.promptly(self.send(Call::get(&uri))).await?.body).map_err(Malformed::from)?)
     }
 

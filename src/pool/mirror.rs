@@ -14,7 +14,7 @@ use tracing::{debug, warn};
 
 use super::{
     PoolStatus, Role, SYNC_LEASE, SYNC_RENEWAL, SYNC_RESOURCES, SYNC_STALE_AFTER,
-    client::{self, Client, LeaseReply, MIRROR_PATH},
+    client::{self, Asker, Client, LeaseReply, MIRROR_PATH},
 };
 use crate::{
     api::{Resource, list::List, transcode::micro_time, watch::change_frame},
@@ -68,7 +68,7 @@ async fn keep_mirrored(client: &Client, cache: &Cache, hold: &Hold, progress: &P
 /// Continues from the coordinator's version if the history reaches back to it, else sends the list.
 async fn mirror(client: &Client, cache: &Cache, hold: &Hold, in_step: impl Fn()) -> Result<Infallible, Error> {
     let (resource, collection) = (&hold.key.scope.resource, &hold.collection);
-    let mut theirs = client.state(None).await?.versions.get(&resource.to_string()).copied();
+    let mut theirs = client.state(&Asker::default()).await?.versions.get(&resource.to_string()).copied();
     // Ahead of this hub is normal for a moment. Ahead of the cloud means that etcd was restored.
     let rewind =
         theirs > collection.version() && cache.cloud_version().await?.is_some_and(|cloud| Some(cloud) < theirs);

@@ -10,11 +10,11 @@ use tracing::info;
 
 use super::{
     PoolStatus, Role, SYNC_STALE_AFTER,
-    client::{Client, State},
+    client::{Asker, Client, State},
 };
 use crate::{
     api::Resource,
-    cache::{Cache, Offer},
+    cache::{Cache, Offer, Reaches},
     upstream::Link,
 };
 
@@ -77,9 +77,10 @@ pub async fn run(
     let (mut uplink, mut digest) = (cloud.watch(), None);
     loop {
         let asked = Instant::now();
-        if changes.borrow().is_healthy()
-            && let Ok(state) = client.state(digest).await
-        {
+        if !changes.borrow().is_healthy() {
+            digest = None;
+            cache.set_peer_corrections(&Reaches::new());
+        } else if let Ok(state) = client.state(&Asker { online: cloud.is_up(), digest }).await {
             digest = Some(state.corrections_digest);
             state.corrections.iter().for_each(|reaches| cache.set_peer_corrections(reaches));
             readiness.handle_state(asked, state);

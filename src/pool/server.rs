@@ -107,7 +107,7 @@ impl Server {
                 Ok(response::json(&json!({})))
             }
             (None, &Method::GET, STATE_PATH) => {
-                Ok(response::json(&serde_json::to_value(self.state(node, head.uri.query())).map_err(Malformed::from)?))
+                Ok(response::json(&serde_json::to_value(self.state(node, head)).map_err(Malformed::from)?))
             }
             (None, &Method::GET, "/readyz" | "/livez" | "/healthz") => {
                 Ok(response::whole(StatusCode::OK, "text/plain", "ok"))
@@ -119,12 +119,12 @@ impl Server {
         }
     }
 
-    fn state(&self, node: &str, known_digest: Option<&str>) -> State {
-        let corrections = self.data.corrections_for(node);
+    fn state(&self, node: &str, head: &Parts) -> State {
+        let corrections = self.data.corrections_for(node, parameter(head, "online") == "true");
         let digest = crc32fast::hash(&serde_json::to_vec(&corrections).unwrap_or_default());
         let (age, synced) = self.leases.sync().unzip();
         State {
-            corrections: (known_digest != Some(&digest.to_string())).then_some(corrections),
+            corrections: (parameter(head, "digest") != digest.to_string()).then_some(corrections),
             corrections_digest: digest,
             versions: self.data.versions(),
             sync_age_ms: age.map(|age| age.as_millis().try_into().unwrap_or(u64::MAX)),
@@ -197,8 +197,7 @@ impl Server {
     }
 
     async fn write_data(&self, node: &str, head: &Parts, body: Incoming) -> Result<(), Status> {
-        let query = Vec::from_iter(form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes()));
-        let parameter = |name| query.iter().find(|(key, _)| key == name).map_or("", |(_, value)| value);
+        let parameter = |name| parameter(head, name);
         let version = |name| {
             parameter(name).parse().map_err(|_| Status::bad_request(format!("{name} must be a resourceVersion")))
         };
@@ -220,6 +219,11 @@ impl Server {
             _ => Err(Status::method_not_allowed()),
         }
     }
+}
+
+fn parameter(head: &Parts, name: &str) -> String {
+    let mut query = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
+    query.find(|(key, _)| key == name).map(|(_, value)| value.into()).unwrap_or_default()
 }
 
 fn encoding(head: &Parts) -> Result<Encoding, Status> {

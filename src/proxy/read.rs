@@ -5,7 +5,7 @@ use http_body_util::BodyExt;
 
 use super::{Answer, Exchange};
 use crate::{
-    api::{ReadOptions, Scope, Status, Target, Verb, VersionMatch, is_built_in, response},
+    api::{ReadOptions, Scope, Status, Target, Verb, VersionMatch, is_built_in_path, response},
     cache::serve,
     identity::{Caller, Question},
 };
@@ -132,13 +132,11 @@ impl Exchange {
 
     /// Whether this status means that the API server is failing, so that held data is better.
     pub(super) fn cannot_serve(&self, read: &Read, status: StatusCode) -> bool {
-        let group =
-            self.head.uri.path().strip_prefix("/apis/").and_then(|rest| rest.split('/').next()).unwrap_or_default();
         match status {
             // The node's certificate has expired. Its pods must still start.
             StatusCode::UNAUTHORIZED => read.caller.identity.is_node(),
             // A healthy API server's word that another server is down.
-            StatusCode::SERVICE_UNAVAILABLE => is_built_in(group),
+            StatusCode::SERVICE_UNAVAILABLE => is_built_in_path(self.head.uri.path()),
             // Its word that a resourceVersion is too large.
             StatusCode::GATEWAY_TIMEOUT => {
                 read.objects.as_ref().is_none_or(|objects| objects.options.least_version() == 0)
@@ -156,14 +154,11 @@ impl Exchange {
             cache.replies.forget(identity, &read.uri);
         }
         let Some(objects) = &read.objects else { return };
+        if status == StatusCode::NOT_FOUND && objects.target.verb != Verb::Get {
+            cache.doubt_api(&objects.scope.resource);
+        }
         if objects.target.verb == Verb::List && matches!(status, StatusCode::FORBIDDEN | StatusCode::NOT_FOUND) {
             cache.unseed(identity, &objects.scope);
-        }
-        if status == StatusCode::NOT_FOUND
-            && !is_built_in(&objects.scope.resource.group)
-            && objects.target.verb != Verb::Get
-        {
-            cache.doubt_apis();
         }
         // Leave needs no record unless it opens the shared collection or ends a refusal.
         let matters = match status {

@@ -55,7 +55,11 @@ impl Exchange {
     }
 
     fn is_excluded(&self, writer: &Caller, target: &Target) -> bool {
-        self.proxy.cache.excludes(&writer.identity, Some(&Scope::within(target.resource.clone(), &target.namespace)))
+        let cache = &self.proxy.cache;
+        if self.chore(target) == Some(Chore::Status) && target.resource == Resource::pods() {
+            return cache.excludes_collection(&cache.own_pods());
+        }
+        cache.excludes(&writer.identity, Some(&Scope::within(target.resource.clone(), &target.namespace)))
     }
 
     async fn learn(

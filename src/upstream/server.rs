@@ -115,6 +115,10 @@ impl Server {
         self.verdict() == Verdict::Up && !*self.refuses_node.lock()
     }
 
+    pub fn shun(&self) {
+        *self.last_server_error.lock() = Some(Instant::now());
+    }
+
     pub fn is_shunned(&self) -> bool {
         self.last_server_error.lock().is_some_and(|at| at.elapsed() < SHUN)
     }
@@ -155,9 +159,6 @@ impl Server {
             }
         };
         let response = self.send_on(connection, credential, request).await?;
-        if response.status().is_server_error() {
-            *self.last_server_error.lock() = Some(Instant::now());
-        }
         if response.status() == StatusCode::UNAUTHORIZED && *credential == Credential::Node && self.tls.reload() {
             info!("the node's credential has changed on disk; reconnecting with the new one");
             for (pool, _) in self.pools_of(credential) {

@@ -103,6 +103,17 @@ fn an_override_is_seen_resent_and_withdrawn_but_never_stored() {
 }
 
 #[test]
+fn a_watcher_that_is_ahead_gets_local_changes_and_then_lists_again() {
+    let collection = holding(list(10, [pod("a", 1, 4, "cloud")]));
+    let mut ahead = collection.subscribe(Start::After(20)).unwrap();
+    collection.set_rewriter(Some(Arc::new(|item| Some(pod(item.name(), 1, item.version(), "local")))));
+    assert_eq!(read(&mut ahead, "").unwrap().len(), 1);
+    assert_eq!(story(&collection, 20), "Some([(Modified, a@4)])");
+    collection.append(vec![(Change::Modified, pod("a", 1, 15, "cloud"))], 21);
+    assert!(read(&mut ahead, "").is_none());
+}
+
+#[test]
 fn history_and_a_stalled_watcher_are_bounded() {
     let collection = holding(list(1, []));
     let _stalled = collection.subscribe(Start::Now).unwrap();

@@ -137,12 +137,15 @@ impl Data {
         self.corrections.lock().insert(node.into(), (reaches, Instant::now()));
     }
 
-    /// Notes that `asker` is alive, and gives it the other nodes' corrections of their own pods.
-    pub fn corrections_for(&self, asker: &str) -> Reaches {
+    /// Notes that `asker` is alive, and gives it the other nodes' corrections of their own pods. On a
+    /// silent node's pods, an asker that is online has the cloud's word instead.
+    pub fn corrections_for(&self, asker: &str, online: bool) -> Reaches {
         let (mut corrections, mut found) = (self.corrections.lock(), Reaches::new());
         corrections.get_mut(asker).into_iter().for_each(|(_, heard)| *heard = Instant::now());
         let Some(pods) = self.uploaded.get(&Resource::pods()).map(|pods| pods.by_node.lock()) else { return found };
-        for (node, (reaches, heard)) in corrections.iter().filter(|(node, _)| *node != asker) {
+        for (node, (reaches, heard)) in
+            corrections.iter().filter(|(node, (_, heard))| *node != asker && !(online && heard.elapsed() >= SILENCE))
+        {
             for (uid, reach) in pods.get(node).into_iter().flatten().filter_map(|pod| reaches.get_key_value(pod.uid()))
             {
                 found.insert(
