@@ -291,3 +291,70 @@ async fn on_a_stock_cluster_a_caller_gets_its_own_collection_of_what_the_node_ma
     proxy.inform(ALL_SLICES).await.until_equal_to(&lab.admin).await;
     assert_eq!(hub.client.get(ALL_SLICES).await.code, 503);
 }
+
+#[tokio::test]
+async fn field_selectors_pick_what_the_api_server_picks_in_both_encodings() {
+    let lab = Lab::start().await;
+    lab.grant("system:nodes", "list", "pods,secrets,events,namespaces").await;
+    let events = "/api/v1/namespaces/default/events";
+    let mut special = pod("special", "n2");
+    special["spec"]["hostNetwork"] = json!(true);
+    special["spec"]["restartPolicy"] = json!("Never");
+    special["spec"]["schedulerName"] = json!("other");
+    special["spec"]["serviceAccountName"] = json!("app");
+    lab.token("app").await;
+    let about = json!({"kind": "Pod", "namespace": "default", "name": "p", "uid": "u", "apiVersion": "v1", "resourceVersion": "7", "fieldPath": "f"});
+    for (collection, object) in [
+        (PODS, pod("plain", "n1")),
+        (PODS, special),
+        ("/api/v1/nodes", node("n1")),
+        ("/api/v1/nodes", json!({"metadata": {"name": "special"}, "spec": {"unschedulable": true}})),
+        (SECRETS, json!({"metadata": {"name": "plain"}})),
+        (SECRETS, json!({"metadata": {"name": "special"}, "type": "x.io/y"})),
+        (events, json!({"metadata": {"name": "plain"}, "involvedObject": {}})),
+        (
+            events,
+            json!({"metadata": {"name": "special"}, "involvedObject": about, "reason": "R", "type": "Warning", "reportingComponent": "c"}),
+        ),
+    ] {
+        lab.admin.create(collection, &object).await;
+    }
+    lab.admin
+        .patch(&at(PODS, "special/status"), &json!({"status": {"phase": "Running", "podIP": "10.0.0.1"}}))
+        .await
+        .ok();
+    let selectors = [
+        (
+            PODS,
+            "spec.nodeName=n2 spec.hostNetwork=true spec.restartPolicy=Never spec.schedulerName=other spec.serviceAccountName=app",
+        ),
+        (PODS, "status.phase=Running status.podIP=10.0.0.1 spec.hostNetwork!=false"),
+        ("/api/v1/nodes", "spec.unschedulable=true"),
+        (SECRETS, "type=x.io/y"),
+        (
+            events,
+            "reason=R type=Warning reportingComponent=c involvedObject.kind=Pod involvedObject.namespace=default involvedObject.name=p",
+        ),
+        (
+            events,
+            "involvedObject.uid=u involvedObject.apiVersion=v1 involvedObject.resourceVersion=7 involvedObject.fieldPath=f",
+        ),
+    ];
+    for (index, encoding) in [(1, "application/json"), (2, PROTOBUF)] {
+        let mut hub = lab.hub(index);
+        hub.start().await;
+        for (collection, _) in selectors {
+            assert_eq!(hub.client.accept(encoding).get(collection).await.code, 200);
+        }
+        hub.cut(Cut::Refused).await;
+        let metadata = hub.client.accept("application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1");
+        for (collection, selector) in
+            selectors.iter().flat_map(|(collection, all)| all.split(' ').map(move |one| (collection, one)))
+        {
+            let uri = with(collection, &format!("fieldSelector={}", selector.replace('=', "%3D")));
+            let expected = lab.admin.get(&uri).await.names();
+            assert!(expected.contains(&"special".into()) && !expected.contains(&"plain".into()), "{selector}");
+            assert_eq!(metadata.get(&uri).await.names(), expected, "{encoding} {selector}");
+        }
+    }
+}

@@ -107,6 +107,11 @@ async fn a_failing_server_never_replaces_or_becomes_an_answer() {
         server.play(Script::Status(code));
         assert_eq!(hub.client.get(PODS_OF_N1).await.outcome(), (code, "cloud"));
     }
+    server.play(Script::Status(429));
+    let other = "/api/v1/namespaces/default/pods?resourceVersion=0";
+    assert_eq!(hub.client.get(other).await.outcome(), (429, "cloud"));
+    server.play(Script::Healthy);
+    assert_eq!(hub.client.get(other).await.names(), ["a"]);
     assert!(!server.paths.lock().unwrap().contains(&"/elsewhere".into()));
     assert_eq!(hub.status().await["cloud"]["healthy"], true);
 }

@@ -67,7 +67,7 @@ async fn informers_stay_equal_to_the_api_server() {
     let mut lab = Lab::start().await;
     lab.define("widgets", "Widget", "WidgetList").await;
     lab.grant("system:nodes", "list,watch", "configmaps").await;
-    let mut build = std::process::Command::new(process::program("go"));
+    let mut build = std::process::Command::new(process::go());
     build
         .env("CGO_ENABLED", "0")
         .current_dir(repository().join("tests/informers"))

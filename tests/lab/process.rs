@@ -12,17 +12,21 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use super::{repository, until};
 
+/// Runs `scripts/setup`, which prints the directory of the programs.
+fn set_up(arguments: &[&str]) -> PathBuf {
+    let setup =
+        Command::new(repository().join("scripts/setup")).args(arguments).stderr(Stdio::inherit()).output().unwrap();
+    assert!(setup.status.success(), "THE LAB CANNOT RUN: scripts/setup failed");
+    String::from_utf8(setup.stdout).unwrap().trim().into()
+}
+
 pub fn program(name: &str) -> PathBuf {
-    static DIRECTORY: LazyLock<PathBuf> = LazyLock::new(|| {
-        let setup = Command::new(repository().join("scripts/setup"))
-            .args(cfg!(test).then_some("--go"))
-            .stderr(Stdio::inherit())
-            .output()
-            .unwrap();
-        assert!(setup.status.success(), "THE LAB CANNOT RUN: scripts/setup failed");
-        String::from_utf8(setup.stdout).unwrap().trim().into()
-    });
+    static DIRECTORY: LazyLock<PathBuf> = LazyLock::new(|| set_up(&[]));
     DIRECTORY.join(name)
+}
+
+pub fn go() -> PathBuf {
+    set_up(&["--go"]).join("go")
 }
 
 pub fn poolhub() -> PathBuf {

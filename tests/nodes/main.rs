@@ -70,13 +70,14 @@ async fn survives_an_offline_reboot(gates: &str) {
     run_workload(&site, &mut node).await;
     reboot(&mut node, &format!("pods after an online reboot ({gates})")).await;
     until_eq("the Service answers again", "config,secret", async || node.fetch(CLUSTER_IP).await).await;
-    let token = node.fetch("127.0.0.1:8080/token").await;
 
     node.cut().await;
     figure("black hole noticed on a real node", node.until_hub("/cloud/healthy", false).await);
     reboot(&mut node, &format!("pods after a reboot in a black hole ({gates})")).await;
     assert_eq!(node.fetch("127.0.0.1:8080").await, "config,secret");
-    assert!(token.starts_with("ey") && node.fetch("127.0.0.1:8080/token").await == token);
+    let token = json!({"spec": {"token": node.fetch("127.0.0.1:8080/token").await}});
+    let review = admin.create("/apis/authentication.k8s.io/v1/tokenreviews", &token).await;
+    assert_eq!(review["status"]["user"]["extra"]["authentication.kubernetes.io/pod-name"], json!(["host"]));
     let rules = async || node.shell("iptables-save -t nat").await.unwrap();
     until("kube-proxy has written its rules", async || {
         Some(rules().await).filter(|rules| rules.contains(CLUSTER_IP) && rules.contains("DNAT"))
