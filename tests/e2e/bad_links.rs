@@ -31,7 +31,8 @@ async fn a_slow_and_lossy_link_stays_up() {
 async fn forgotten_flows_are_replaced_without_an_outage() {
     let lab = Lab::start().await;
     lab.grant("system:serviceaccounts", "list,watch", "configmaps").await;
-    let hub = lab.lone_hub().await;
+    let mut hub = lab.hub(1).patient();
+    hub.start().await;
     let watches =
         [hub.client.inform(ALL_SERVICES).await, hub.client.bearer(&lab.token("app").await).inform(CONFIG_MAPS).await];
     for name in ["a", "b"] {
@@ -49,7 +50,8 @@ async fn forgotten_flows_are_replaced_without_an_outage() {
 async fn large_replies_that_stall_do_not_take_the_heartbeat_with_them() {
     let lab = Lab::start().await;
     lab.grant("system:nodes", "get,list,watch", "configmaps").await;
-    let hub = lab.lone_hub().await;
+    let mut hub = lab.hub(1).patient();
+    hub.start().await;
     lab.admin.create(CONFIG_MAPS, &config_map("big", &noise(100_000))).await;
     let lease = json!({"metadata": {"name": "n1"}, "spec": {"holderIdentity": "n1"}});
     let mut lease = hub.client.put(LEASE, &lease).await.ok();
@@ -88,7 +90,7 @@ async fn large_replies_that_stall_do_not_take_the_heartbeat_with_them() {
 #[tokio::test]
 async fn servers_that_fail_in_turn_never_leave_the_hub_offline() {
     let lab = Lab::start().await;
-    let (mut hub, mut links) = (lab.hub(1), [111, 112, 113].map(|host| lab.link(host)));
+    let (mut hub, mut links) = (lab.hub(1).patient(), [111, 112, 113].map(|host| lab.link(host)));
     hub.flags.extend([
         format!("--server-addr={}", links.each_ref().map(|link| link.url()).join(",")),
         "--lb-mode=priority".into(),

@@ -35,7 +35,8 @@ fn generate(rng: &mut Rng, minor: u32) -> Request {
     let collection =
         pick(rng, &[SERVICES, ALL_SERVICES, SLICES, CONFIG_MAPS, WIDGETS, "/api/v1/namespaces/kube-public/configmaps"]);
     let is_get = rng.u8(..4) == 0 && collection != ALL_SERVICES;
-    let streamed = !is_get && rng.u8(..8) == 0;
+    // Where streaming lists are alpha, the API server may never end their initial events.
+    let streamed = !is_get && rng.u8(..8) == 0 && minor >= 32;
     let metadata = |encoding| {
         format!(
             "{encoding};as=PartialObjectMetadata{};g=meta.k8s.io;v=v1",

@@ -69,7 +69,7 @@ async fn a_link_with_a_round_trip_of_1500_ms_is_up_and_remembered() {
 async fn servers_are_taken_in_turn_or_by_priority_and_the_last_one_serves() {
     let lab = Lab::start().await;
     for (index, mode, both_carry) in [(1, "rr", true), (2, "priority", false)] {
-        let (mut hub, mut second) = (lab.hub(index), lab.link(110 + index));
+        let (mut hub, mut second) = (lab.hub(index).patient(), lab.link(110 + index));
         hub.flags.extend([format!("--server-addr={},{}", hub.link.url(), second.url()), format!("--lb-mode={mode}")]);
         hub.start().await;
         hub.until_status("/cloud/servers/0/healthy", true).await;

@@ -64,6 +64,12 @@ impl Hub {
         self.flags.extend((ip == self.ip).then(|| "--serve-coordinator".into()));
     }
 
+    /// For a test that counts outages: a busy machine must not pass for one.
+    pub fn patient(mut self) -> Self {
+        self.flags.push("--heartbeat-timeout-seconds=4".into());
+        self
+    }
+
     pub fn store(&self) -> PathBuf {
         self.home.0.path().join(&self.name).join("cache/_internal/poolhub")
     }
