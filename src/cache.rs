@@ -365,7 +365,7 @@ impl Cache {
     fn forget(&self, entry: &Arc<Entry>) {
         if entry.collection.version().is_some() {
             self.changed(entry, &entry.collection.reset(None));
-            entry.poke.notify_waiters();
+            entry.restart_feed(self.cloud.patience());
         }
     }
 

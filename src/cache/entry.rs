@@ -177,6 +177,14 @@ impl Entry {
         *self.feed.borrow() != FeedState::Idle
     }
 
+    /// Makes the feed begin again. Readers wait for it, as after a change of source.
+    pub(super) fn restart_feed(&self, patience: Duration) {
+        if self.source() != Source::Cache {
+            self.feed.send_replace(FeedState::Syncing { until: Instant::now() + patience });
+        }
+        self.poke.notify_waiters();
+    }
+
     pub(super) fn is_refused(&self) -> bool {
         matches!(*self.feed.borrow(), FeedState::Refused { .. })
     }

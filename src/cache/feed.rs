@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     api::{
-        Encoding, Malformed,
+        Encoding, Malformed, is_built_in,
         list::List,
         response::Body,
         watch::{Decoder, Message},
@@ -176,8 +176,11 @@ impl Feed<'_> {
         let brief = pause.min(Duration::from_secs(if self.failures < 20 { 4 } else { 30 }));
         let code = match failure {
             Failure::Answered(code) if !code.is_server_error() => code,
-            // An answer that the hub cannot read may still suit the client.
-            Failure::Broken(upstream::Error::Malformed(error)) if self.entry.collection.version().is_none() => {
+            // An aggregated API may give lists that no collection can be made of. From the API server
+            // itself, that is a passing fault.
+            Failure::Broken(upstream::Error::Malformed(error))
+                if self.entry.collection.version().is_none() && !is_built_in(&self.entry.key.scope.resource.group) =>
+            {
                 debug!(collection = self.entry.id, %error, "not a collection");
                 StatusCode::NOT_ACCEPTABLE
             }

@@ -143,7 +143,7 @@ impl Cache {
         for entry in self.all().iter().filter(|entry| entry.collection.version().is_some()) {
             if entry.is_fed() {
                 entry.control.lock().void = true;
-                entry.poke.notify_waiters();
+                entry.restart_feed(self.cloud.patience());
             }
             if at_once || !entry.is_fed() {
                 self.forget(entry);

@@ -21,6 +21,7 @@ enum Script {
     Stalled,
     /// A 200 that is no list.
     Garbage,
+    /// Any pod's log.
     Endless,
 }
 
@@ -48,14 +49,18 @@ impl Scripted {
     }
 
     fn answer<B>(&self, request: &Request<B>) -> Response<Chunks> {
-        self.paths.lock().unwrap().push(request.uri().path().into());
+        self.paths.lock().unwrap().push(request.uri().to_string());
         let pods = json!([{"metadata": {"name": "a", "namespace": "default", "resourceVersion": "5"}}]);
         let list = Bytes::from(
             json!({"kind": "PodList", "apiVersion": "v1", "metadata": {"resourceVersion": "9"}, "items": pods})
                 .to_string(),
         );
         let (once, sent) = (|bytes: Bytes| stream::iter([bytes]), Arc::clone(&self.sent));
-        let script = if request.uri().path() == "/readyz" { Script::Healthy } else { *self.script.lock().unwrap() };
+        let script = match (request.uri().path(), *self.script.lock().unwrap()) {
+            ("/readyz", _) => Script::Healthy,
+            (path, _) if path.ends_with("/log") => Script::Endless,
+            (_, script) => script,
+        };
         let (code, chunks) = match script {
             Script::Healthy => (200, once(list).boxed()),
             Script::Status(code) => (code, once("{}".into()).boxed()),
@@ -92,6 +97,9 @@ async fn a_failing_server_never_replaces_or_becomes_an_answer() {
         assert_eq!(hub.client.get(&informer).await.code, 503, "after {script:?}");
     }
     server.play(Script::Healthy);
+    let is_feeds_watch = |uri: &String| uri.contains("spec.nodeName") && uri.contains("watch=true");
+    until("the feed has got over it", async || server.paths.lock().unwrap().iter().any(is_feeds_watch).then_some(()))
+        .await;
     assert_eq!(hub.client.get(PODS_OF_N1).await.outcome(), (200, "cloud"));
     for script in [Script::Truncated, Script::Garbage] {
         server.play(script);
@@ -138,7 +146,6 @@ async fn a_server_that_answers_5xx_is_passed_over_while_another_works() {
 async fn a_client_that_does_not_read_holds_the_server_back() {
     let lab = Lab::stock(None).await;
     let (server, hub) = Scripted::serving(&lab).await;
-    server.play(Script::Endless);
     let mut body = hub.client.open("GET", &at(PODS, "p/log?follow=true"), Bytes::new()).await.unwrap().into_body();
     let mut samples = Vec::new();
     let stalled_at = until("the server can send no more", async || {
