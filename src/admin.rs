@@ -75,7 +75,7 @@ impl Admin {
             "cloud": {"healthy": healthy, "via": if healthy { "direct" } else { "none" }, "servers": Vec::from_iter(servers)},
             "coordinator": {"healthy": pool.is_healthy(), "ready": pool.ready},
             "poolScopedSource": self.cache.pool_scoped_source().name(),
-            "cache": {"collections": collections, "bytes": bytes, "correctedPods": self.cache.corrected_pods(), "spooledEvents": self.cache.spool.count(), "storeHealthy": self.store.is_healthy()},
+            "cache": {"collections": collections, "bytes": bytes, "correctedPods": self.cache.corrected_pods(), "spooledEvents": self.cache.spool.count(), "unsaved": self.store.unsaved(), "storeHealthy": self.store.is_healthy()},
             "version": env!("CARGO_PKG_VERSION"),
         })
     }

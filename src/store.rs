@@ -124,6 +124,11 @@ impl Store {
         self.queue.start_afresh();
     }
 
+    /// How many documents have changes, other than routine ones, that a power cut would lose.
+    pub fn unsaved(&self) -> usize {
+        self.queue.unsaved()
+    }
+
     /// Whether the last attempt to open or commit worked.
     pub fn is_healthy(&self) -> bool {
         self.queue.is_healthy()

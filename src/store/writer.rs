@@ -79,6 +79,8 @@ struct State {
     /// Counts fresh starts, and how many of them the disk has had.
     generation: u64,
     generation_on_disk: u64,
+    /// How many changes the commit under way has.
+    committing: usize,
     closing: bool,
     failing: bool,
     thread: Option<JoinHandle<()>>,
@@ -131,6 +133,11 @@ impl Queue {
 
     pub fn generation(&self) -> u64 {
         self.state.lock().generation
+    }
+
+    pub fn unsaved(&self) -> usize {
+        let state = self.state.lock();
+        state.committing + state.schedule.changes.values().filter(|(urgency, _)| *urgency < Urgency::Hour).count()
     }
 
     pub fn is_healthy(&self) -> bool {
@@ -197,7 +204,11 @@ impl Queue {
         let mut state = self.state.lock();
         while !state.closing {
             match state.schedule.deadlines.values().min().copied() {
-                Some(due) if due <= Instant::now() => return (state.schedule.take_due(Instant::now()), false),
+                Some(due) if due <= Instant::now() => {
+                    let changes = state.schedule.take_due(Instant::now());
+                    state.committing = changes.len();
+                    return (changes, false);
+                }
                 Some(due) => drop(self.wake.wait_until(&mut state, due)),
                 None => self.wake.wait(&mut state),
             }
@@ -212,7 +223,7 @@ impl Queue {
             (Err(error), false) => warn!(%error, "cannot write the store; caching in memory until the disk works"),
             _ => {}
         }
-        state.failing = outcome.is_err();
+        (state.failing, state.committing) = (outcome.is_err(), 0);
         if state.failing {
             state.schedule.retry(Instant::now() + RETRY, changes);
         }

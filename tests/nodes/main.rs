@@ -73,6 +73,7 @@ async fn survives_an_offline_reboot(gates: &str) {
 
     node.cut().await;
     figure("black hole noticed on a real node", node.until_hub("/cloud/healthy", false).await);
+    node.until_hub("/cache/unsaved", 0).await;
     reboot(&mut node, &format!("pods after a reboot in a black hole ({gates})")).await;
     assert_eq!(node.fetch("127.0.0.1:8080").await, "config,secret");
     let token = json!({"spec": {"token": node.fetch("127.0.0.1:8080/token").await}});
@@ -147,6 +148,7 @@ async fn a_service_answers_from_both_nodes_after_one_reboots_in_a_cut_off_site()
     }
     for node in [&moved, &other] {
         node.until_hub("/cloud/healthy", false).await;
+        node.until_hub("/cache/unsaved", 0).await;
     }
     let start = Instant::now();
     reboot(&mut moved, "pods after a reboot in a cut-off pool").await;
