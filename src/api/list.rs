@@ -101,6 +101,12 @@ impl List {
         metadata
     }
 
+    /// The whole list, in the encoding that it is held in.
+    pub fn into_bytes(self) -> Result<Bytes, Malformed> {
+        let encoding = self.format.encoding;
+        Ok(self.encode(encoding).collect::<Result<Vec<_>, _>>()?.concat().into())
+    }
+
     /// The encoded list in chunks, each made when it is asked for.
     pub fn encode(self, to: Encoding) -> Chunks {
         let metadata = self.json_metadata();

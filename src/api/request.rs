@@ -43,6 +43,11 @@ impl Resource {
         self.group == group && self.plural == plural
     }
 
+    /// Whether its plural is one of these, which are separated by spaces.
+    pub fn is_among(&self, plurals: &str) -> bool {
+        plurals.split(' ').any(|plural| plural == self.plural)
+    }
+
     pub fn is_leases(&self) -> bool {
         self.is("coordination.k8s.io", "leases")
     }

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use tracing::{info, warn};
 
-use super::{Cache, Key, Rule, Start, Update};
+use super::{Cache, Key, Rule, Start};
 use crate::{
     api::{Encoding, Resource, Scope, Shape},
     identity::Identity,
@@ -38,9 +38,7 @@ impl Cache {
             let changes = hold.collection.subscribe(Start::Now);
             self.apply_rules();
             match changes {
-                Some(mut changes) => {
-                    while matches!(changes.next().await, Update::Batch(batch, _) if batch.events.is_empty()) {}
-                }
+                Some(mut changes) => changes.changed().await,
                 None => hold.known().await,
             }
             tokio::time::sleep(Duration::from_millis(10)).await;

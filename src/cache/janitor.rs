@@ -45,11 +45,10 @@ impl Needs {
         let Some(scope) = scope.filter(|_| reader.is_node()) else {
             return reader.is_node() || self.accounts.iter().any(|account| reader.is_user(account));
         };
-        let is_among = |plurals: &str| plurals.split(' ').any(|plural| plural == scope.resource.plural);
         let mut neighbours = self.pods.iter().filter(|pod| pod.namespace() == scope.namespace);
         match scope.name() {
-            _ if is_among(NODE_NEEDS) => true,
-            Some(_) if is_among(NAMESPACE_NEEDS) => neighbours.next().is_some(),
+            _ if scope.resource.is_among(NODE_NEEDS) => true,
+            Some(_) if scope.resource.is_among(NAMESPACE_NEEDS) => neighbours.next().is_some(),
             Some(name) => neighbours.chain(&self.volumes).any(|object| object.mentions(name)),
             None => false,
         }

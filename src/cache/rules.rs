@@ -50,13 +50,13 @@ impl Rule {
     /// `scope` is absent for discovery. A list across namespaces may hold any of them, so a rule on
     /// a namespace matches it, unless the node needs that list and the rule names only the namespace.
     pub fn matches(&self, node: &str, reader: &Identity, scope: Option<&Scope>) -> bool {
-        let is_among = |plurals: &str, scope: &Scope| plurals.split(' ').any(|plural| plural == scope.resource.plural);
         let resource =
             |name: &str| scope.is_some_and(|scope| name == scope.resource.plural || name == scope.resource.qualified());
         let spans_all = |scope: &Scope| {
-            let is_essential = is_among(SERVICE_DATA, scope) || (reader.is_node() && is_among("pods", scope));
+            let is_essential =
+                scope.resource.is_among(SERVICE_DATA) || (reader.is_node() && scope.resource.plural == "pods");
             let spared = is_essential && self.resource.is_none() && self.caller.is_none();
-            scope.namespace.is_empty() && !is_among(CLUSTER_SCOPED, scope) && !spared
+            scope.namespace.is_empty() && !scope.resource.is_among(CLUSTER_SCOPED) && !spared
         };
         let namespace = |name: &str| scope.is_some_and(|scope| name == scope.namespace || spans_all(scope));
         let caller = |name: &str| {

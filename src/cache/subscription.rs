@@ -138,6 +138,11 @@ impl Subscription {
         }
     }
 
+    /// Waits for anything but a bookmark.
+    pub async fn changed(&mut self) {
+        while matches!(self.next().await, Update::Batch(batch, _) if batch.events.is_empty()) {}
+    }
+
     /// The next update, if there is one already.
     pub fn ready(&mut self) -> Option<Update> {
         loop {

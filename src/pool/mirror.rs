@@ -91,7 +91,7 @@ async fn mirror(client: &Client, cache: &Cache, hold: &Hold, in_step: impl Fn())
 
 pub async fn put_list(client: &Client, uri: &str, list: List) -> Result<(), Error> {
     let encoding = list.format.encoding;
-    let body = list.encode(encoding).collect::<Result<Vec<_>, _>>()?.concat();
+    let body = list.into_bytes()?;
     client.send(Call { content_type: encoding.media_type(), ..Call::write(Method::PUT, uri, body) }).await.map(drop)
 }
 

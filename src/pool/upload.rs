@@ -12,7 +12,7 @@ use super::{
     mirror::put_list,
 };
 use crate::{
-    cache::{Cache, Hold, Start, Update},
+    cache::{Cache, Hold, Start},
     upstream::Call,
 };
 
@@ -68,7 +68,7 @@ async fn keep_uploaded(client: &Client, hold: &Hold, done: impl Fn()) -> Infalli
             continue;
         }
         done();
-        while matches!(changes.next().await, Update::Batch(batch, _) if batch.events.is_empty()) {}
+        changes.changed().await;
         sleep(GATHER).await;
     }
 }

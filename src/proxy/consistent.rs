@@ -179,8 +179,11 @@ impl Exchange {
             on: Timestamp::now().as_second(),
         };
         let differs = |old: &Arc<Kept>| old.accept == kept.accept && old.body != kept.body;
-        let old = cache.replies.find(&read.caller.identity, &read.uri);
-        if read.objects.is_none() && read.uri.starts_with("/apis") && (old.is_empty() || old.iter().any(differs)) {
+        let is_news = || {
+            let old = cache.replies.find(&read.caller.identity, &read.uri);
+            old.is_empty() || old.iter().any(differs)
+        };
+        if read.objects.is_none() && read.uri.starts_with("/apis") && is_news() {
             cache.doubt_apis();
         }
         let refresh = read.objects.as_ref().map_or(Urgency::Minute, |objects| refresh_urgency(&objects.scope.resource));
@@ -199,9 +202,7 @@ impl Exchange {
         }
         let mut list = List::parse(encoding, plain).ok()?;
         let changed = list.items.iter_mut().filter_map(|item| rewrite(item).map(|shown| *item = shown)).count();
-        (changed > 0)
-            .then(|| list.encode(encoding).collect::<Result<Vec<_>, _>>().ok())?
-            .map(|chunks| chunks.concat().into())
+        (changed > 0).then(|| list.into_bytes().ok())?
     }
 
     async fn seed(&self, read: &Read, objects: &Objects, mut page: List) {
