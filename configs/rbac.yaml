@@ -13,7 +13,7 @@ rules:
     resources: [nodes]
     verbs: [list, watch]
   - apiGroups: [apps.openyurt.io]
-    resources: [nodepools]
+    resources: [nodepools, nodebuckets]
     verbs: [get, list, watch]
   # kube-proxy as a host service, which acts as the node.
   - apiGroups: [""]

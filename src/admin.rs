@@ -13,7 +13,11 @@ use tokio::sync::watch;
 use crate::{
     api::response::{self, Body},
     cache::Cache,
-    listener::{Handler, Peer},
+    enrol::Enrolment,
+    filter::Filters,
+    identity::{LocalCallers, Origin},
+    listener::{Handler, Peer, read_whole},
+    pods::Pods,
     pool::PoolStatus,
     proxy::Proxy,
     store::Store,
@@ -22,12 +26,18 @@ use crate::{
 
 const TEXT: &str = "text/plain; charset=utf-8";
 
+const NODE_ONLY: &str = "only the node's own users may do this, on loopback and from outside a pod";
+
 pub struct Admin {
     pub node: String,
     pub pool: String,
     pub cloud: Arc<Link>,
     pub cache: Arc<Cache>,
     pub proxy: Arc<Proxy>,
+    pub filters: Arc<Filters>,
+    pub pods: Option<Arc<Pods>>,
+    pub enrolment: Arc<Enrolment>,
+    pub local_callers: Arc<LocalCallers>,
     pub store: Store,
     pub coordinator: watch::Receiver<PoolStatus>,
     /// What keeps the hub from being ready, by name. Losing the cloud is never among them.
@@ -35,13 +45,21 @@ pub struct Admin {
 }
 
 impl Handler for Admin {
-    type Client = ();
+    type Client = Arc<Origin>;
 
-    fn identify(&self, _: &Peer) {}
+    fn identify(&self, peer: &Peer) -> Arc<Origin> {
+        Arc::new(Origin::of(peer))
+    }
 
-    async fn handle(self: Arc<Self>, (): (), request: Request<Incoming>) -> Response<Body> {
-        let pending = Vec::from_iter(self.pending.lock().iter().copied());
+    async fn handle(self: Arc<Self>, origin: Arc<Origin>, request: Request<Incoming>) -> Response<Body> {
+        let mut pending = Vec::from_iter(self.pending.lock().iter().copied());
+        pending.extend((!self.enrolment.credential.is_complete()).then_some("the node's client certificate"));
         match request.uri().path() {
+            "/v1/token" => {
+                let (code, text) =
+                    self.set_token(&origin, request).await.err().unwrap_or((StatusCode::OK, "OK".into()));
+                response::whole(code, TEXT, text + "\n")
+            }
             _ if ![Method::GET, Method::HEAD].contains(request.method()) => {
                 response::whole(StatusCode::METHOD_NOT_ALLOWED, TEXT, "use GET\n")
             }
@@ -54,17 +72,46 @@ impl Handler for Admin {
             "/metrics" => {
                 response::whole(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", metrics::render(&self))
             }
-            _ => response::whole(StatusCode::NOT_FOUND, TEXT, "routes: /v1/healthz /v1/readyz /v1/status /metrics\n"),
+            _ => response::whole(
+                StatusCode::NOT_FOUND,
+                TEXT,
+                "routes: /v1/healthz /v1/readyz /v1/status /v1/token /metrics\n",
+            ),
         }
     }
 }
 
 impl Admin {
+    async fn set_token(&self, origin: &Origin, request: Request<Incoming>) -> Result<(), (StatusCode, String)> {
+        let bad = |cause: &str| (StatusCode::BAD_REQUEST, cause.to_owned());
+        if ![Method::POST, Method::PUT].contains(request.method()) {
+            return Err((StatusCode::METHOD_NOT_ALLOWED, "use POST".into()));
+        }
+        if !self.local_callers.is_node(origin).await {
+            return Err((StatusCode::FORBIDDEN, NODE_ONLY.into()));
+        }
+        let body = read_whole(request.into_body(), 4096).await.map_err(|status| (status.code, status.to_string()))?;
+        let body: Value = serde_json::from_slice(&body).map_err(|_| bad("the body is not JSON"))?;
+        let token = body["jointoken"]
+            .as_str()
+            .filter(|token| !token.is_empty())
+            .ok_or_else(|| bad("the body has no jointoken"))?;
+        if self.enrolment.mode.is_none() {
+            return Ok(());
+        }
+        self.enrolment
+            .set_token(&token.parse().map_err(bad)?)
+            .await
+            .map_err(|cause| (StatusCode::INTERNAL_SERVER_ERROR, cause))
+    }
+
     fn status(&self) -> Value {
+        let (pod_check, reason) = self.local_callers.pod_check();
         let (pool, healthy, (collections, bytes)) =
             (self.coordinator.borrow().clone(), self.cloud.is_up(), self.cache.size());
         let servers = self.cloud.report().into_iter().map(|server| {
-            json!({"address": server.address, "healthy": server.healthy, "roundTripMs": server.round_trip.as_millis() as u64})
+            json!({"address": server.address, "healthy": server.healthy, "problem": server.problem,
+                   "roundTripMs": server.round_trip.as_millis() as u64})
         });
         json!({
             "node": self.node,
@@ -72,6 +119,11 @@ impl Admin {
             "role": format!("{:?}", pool.role),
             "leader": pool.leader.as_deref().unwrap_or_default(),
             "members": pool.members,
+            "membership": pool.membership,
+            "credential": self.enrolment.status(),
+            "callers": {"podCheck": pod_check, "reason": reason},
+            "pods": self.pods.as_ref().map(|pods| pods.status()),
+            "filters": self.filters.acting(),
             "cloud": {"healthy": healthy, "via": if healthy { "direct" } else { "none" }, "servers": Vec::from_iter(servers)},
             "coordinator": {"healthy": pool.is_healthy(), "ready": pool.ready},
             "poolScopedSource": self.cache.pool_scoped_source().name(),

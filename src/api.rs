@@ -1,5 +1,6 @@
 //! Kubernetes on the wire: requests, selectors, encodings, lists, Status and watch frames. No I/O.
 
+pub mod edit;
 pub mod endpoints;
 mod fields;
 mod form;
@@ -8,6 +9,7 @@ mod labels;
 pub mod list;
 mod media;
 mod object;
+mod part;
 pub mod patch;
 #[cfg(test)]
 mod properties;
@@ -25,6 +27,7 @@ pub use form::Form;
 pub use labels::is_subdomain;
 pub use media::{Accept, Encoding, Shape};
 pub use object::{Format, Kind, Object};
+pub use part::{Field, Part};
 pub use request::{ReadOptions, Resource, Target, Verb, VersionMatch, is_built_in, is_built_in_path};
 pub use scope::{Filter, Scope};
 pub use status::Status;

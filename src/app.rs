@@ -1,11 +1,11 @@
 //! Wires the parts together, runs them, and drains.
 
-use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+use std::{io, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use sd_notify::NotifyState;
 use tokio::{
-    net::{TcpListener, TcpSocket},
+    net::TcpListener,
     signal::unix::{SignalKind, signal},
     time::timeout,
 };
@@ -16,8 +16,11 @@ use crate::{
     admin::Admin,
     cache::Cache,
     cli::Config,
+    enrol::Enrolment,
+    filter::Filters,
     identity::PoolTrust,
     listener,
+    pods::Pods,
     pool::{Coordinator, Wiring},
     proxy::Proxy,
     store::{Store, Table},
@@ -27,6 +30,8 @@ use crate::{
 
 /// How long requests under way, and the release of the Lease, may take at a stop.
 const DRAIN_LIMIT: Duration = Duration::from_secs(5);
+/// How long systemd may hold kubelet back for the pods' listener, so that their first start can use it.
+const POD_LISTENER_LEAD: Duration = Duration::from_millis(250);
 const FIRST_VERDICT: &str = "the first verdict on the cloud";
 
 pub fn run(config: Config) -> Result<(), Vec<String>> {
@@ -36,7 +41,9 @@ pub fn run(config: Config) -> Result<(), Vec<String>> {
     info!(node = config.proxy.node, version = env!("CARGO_PKG_VERSION"), "starting");
     config.notices.iter().for_each(|notice| warn!("{notice}"));
 
-    let store = Store::open(&config.store_directory, &config.key_file)
+    // For the files that sled makes.
+    rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o077));
+    let store = Store::open(&config.store_directory, config.store_key.clone())
         .map_err(|error| vec![format!("--disk-cache-path or --root-dir: {error}")])?;
     // One thread is enough for a node's traffic, and the least memory.
     let runtime =
@@ -58,35 +65,46 @@ async fn serve(config: Config, store: &Store) -> Result<(), Vec<String>> {
     let (clients, election, coordinator_server, core) =
         (Tasks::default(), Tasks::default(), Tasks::default(), Tasks::default());
     let round_trips = Arc::new(Table::load(store, "round-trip"));
+    let credential = config.credential;
     let link = LinkConfig {
         name: "the API server",
-        addresses: config.servers,
+        addresses: config.servers.clone(),
         balancing: config.balancing,
-        tls: config.credential.clone(),
+        tls: credential.clone(),
         timing: config.timing,
     };
     let cloud = Link::start(link, &round_trips, &core);
     let (node, pool) = (config.proxy.node.clone(), config.pool.name.clone());
+    let enrolment = Arc::new(Enrolment {
+        node: node.clone(),
+        mode: config.token_mode,
+        servers: config.servers,
+        timing: config.timing,
+        round_trips: Arc::clone(&round_trips),
+        credential: Arc::clone(&credential),
+        cloud: Arc::clone(&cloud),
+        progress: Default::default(),
+    });
+    core.spawn(Arc::clone(&enrolment).run());
+    core.spawn(Arc::clone(&credential).follow_files());
     let cache = Cache::load(&node, config.cache, &cloud, store, &core);
-    let coordinator = if config.pool.coordinators.is_empty() && coordinator_port.is_none() {
-        Coordinator::null()
-    } else {
-        let trust = PoolTrust::new(config.credential, cloud.watch()).map_err(|error| failed(&error))?;
-        let (cloud, cache) = (Arc::clone(&cloud), Arc::clone(&cache));
-        let wiring = Wiring {
-            cloud,
-            cache,
-            trust,
-            round_trips,
-            election_tasks: election.clone(),
-            server_tasks: coordinator_server.clone(),
-            tasks: core.clone(),
-        };
-        Coordinator::start(config.pool, coordinator_port, wiring).map_err(|error| failed(&error))?
+    let filters = Filters::start(config.filters, &cache, store, &core);
+    let wiring = Wiring {
+        cloud: Arc::clone(&cloud),
+        cache: Arc::clone(&cache),
+        filters: Arc::clone(&filters),
+        trust: PoolTrust::new(Arc::clone(&credential), cloud.watch()),
+        round_trips,
+        election_tasks: election.clone(),
+        server_tasks: coordinator_server.clone(),
+        tasks: core.clone(),
     };
+    let coordinator = Coordinator::start(config.pool, coordinator_port, wiring).map_err(|error| failed(&error))?;
     cache.start();
-    let proxy = Proxy::new(config.proxy, &cloud, &cache, store, &clients);
+    let local_callers = Arc::new(config.local_callers);
+    let proxy = Proxy::new(config.proxy, &cloud, &cache, &filters, &local_callers, store, &clients);
     proxy_port.into_iter().for_each(|port| listener::serve(port, None, Arc::clone(&proxy), &clients));
+    let pods = config.pods.map(|config| Pods::start(config, &cloud, &credential, &filters, &proxy, &clients));
     let pending = Mutex::new([FIRST_VERDICT].into());
     let admin = Arc::new(Admin {
         node,
@@ -94,11 +112,18 @@ async fn serve(config: Config, store: &Store) -> Result<(), Vec<String>> {
         cloud,
         cache,
         proxy,
+        filters,
+        pods,
+        enrolment,
+        local_callers,
         store: store.clone(),
         coordinator: coordinator.status(),
         pending,
     });
     admin_port.into_iter().for_each(|port| listener::serve(port, None, Arc::clone(&admin), &core));
+    if let Some(pods) = &admin.pods {
+        let _ = timeout(POD_LISTENER_LEAD, pods.tried()).await;
+    }
 
     // kubelet may start now: its requests wait for the verdict, which comes within the timeout.
     notify(NotifyState::Ready);
@@ -141,22 +166,9 @@ fn bind_all(config: &Config) -> Result<[Option<TcpListener>; 3], Vec<String>> {
     ];
     let bound = ports.map(|(flags, address)| {
         let address = address?;
-        bind(address).map_err(|error| problems.push(format!("{flags}: cannot listen on {address}: {error}"))).ok()
+        listener::bind(address)
+            .map_err(|error| problems.push(format!("{flags}: cannot listen on {address}: {error}")))
+            .ok()
     });
     if problems.is_empty() { Ok(bound) } else { Err(problems) }
-}
-
-fn bind(address: SocketAddr) -> io::Result<TcpListener> {
-    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    socket.set_reuseaddr(true)?;
-    if let Err(error) = socket.bind(address) {
-        if error.kind() != io::ErrorKind::AddrNotAvailable {
-            return Err(error);
-        }
-        // The hub starts before the network, so the node's address may not be there yet.
-        warn!(%address, "this node has no such address; listening for when it does");
-        rustix::net::sockopt::set_ip_freebind(&socket, true)?;
-        socket.bind(address)?;
-    }
-    socket.listen(1024)
 }

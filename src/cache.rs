@@ -9,6 +9,7 @@ mod exclusions;
 mod feed;
 mod history;
 mod janitor;
+mod lens;
 mod overlay;
 mod persist;
 mod replies;
@@ -40,6 +41,7 @@ use crate::{
 pub use collection::{Collection, Rewriter};
 pub use corrections::Reaches;
 pub use entry::{Entry, Hold, Key, Settled};
+pub use lens::{Lens, Sight};
 pub use replies::{Kept, Replies};
 use route::Route;
 pub use route::{Offer, Source};
@@ -73,6 +75,7 @@ pub struct Cache {
     offer: watch::Sender<Offer>,
     history: history::History,
     rules: Mutex<Vec<Rule>>,
+    live_settings: watch::Sender<BTreeMap<String, String>>,
     apis_in_doubt: Notify,
     /// To be checked even if nothing is held of them any more: discovery may still name them.
     doubted: Mutex<BTreeSet<Resource>>,
@@ -97,6 +100,7 @@ impl Cache {
             offer: watch::Sender::default(),
             history: history::History::load(store),
             rules: Mutex::default(),
+            live_settings: watch::Sender::default(),
             apis_in_doubt: Notify::new(),
             doubted: Mutex::default(),
             rewriters: Mutex::default(),
@@ -217,6 +221,10 @@ impl Cache {
             .filter_map(|entry| entry.collection.version())
             .max()
             .unwrap_or(0)
+    }
+
+    pub fn newest_version_of_any(&self) -> u64 {
+        self.all().iter().filter_map(|entry| entry.collection.version()).max().unwrap_or(0)
     }
 
     /// Keeps a collection fed for as long as the hold lives, and a while after. An unknown one is

@@ -2,6 +2,7 @@
 
 mod cloud;
 mod flags;
+mod pods;
 mod settings;
 #[cfg(test)]
 mod tests;
@@ -10,7 +11,7 @@ mod values;
 use std::{
     ffi::OsString,
     net::{IpAddr, SocketAddr, UdpSocket},
-    path::PathBuf,
+    path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
 };
@@ -18,9 +19,13 @@ use std::{
 use crate::{
     api::{Resource, Scope},
     cache::CacheConfig,
-    identity::{NodeCredential, PoolTrust},
-    pool::{ElectionTiming, LeaseName, PoolConfig},
+    enrol::TokenMode,
+    filter::FilterConfig,
+    identity::{LocalCallers, NodeCredential, PoolTrust},
+    pods::PodsConfig,
+    pool::{ElectionTiming, LeaseName, PoolConfig, Roster},
     proxy::ProxyConfig,
+    store::{KEY_LENGTH, StoreKey},
     upstream::{Address, Balancing, Timing},
 };
 use flags::{FLAGS, Form, Support};
@@ -38,7 +43,11 @@ pub struct Config {
     pub balancing: Balancing,
     pub timing: Timing,
     pub store_directory: PathBuf,
-    pub key_file: PathBuf,
+    pub store_key: StoreKey,
+    pub token_mode: Option<TokenMode>,
+    pub local_callers: LocalCallers,
+    pub filters: FilterConfig,
+    pub pods: Option<PodsConfig>,
     pub cache: CacheConfig,
     pub proxy: ProxyConfig,
     pub pool: PoolConfig,
@@ -64,13 +73,14 @@ pub fn read(
 
 /// Parses everything before it gives up on anything.
 fn resolve(s: &mut Settings, variable: &impl Fn(&str) -> Option<OsString>) -> Option<Config> {
-    let (credential, servers) = cloud::resolve(s, variable);
+    let (root, cache) = (directory(s, "root-dir"), directory(s, "disk-cache-path"));
+    let cloud::Cloud { credential, servers, token_mode } = cloud::resolve(s, root.as_deref(), variable);
     let node = node_name(s, credential.as_ref());
     let balancing =
         s.parse("lb-mode", values::one_of(&[("rr", Balancing::RoundRobin), ("priority", Balancing::Priority)]));
     s.parse("working-mode", values::one_of(&[("edge", ())]));
     let timing = timing(s);
-    let (root, cache) = (directory(s, "root-dir"), directory(s, "disk-cache-path"));
+    let store_key = root.as_deref().and_then(|root| store_key(s, root, variable));
     let caching = caching(s);
     let node_uids =
         [s.list("node-uids", values::number(0..=u32::MAX)), vec![0, rustix::process::geteuid().as_raw()]].concat();
@@ -80,6 +90,7 @@ fn resolve(s: &mut Settings, variable: &impl Fn(&str) -> Option<OsString>) -> Op
     let serves = s.parse("serve-coordinator", values::switch).unwrap_or(false) || s.coordinator_only;
     let joins = s.parse("enable-coordinator", values::switch).unwrap_or(false) && !s.coordinator_only;
     if (serves || joins)
+        && token_mode.is_none()
         && credential.as_ref().is_some_and(|credential| {
             certified_node(credential).is_none_or(|named| node.as_ref().is_some_and(|node| *node != named))
         })
@@ -97,6 +108,9 @@ fn resolve(s: &mut Settings, variable: &impl Fn(&str) -> Option<OsString>) -> Op
         s,
         [("proxy-port", proxy_address), ("serve-port", admin_address), ("coordinator-port", coordinator_address)],
     );
+    let pods = pods::listener(s, node.as_deref(), root.as_deref(), proxy_address);
+    let filters = pods::filters(s, node.as_deref(), servers.first());
+    let trusts_pods = s.parse("trust-host-network-pods", values::switch);
     let notices = notices(s);
     Some(Config {
         credential: credential?.into(),
@@ -105,9 +119,13 @@ fn resolve(s: &mut Settings, variable: &impl Fn(&str) -> Option<OsString>) -> Op
         timing: timing?,
         // YurtHub ignores _internal, so a node can be rolled back to it.
         store_directory: cache?.join("_internal/poolhub"),
-        key_file: root?.join("poolhub-store.key"),
+        store_key: store_key?,
+        token_mode,
+        local_callers: LocalCallers::new(node_uids, trusts_pods?),
+        filters: filters?,
+        pods,
         cache: caching?,
-        proxy: ProxyConfig { node: node?, node_uids, default_watch_timeout: default_watch_timeout? },
+        proxy: ProxyConfig { node: node?, default_watch_timeout: default_watch_timeout? },
         pool: pool?,
         proxy_address,
         admin_address: admin_address?,
@@ -115,6 +133,20 @@ fn resolve(s: &mut Settings, variable: &impl Fn(&str) -> Option<OsString>) -> Op
         verbose: verbosity? >= 4,
         notices,
     })
+}
+
+fn store_key(s: &mut Settings, root: &Path, variable: &impl Fn(&str) -> Option<OsString>) -> Option<StoreKey> {
+    const NAME: &str = "poolhub-store.key";
+    let from_systemd = variable("CREDENTIALS_DIRECTORY").map(|directory| Path::new(&directory).join(NAME));
+    let Some(file) = s.path("store-key-file").or(from_systemd.filter(|file| file.exists())) else {
+        return Some(StoreKey::Kept(root.join(NAME)));
+    };
+    match std::fs::read(&file) {
+        Ok(secret) if secret.len() >= KEY_LENGTH => return Some(StoreKey::Given(secret.into())),
+        Ok(_) => s.problem("store-key-file", format!("{} is shorter than {KEY_LENGTH} bytes", file.display())),
+        Err(error) => s.problem("store-key-file", format!("cannot read {}: {error}", file.display())),
+    }
+    None
 }
 
 fn caching(s: &mut Settings) -> Option<CacheConfig> {
@@ -191,6 +223,8 @@ fn pool(
         s.problem("coordinator-server-addr", "required with --enable-coordinator");
     }
     s.parse("leader-elect-resource-lock", values::one_of(&[("leases", ())]));
+    let [node_pool, buckets_first] =
+        ["enable-node-pool", "enable-pool-service-topology"].map(|name| s.parse(name, values::switch));
     let campaigns = s.parse("leader-elect", values::switch);
     let [namespace, lease] =
         ["leader-elect-resource-namespace", "leader-elect-resource-name"].map(|name| s.parse(name, values::name));
@@ -211,6 +245,7 @@ fn pool(
         node: node?,
         name: name?,
         members,
+        rosters: Roster::all(node_pool?, buckets_first?),
         coordinators: if joins { coordinators } else { Vec::new() },
         lease: LeaseName { namespace: namespace?, name: lease? },
         election,
@@ -251,7 +286,7 @@ fn check_distinct(s: &mut Settings, sockets: [(&str, Option<SocketAddr>); 3]) {
 }
 
 fn notices(s: &mut Settings) -> Vec<String> {
-    let mut notices = Vec::new();
+    let mut notices = std::mem::take(&mut s.notices);
     for flag in FLAGS.iter().filter(|flag| flag.support != Support::Full) {
         let Some(origin) = s.origin(flag.name).map(String::from) else { continue };
         let asks_for_nothing = if flag.form == Form::Switch {

@@ -1,17 +1,21 @@
 //! Certificates and callers: who the node is, who is asking, and what the API server allows them.
 
 mod callers;
+mod certificate;
 mod kubeconfig;
+mod local;
 mod node;
 mod pool_trust;
 mod socket_owner;
 mod verdicts;
 
 pub use callers::{Caller, Callers, Identity};
+pub use certificate::{Facts, certificates, certified_key, new_key, provider, read_pair, timeless_params};
 pub use kubeconfig::{ClusterAccess, Pem};
-pub use node::NodeCredential;
+pub use local::{LocalCallers, Origin};
+pub use node::{CredentialSource, FILE_CHECK, NodeCredential, client_builder};
 pub use pool_trust::PoolTrust;
-pub use socket_owner::socket_owner;
+
 pub use verdicts::{Question, Verdicts};
 
 use std::time::Duration;
@@ -24,3 +28,33 @@ pub fn digest(bytes: &[u8]) -> String {
     use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
     BASE64_URL_SAFE_NO_PAD.encode(&ring::digest::digest(&ring::digest::SHA256, bytes).as_ref()[..18])
 }
+
+/// The part that both of rustls's verifier traits have in common: the handshake's own signatures.
+macro_rules! verify_signatures {
+    () => {
+        fn verify_tls12_signature(
+            &self,
+            message: &[u8],
+            certificate: &CertificateDer,
+            signed: &rustls::DigitallySignedStruct,
+        ) -> Result<rustls::client::danger::HandshakeSignatureValid, rustls::Error> {
+            let algorithms = $crate::identity::provider().signature_verification_algorithms;
+            rustls::crypto::verify_tls12_signature(message, certificate, signed, &algorithms)
+        }
+
+        fn verify_tls13_signature(
+            &self,
+            message: &[u8],
+            certificate: &CertificateDer,
+            signed: &rustls::DigitallySignedStruct,
+        ) -> Result<rustls::client::danger::HandshakeSignatureValid, rustls::Error> {
+            let algorithms = $crate::identity::provider().signature_verification_algorithms;
+            rustls::crypto::verify_tls13_signature(message, certificate, signed, &algorithms)
+        }
+
+        fn supported_verify_schemes(&self) -> Vec<rustls::SignatureScheme> {
+            $crate::identity::provider().signature_verification_algorithms.supported_schemes()
+        }
+    };
+}
+pub(crate) use verify_signatures;

@@ -15,7 +15,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use rustls::{ServerConfig, pki_types::CertificateDer};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    net::{TcpListener, TcpStream},
+    net::{TcpListener, TcpSocket, TcpStream},
     sync::Semaphore,
     time::{sleep, timeout},
 };
@@ -38,6 +38,7 @@ const IDLE_LIMIT: Duration = Duration::from_secs(120);
 pub struct Peer {
     pub remote: SocketAddr,
     pub local: SocketAddr,
+    pub secure: bool,
     pub certificate: Option<CertificateDer<'static>>,
 }
 
@@ -100,7 +101,8 @@ async fn accept<H: Handler>(
     stopping: CancellationToken,
 ) -> io::Result<()> {
     stream.set_nodelay(true)?;
-    let mut peer = Peer { remote: stream.peer_addr()?, local: stream.local_addr()?, certificate: None };
+    let mut peer =
+        Peer { remote: stream.peer_addr()?, local: stream.local_addr()?, secure: tls.is_some(), certificate: None };
     let Some(tls) = tls else { return speak(stream, false, &peer, handler, stopping).await.map_err(io::Error::other) };
     let stream = timeout(HANDSHAKE_LIMIT, tls.accept(stream)).await??;
     let session = stream.get_ref().1;
@@ -151,4 +153,24 @@ pub async fn read_whole(mut body: Incoming, limit: usize) -> Result<Bytes, Statu
         }
     }
     Err(Status::too_large(limit))
+}
+
+/// What a TLS listener offers by ALPN.
+pub fn protocols() -> Vec<Vec<u8>> {
+    vec![b"h2".to_vec(), b"http/1.1".to_vec()]
+}
+
+pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    if let Err(error) = socket.bind(address) {
+        if error.kind() != io::ErrorKind::AddrNotAvailable {
+            return Err(error);
+        }
+        // The hub starts before the network, so the node's address may not be there yet.
+        warn!(%address, "this node has no such address; listening for when it does");
+        rustix::net::sockopt::set_ip_freebind(&socket, true)?;
+        socket.bind(address)?;
+    }
+    socket.listen(1024)
 }

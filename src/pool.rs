@@ -11,10 +11,11 @@ mod upload;
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::{net::TcpListener, sync::watch};
+use tokio::{net::TcpListener, sync::watch, time::timeout};
 
 use crate::{
     cache::Cache,
+    filter::Filters,
     identity::PoolTrust,
     listener,
     store::Table,
@@ -23,7 +24,8 @@ use crate::{
 };
 use client::Client;
 pub use elector::{ElectionTiming, Role};
-use members::Members;
+pub use members::Roster;
+use members::{Members, Membership};
 
 /// The Lease by which the leader says that the coordinator's data is current.
 const SYNC_LEASE: LeaseName<&str> = LeaseName { namespace: "kube-system", name: "leader-informer-sync" };
@@ -44,6 +46,7 @@ pub struct PoolConfig {
     pub name: String,
     /// Empty to ask the cloud.
     pub members: Vec<String>,
+    pub rosters: Vec<Roster>,
     /// The coordinators to join, in order of preference. Empty to join none.
     pub coordinators: Vec<Address>,
     pub lease: LeaseName,
@@ -59,6 +62,7 @@ pub struct PoolStatus {
     pub leader: Option<String>,
     pub ready: bool,
     pub members: Vec<String>,
+    pub membership: Membership,
 }
 
 impl PoolStatus {
@@ -77,6 +81,7 @@ pub struct Coordinator {
 pub struct Wiring {
     pub cloud: Arc<Link>,
     pub cache: Arc<Cache>,
+    pub filters: Arc<Filters>,
     pub trust: PoolTrust,
     pub round_trips: Arc<Table<Duration>>,
     /// The elector's tasks. They stop first, and give up the Lease while the others still run.
@@ -86,28 +91,31 @@ pub struct Wiring {
 }
 
 impl Coordinator {
-    /// For a hub without a pool: never healthy, and it offers the cache nothing.
-    pub fn null() -> Self {
-        Self { status: watch::Sender::default() }
-    }
-
-    /// Joins the configured coordinators, and serves as one on `listener`.
+    /// Joins the configured coordinators, and serves as one on `listener`. With neither it is the null
+    /// coordinator: never healthy, and it offers the cache nothing.
     pub fn start(config: PoolConfig, listener: Option<TcpListener>, wiring: Wiring) -> Result<Self, rustls::Error> {
-        let coordinator = Self::null();
+        let coordinator = Self { status: watch::Sender::default() };
         let server = listener.map(|listener| wiring.trust.server_config().map(|tls| (listener, tls))).transpose()?;
         if !config.coordinators.is_empty() {
             wiring.cache.set_offer(readiness::starting_offer());
         }
-        let (status, tasks) = (coordinator.status.clone(), wiring.tasks.clone());
+        let (status, tasks, (asked, mut members_asked)) =
+            (coordinator.status.clone(), wiring.tasks.clone(), watch::channel(false));
+        let members = Members {
+            config: config.clone(),
+            cloud: wiring.cloud.clone(),
+            cache: wiring.cache.clone(),
+            filters: wiring.filters.clone(),
+            trust: wiring.trust.clone(),
+            status: status.clone(),
+            trusts: server.is_some() || !config.coordinators.is_empty(),
+            serves: server.is_some(),
+            asked,
+        };
+        tasks.spawn(members.run());
         tasks.spawn(async move {
             // Nobody can be trusted before the members are known.
-            let members = Members {
-                config: config.clone(),
-                cache: wiring.cache.clone(),
-                trust: wiring.trust.clone(),
-                status: status.clone(),
-            };
-            members.start(server.is_some(), wiring.cloud.patience() * 2, &wiring.tasks).await;
+            let _ = timeout(wiring.cloud.patience() * 2, members_asked.wait_for(|asked| *asked)).await;
             if let Some((listener, tls)) = server {
                 let server =
                     server::Server::new(&config.lease, wiring.trust.clone(), wiring.server_tasks.stopping().clone());

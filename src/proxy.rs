@@ -3,6 +3,7 @@
 mod access;
 mod bookkeeping;
 mod consistent;
+mod filtered;
 mod forward;
 mod held;
 mod informer;
@@ -26,7 +27,8 @@ use tracing::debug;
 use crate::{
     api::{Accept, Status, Target, response::Body},
     cache::{Cache, Hold, Source},
-    identity::{Callers, Verdicts},
+    filter::{Filters, Selector},
+    identity::{Callers, LocalCallers, Origin, Verdicts},
     listener::{Handler, Peer},
     store::Store,
     tasks::Tasks,
@@ -35,8 +37,7 @@ use crate::{
 
 pub struct ProxyConfig {
     pub node: String,
-    /// Users whose processes on this machine act as the node.
-    pub node_uids: Vec<u32>,
+
     pub default_watch_timeout: Duration,
 }
 
@@ -44,6 +45,8 @@ pub struct Proxy {
     config: ProxyConfig,
     cloud: Arc<Link>,
     cache: Arc<Cache>,
+    filters: Arc<Filters>,
+    local_callers: Arc<LocalCallers>,
     callers: Callers,
     verdicts: Verdicts,
     /// Stops when draining starts.
@@ -60,6 +63,7 @@ struct Exchange {
     head: Parts,
     accept: Accept,
     credential: Credential,
+    selector: Option<Selector>,
     /// The cloud has already used up this request's patience, so whatever is held will do.
     stalled: bool,
     /// On the collections that could not answer this request.
@@ -71,19 +75,20 @@ struct Answer {
     source: Source,
     /// When the API server last confirmed what the cache gives.
     confirmed_on: Option<i64>,
+    filtered: bool,
 }
 
 impl Answer {
     fn cloud(response: Response<Body>) -> Self {
-        Self { response, source: Source::Cloud, confirmed_on: None }
+        Self { response, source: Source::Cloud, confirmed_on: None, filtered: false }
     }
 
     fn local(response: Response<Body>) -> Self {
-        Self { response, source: Source::Cache, confirmed_on: None }
+        Self { response, source: Source::Cache, confirmed_on: None, filtered: false }
     }
 
     fn held(response: Response<Body>, source: Source, confirmed_on: i64) -> Self {
-        Self { response, source, confirmed_on: (source == Source::Cache).then_some(confirmed_on) }
+        Self { response, source, confirmed_on: (source == Source::Cache).then_some(confirmed_on), filtered: false }
     }
 }
 
@@ -96,11 +101,21 @@ impl From<upstream::Error> for Status {
 }
 
 impl Proxy {
-    pub fn new(config: ProxyConfig, cloud: &Arc<Link>, cache: &Arc<Cache>, store: &Store, tasks: &Tasks) -> Arc<Self> {
+    pub fn new(
+        config: ProxyConfig,
+        cloud: &Arc<Link>,
+        cache: &Arc<Cache>,
+        filters: &Arc<Filters>,
+        local_callers: &Arc<LocalCallers>,
+        store: &Store,
+        tasks: &Tasks,
+    ) -> Arc<Self> {
         Arc::new(Self {
             config,
             cloud: Arc::clone(cloud),
             cache: Arc::clone(cache),
+            filters: Arc::clone(filters),
+            local_callers: Arc::clone(local_callers),
             callers: Callers::load(store, Arc::clone(cloud)),
             verdicts: Verdicts::load(store, Arc::clone(cloud)),
             tasks: tasks.clone(),
@@ -115,19 +130,24 @@ impl Proxy {
 }
 
 impl Handler for Proxy {
-    /// What a request without a credential stands for.
-    type Client = Credential;
+    type Client = Arc<Origin>;
 
-    fn identify(&self, peer: &Peer) -> Credential {
-        access::default_credential(peer, &self.config.node_uids)
+    fn identify(&self, peer: &Peer) -> Arc<Origin> {
+        Arc::new(Origin::of(peer))
     }
 
-    async fn handle(self: Arc<Self>, default: Credential, request: Request<Incoming>) -> Response<Body> {
+    async fn handle(self: Arc<Self>, origin: Arc<Origin>, request: Request<Incoming>) -> Response<Body> {
         let (head, body) = request.into_parts();
-        let (accept, credential) = (Accept::of(&head), access::credential(&head.headers, default));
-        let mut exchange = Exchange { proxy: self, head, accept, credential, stalled: false, holds: Vec::new() };
+        let credential = match access::shown_credential(&head.headers) {
+            Some(credential) => credential,
+            None if self.local_callers.is_node(&origin).await => Credential::Node,
+            None => Credential::None,
+        };
+        let accept = Accept::of(&head);
+        let mut exchange =
+            Exchange { proxy: self, head, accept, credential, selector: None, stalled: false, holds: Vec::new() };
         let answer = exchange.route(body).await;
-        let Answer { mut response, source, confirmed_on } =
+        let Answer { mut response, source, confirmed_on, .. } =
             answer.unwrap_or_else(|status| Answer::local(status.response(exchange.accept.status_encoding())));
 
         response.headers_mut().insert("x-poolhub-source", HeaderValue::from_static(source.name()));
@@ -149,6 +169,17 @@ impl Exchange {
         if forward::asks_for_upgrade(&self.head.headers) {
             return self.upgrade().await;
         }
+        let Some(target) = target else { return self.answer(None, body).await };
+        self.select_filters(&target).await;
+        let verb = target.verb;
+        let answer = self.answer(Some(target), body).await?;
+        if answer.filtered {
+            return Ok(answer);
+        }
+        Ok(Answer { response: self.filter(verb, answer.response).await?, ..answer })
+    }
+
+    async fn answer(&mut self, target: Option<Target>, body: Incoming) -> Result<Answer, Status> {
         if access::impersonates(&self.head.headers) {
             return self.pass_through(forward::streaming(body)).await;
         }

@@ -23,7 +23,7 @@ use parking_lot::Mutex;
 use tracing::warn;
 
 use disk::{Disk, Location};
-pub use record::Stored;
+pub use record::{KEY_LENGTH, Stored};
 pub use table::{Table, base64_bytes};
 
 /// Past this the process ends. After three such starts the data is set aside.
@@ -63,6 +63,13 @@ pub enum OpenError {
 }
 
 #[derive(Clone)]
+pub enum StoreKey {
+    /// A file that the hub makes if it is missing.
+    Kept(PathBuf),
+    Given(secrecy::SecretSlice<u8>),
+}
+
+#[derive(Clone)]
 pub struct Store {
     queue: Arc<writer::Queue>,
     /// What the disk held at start, until each owner takes its share.
@@ -71,8 +78,8 @@ pub struct Store {
 
 impl Store {
     /// Damage is set aside and a failing disk is retried, so neither is an error here.
-    pub fn open(directory: &Path, key_file: &Path) -> Result<Self, OpenError> {
-        let location = Location { directory: directory.into(), key_file: key_file.into() };
+    pub fn open(directory: &Path, key: StoreKey) -> Result<Self, OpenError> {
+        let location = Location { directory: directory.into(), key };
         let unusable = |error| OpenError::Unusable(directory.into(), error);
         let lock = match location.lock_file() {
             Ok(lock) => Some(lock),

@@ -4,7 +4,7 @@ mod connection;
 mod dial;
 mod health;
 mod reply;
-mod routes;
+
 mod server;
 mod timing;
 
@@ -25,6 +25,7 @@ use crate::{
         Malformed, is_built_in_path,
         response::{self, Body},
     },
+    netlink,
     store::Table,
     tasks::Tasks,
 };
@@ -102,6 +103,7 @@ pub struct LinkConfig {
 pub struct ServerReport {
     pub address: String,
     pub healthy: bool,
+    pub problem: Option<String>,
     pub round_trip: Duration,
     pub bytes_received: u64,
     pub bytes_sent: u64,
@@ -125,7 +127,7 @@ impl Link {
             turn: AtomicUsize::new(0),
             state: watch::Sender::new(LinkState { verdict: Verdict::Unknown, epoch: 0, accepts_node: false }),
         });
-        let network_changes = routes::changes(tasks);
+        let network_changes = netlink::changes(tasks);
         for server in &link.servers {
             let link = Arc::clone(&link);
             tasks.spawn(
@@ -166,6 +168,11 @@ impl Link {
 
     pub async fn until_up(&self) {
         let _ = self.watch().wait_for(|state| state.verdict == Verdict::Up).await;
+    }
+
+    /// Waits until a server is up that takes the node's credential.
+    pub async fn until_accepted(&self) {
+        let _ = self.watch().wait_for(|state| state.accepts_node).await;
     }
 
     /// After a failed request: whether the failure turns out to be an outage.

@@ -204,6 +204,11 @@ impl Object {
         if namespace.is_empty() { name.into() } else { format!("{namespace}/{name}") }
     }
 
+    /// Whether the two are clones of one object.
+    pub fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
     pub fn key(&self) -> &str {
         &self.0.index[..self.0.key_end as usize]
     }

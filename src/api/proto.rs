@@ -86,19 +86,19 @@ pub fn text(bytes: &[u8]) -> Result<&str, Malformed> {
 /// The message with the value at `path` replaced and every other byte kept.
 pub fn splice(message: &[u8], path: &[u64], value: &[u8]) -> Result<Vec<u8>, Malformed> {
     let Some((&number, rest)) = path.split_first() else { return Ok(value.to_vec()) };
-    let mut inner = Some(splice(bytes_at(message, &[number])?, rest, value)?);
-    let mut out = Vec::with_capacity(message.len() + value.len());
+    let mut field = Vec::new();
+    put_bytes(&mut field, number, &splice(bytes_at(message, &[number])?, rest, value)?);
+    replace_fields(message, number, &field)
+}
+
+/// The message with `wire`, which is whole fields, in place of all those of one number.
+pub fn replace_fields(message: &[u8], number: u64, wire: &[u8]) -> Result<Vec<u8>, Malformed> {
+    let (mut out, mut wire) = (Vec::with_capacity(message.len() + wire.len()), wire);
     for field in fields(message) {
         let field = field?;
-        if field.number != number {
-            out.extend_from_slice(field.raw);
-        } else if let Some(inner) = inner.take() {
-            put_bytes(&mut out, number, &inner);
-        }
+        out.extend_from_slice(if field.number == number { std::mem::take(&mut wire) } else { field.raw });
     }
-    if let Some(inner) = inner {
-        put_bytes(&mut out, number, &inner);
-    }
+    out.extend_from_slice(wire);
     Ok(out)
 }
 
@@ -180,4 +180,9 @@ pub fn envelope_head(api_version: &str, kind: &str, length: usize) -> Vec<u8> {
 
 pub fn wrap(kind: &Kind, message: &[u8]) -> Vec<u8> {
     [&envelope_head(&kind.api_version, &kind.name, message.len()), message].concat()
+}
+
+/// The same envelope around another message.
+pub fn rewrap(enveloped: &[u8], message: &[u8]) -> Result<Vec<u8>, Malformed> {
+    Ok([MAGIC, &splice(enveloped.strip_prefix(MAGIC).unwrap_or_default(), &[2], message)?].concat())
 }

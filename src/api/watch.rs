@@ -17,6 +17,10 @@ pub enum Change {
 }
 
 impl Change {
+    pub(super) fn named(name: &str) -> Option<Self> {
+        [Self::Added, Self::Modified, Self::Deleted].into_iter().find(|change| change.name() == name)
+    }
+
     fn name(self) -> &'static str {
         match self {
             Self::Added => "ADDED",
@@ -56,7 +60,7 @@ pub fn bookmark_frame(encoding: Encoding, kind: &Kind, version: u64, ends_initia
     frame(encoding, "BOOKMARK", &standalone)
 }
 
-fn frame(encoding: Encoding, event_type: &str, standalone: &[u8]) -> Bytes {
+pub(super) fn frame(encoding: Encoding, event_type: &str, standalone: &[u8]) -> Bytes {
     if encoding == Encoding::Json {
         return [b"{\"type\":\"", event_type.as_bytes(), b"\",\"object\":", standalone, b"}\n"].concat().into();
     }
@@ -85,25 +89,37 @@ impl Decoder {
 
     /// The messages that this chunk completes.
     pub fn feed(&mut self, chunk: &[u8]) -> Result<Vec<Message>, Malformed> {
-        self.buffer.extend_from_slice(chunk);
+        self.push(chunk);
         let mut messages = Vec::new();
         while let Some(frame) = self.take_frame()? {
+            messages.push(self.parse(&frame)?);
+        }
+        Ok(messages)
+    }
+
+    pub fn push(&mut self, chunk: &[u8]) {
+        self.buffer.extend_from_slice(chunk);
+    }
+
+    /// The next whole event, undecoded and without its length.
+    pub fn take_frame(&mut self) -> Result<Option<Bytes>, Malformed> {
+        while let Some(frame) = self.cut()? {
             if !frame.trim_ascii().is_empty() {
-                messages.push(self.parse(&frame)?);
+                return Ok(Some(frame.freeze()));
             }
         }
         if self.buffer.is_empty() {
             // An idle watch holds no buffer.
             self.buffer = BytesMut::new();
         }
-        Ok(messages)
+        Ok(None)
     }
 
     pub fn is_between_frames(&self) -> bool {
         self.buffer.is_empty()
     }
 
-    fn take_frame(&mut self) -> Result<Option<BytesMut>, Malformed> {
+    fn cut(&mut self) -> Result<Option<BytesMut>, Malformed> {
         let too_large = || Malformed(format!("a watch event is over {FRAME_LIMIT} bytes"));
         if self.encoding == Encoding::Json {
             let Some(offset) = self.buffer[self.searched..].iter().position(|&byte| byte == b'\n') else {
@@ -126,19 +142,7 @@ impl Decoder {
     }
 
     fn parse(&self, frame: &[u8]) -> Result<Message, Malformed> {
-        #[derive(Deserialize)]
-        struct JsonEvent<'a> {
-            r#type: &'a str,
-            #[serde(borrow)]
-            object: &'a RawValue,
-        }
-        let (event_type, standalone) = match self.encoding {
-            Encoding::Protobuf => (proto::text_at(frame, &[1])?, proto::bytes_at(frame, &[2, 1])?),
-            Encoding::Json => {
-                let event: JsonEvent = serde_json::from_slice(frame)?;
-                (event.r#type, event.object.get().as_bytes())
-            }
-        };
+        let (event_type, standalone) = split(self.encoding, frame)?;
         if event_type == "ERROR" {
             return Ok(Message::Error(transcode::decode(self.encoding, standalone)?["code"].as_u64().unwrap_or(500)));
         }
@@ -146,10 +150,26 @@ impl Decoder {
         if event_type == "BOOKMARK" {
             return Ok(Message::Bookmark(object.version()));
         }
-        match [Change::Added, Change::Modified, Change::Deleted].into_iter().find(|change| change.name() == event_type)
-        {
+        match Change::named(event_type) {
             Some(change) if object.version() > 0 && !object.name().is_empty() => Ok(Message::Change(change, object)),
             _ => Err(Malformed::new("a watch event has an unknown type, no name or no numeric resourceVersion")),
         }
     }
+}
+
+/// An event's type and its object.
+pub(super) fn split(encoding: Encoding, frame: &[u8]) -> Result<(&str, &[u8]), Malformed> {
+    #[derive(Deserialize)]
+    struct JsonEvent<'a> {
+        r#type: &'a str,
+        #[serde(borrow)]
+        object: &'a RawValue,
+    }
+    Ok(match encoding {
+        Encoding::Protobuf => (proto::text_at(frame, &[1])?, proto::bytes_at(frame, &[2, 1])?),
+        Encoding::Json => {
+            let event: JsonEvent = serde_json::from_slice(frame)?;
+            (event.r#type, event.object.get().as_bytes())
+        }
+    })
 }

@@ -10,7 +10,7 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-use super::{Collection, Source};
+use super::{Collection, Source, Start};
 use crate::{
     api::{Encoding, Resource, Scope, Shape},
     identity::{Identity, REUSE_FOR},
@@ -75,6 +75,12 @@ pub(super) enum FeedState {
         code: StatusCode,
         at: Instant,
     },
+}
+
+impl FeedState {
+    fn source(self) -> Source {
+        if let Self::Live(source) = self { source } else { Source::Cache }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -212,7 +218,7 @@ impl Entry {
 
     /// The source with which the collection has caught up, else the cache.
     pub fn source(&self) -> Source {
-        if let FeedState::Live(source) = *self.feed.borrow() { source } else { Source::Cache }
+        self.feed.borrow().source()
     }
 
     /// Whether the feed's own request has just shown, or is about to show, what the API server
@@ -262,6 +268,29 @@ impl Hold {
             matches!(*state, FeedState::Live(source) if wanted(source)) || matches!(state, FeedState::Refused { .. })
         };
         feed.wait_for(settled).await.is_ok_and(|state| matches!(*state, FeedState::Live(_)))
+    }
+
+    /// Ends at the first change after this call, however late it is awaited.
+    pub fn next_change(&self) -> impl Future<Output = ()> {
+        let changes = self.collection.subscribe(Start::Now);
+        async move {
+            match changes {
+                Some(mut changes) => changes.changed().await,
+                None => self.known().await,
+            }
+        }
+    }
+
+    /// The same, or when the feed gains or loses its source.
+    pub fn next_news(&self) -> impl Future<Output = ()> {
+        let (changed, source) = (self.next_change(), self.source());
+        async move {
+            let mut feed = self.feed.subscribe();
+            tokio::select! {
+                () = changed => {}
+                _ = feed.wait_for(|state| state.source() != source) => {}
+            }
+        }
     }
 
     /// Waits until something is held.

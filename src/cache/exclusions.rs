@@ -1,10 +1,11 @@
 //! Keeps what the rules exclude out of the cache, and follows the rules in `yurt-hub-cfg`.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
+use tokio::sync::watch;
 use tracing::{info, warn};
 
-use super::{Cache, Key, Rule, Start};
+use super::{Cache, Key, Rule};
 use crate::{
     api::{Encoding, Resource, Scope, Shape},
     identity::Identity,
@@ -32,15 +33,17 @@ impl Cache {
         )
     }
 
+    /// The data of `yurt-hub-cfg`.
+    pub fn live_settings(&self) -> watch::Receiver<BTreeMap<String, String>> {
+        self.live_settings.subscribe()
+    }
+
     pub(super) async fn follow_settings(self: Arc<Self>) {
         let hold = self.pin(self.settings()).await;
         loop {
-            let changes = hold.collection.subscribe(Start::Now);
+            let changed = hold.next_change();
             self.apply_rules();
-            match changes {
-                Some(mut changes) => changes.changed().await,
-                None => hold.known().await,
-            }
+            changed.await;
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
     }
@@ -51,6 +54,8 @@ impl Cache {
             .entry(&self.settings())
             .and_then(|entry| entry.collection.list()?.items.pop()?.to_json().ok())
             .unwrap_or_default();
+        let data: BTreeMap<String, String> = serde_json::from_value(settings["data"].clone()).unwrap_or_default();
+        self.live_settings.send_if_modified(|known| std::mem::replace(known, data.clone()) != data);
         let live = settings["data"][RULES_KEY]
             .as_str()
             .unwrap_or_default()

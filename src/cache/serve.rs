@@ -4,12 +4,12 @@ use std::{sync::Arc, time::Duration};
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use bytes::{Bytes, BytesMut};
-use futures_util::stream;
+use futures_util::{future::OptionFuture, stream};
 use http::{Response, StatusCode};
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-use super::{Batch, BatchKind, Collection, Hold, Start, Subscription, Update};
+use super::{Batch, BatchKind, Collection, Hold, Sight, Start, Subscription, Update, subscription::Event};
 use crate::api::{
     Filter, Form, Malformed, Object, ReadOptions, Status, VersionMatch,
     list::{CHUNK, List},
@@ -32,6 +32,7 @@ pub struct View<'a> {
     pub filter: Filter,
     pub form: Form,
     pub options: &'a ReadOptions,
+    pub sight: Option<Sight>,
 }
 
 /// What ends a watch beside its own timeout, and what it keeps alive until then.
@@ -44,8 +45,8 @@ pub struct WatchLife {
     /// Versions up to this that the collection has not reached are from a history that is gone.
     pub void_up_to: u64,
     pub is_feed: bool,
-    /// Keeps the collection fed.
-    pub _hold: Option<Hold>,
+    /// Keeps the collection fed. A watch with a sight needs it.
+    pub hold: Option<Hold>,
 }
 
 fn unknown() -> Status {
@@ -89,6 +90,9 @@ impl View<'_> {
             list.items.retain(|item| item.key() > &*after);
         }
         list.items.retain(|item| self.filter.matches(item));
+        if let Some(sight) = &self.sight {
+            list.items = list.items.iter().filter_map(|item| sight.lens.show(item)).collect();
+        }
         if let Some(limit) = self.options.limit.filter(|&limit| limit < list.items.len()) {
             list.remaining = self.options.counts_remaining.then(|| (list.items.len() - limit) as u64);
             list.items.truncate(limit);
@@ -116,6 +120,8 @@ impl View<'_> {
             owes_caught_up: life.is_feed,
             subscription,
             batch: None,
+            own_events: Vec::new().into_iter(),
+            sight: self.sight,
             filter: self.filter,
             form: self.form,
             bookmarks: self.options.bookmarks,
@@ -138,6 +144,9 @@ struct Watcher {
     owes_caught_up: bool,
     /// The batch being written, and the index of its next event.
     batch: Option<(Arc<Batch>, usize)>,
+    sight: Option<Sight>,
+    /// What a change of lens has left to write.
+    own_events: std::vec::IntoIter<Event>,
     filter: Filter,
     form: Form,
     bookmarks: bool,
@@ -162,6 +171,7 @@ impl Watcher {
                 () = self.life.recheck.cancelled() => Update::Closed,
                 () = sleep_until(self.deadline) => Update::Closed,
                 update = self.subscription.next() => update,
+                Some(()) = OptionFuture::from(self.sight.as_mut().map(Sight::changed)) => continue,
             };
             if let Some(frame) = self.begin(update) {
                 break frame;
@@ -194,7 +204,8 @@ impl Watcher {
     }
 
     fn ready_frame(&mut self) -> Result<Option<Bytes>, Malformed> {
-        if let Some(object) = self.initial.find(|object| self.filter.matches(object)) {
+        let show = |object: Object| self.sight.as_ref().map_or(Some(object.clone()), |sight| sight.lens.show(&object));
+        if let Some(object) = self.initial.by_ref().filter(|object| self.filter.matches(object)).find_map(show) {
             let standalone = self.subscription.format.present(&object, self.form)?;
             return Ok(Some(watch::change_frame(self.form.encoding(), Change::Added, &standalone)));
         }
@@ -203,6 +214,9 @@ impl Watcher {
             return Ok(self.bookmark(true));
         }
         while !self.ended {
+            if let Some(event) = self.own_events.next() {
+                return event.frame(&Filter::default(), &self.subscription.format, self.form);
+            }
             if let Some(frame) = self.next_of_batch()? {
                 return Ok(Some(frame));
             }
@@ -211,6 +225,10 @@ impl Watcher {
                 break;
             }
             let Some(update) = self.subscription.ready() else {
+                if self.change_lens() {
+                    continue;
+                }
+
                 return Ok(std::mem::take(&mut self.owes_caught_up).then(|| self.bookmark(false)).flatten());
             };
             if let Some(last) = self.begin(update) {
@@ -220,11 +238,31 @@ impl Watcher {
         Ok(None)
     }
 
+    /// Only with nothing left to read, when the collection stands where this watcher does. Says
+    /// whether there are events to write; a bookmark follows them.
+    fn change_lens(&mut self) -> bool {
+        let Some((sight, hold)) = self.sight.as_mut().zip(self.life.hold.as_ref()) else { return false };
+        let Some(list) = sight.refresh().then(|| hold.collection.list()).flatten() else { return false };
+        self.own_events = sight.catch_up(&list.items, &self.filter).into_iter();
+        if self.own_events.len() > 0 {
+            self.subscription.note_local_change(list.version);
+            let end = Batch { kind: BatchKind::Local, from: list.version, to: list.version, events: Vec::new() };
+            self.batch = Some((end.into(), 0));
+        }
+        self.batch.is_some()
+    }
+
     fn next_of_batch(&mut self) -> Result<Option<Bytes>, Malformed> {
         let Some((batch, next)) = &mut self.batch else { return Ok(None) };
         while let Some(event) = batch.events.get(*next) {
             *next += 1;
-            if let Some(frame) = event.frame(&self.filter, &self.subscription.format, self.form)? {
+            let (format, form) = (&self.subscription.format, self.form);
+            let frame = match self.sight.as_ref().and_then(|sight| sight.adapt(event, &self.filter)) {
+                None => event.frame(&self.filter, format, form)?,
+                Some(Some(adapted)) => adapted.frame(&Filter::default(), format, form)?,
+                Some(None) => None,
+            };
+            if let Some(frame) = frame {
                 return Ok(Some(frame));
             }
         }

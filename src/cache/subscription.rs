@@ -37,6 +37,10 @@ impl Event {
         Self { original: Some(original), ..self }
     }
 
+    pub fn is_deletion(&self) -> bool {
+        self.change == Change::Deleted
+    }
+
     /// The object as the source gave it.
     pub fn source(&self) -> &Object {
         self.original.as_ref().unwrap_or(&self.object)
@@ -125,6 +129,11 @@ impl Subscription {
         self.version
     }
 
+    /// Notes that the watcher is sent objects as they stood at `version`, outside this sequence.
+    pub(super) fn note_local_change(&mut self, version: u64) {
+        self.misled |= version < self.version;
+    }
+
     /// Cancel-safe.
     pub async fn next(&mut self) -> Update {
         loop {
@@ -152,7 +161,7 @@ impl Subscription {
                 // A watcher may be ahead of the collection: it has read elsewhere, or the hub has crashed.
                 // It needs local changes all the same, and lists again once the collection has caught up.
                 BatchKind::Local => {
-                    self.misled |= batch.to < self.version;
+                    self.note_local_change(batch.to);
                     0
                 }
                 _ if batch.to < self.version => continue,

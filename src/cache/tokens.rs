@@ -1,13 +1,16 @@
 //! The last real service account token of each pod, so that its volume mounts after an offline reboot.
 
+use std::sync::Arc;
+
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use http::HeaderValue;
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::{
     api::{Resource, Scope, transcode},
-    identity::Identity,
+    identity::{Identity, digest},
     store::{Store, Table, Urgency},
 };
 
@@ -21,6 +24,9 @@ struct Issued {
     /// The API server's TokenRequest.
     reply: Value,
     on: i64,
+    /// Whom the API server takes the token for, if it is meant for the API server and has not been refused.
+    #[serde(default)]
+    identity: Option<Identity>,
 }
 
 pub struct Tokens(Table<Issued>);
@@ -31,12 +37,22 @@ impl Tokens {
     }
 
     /// Keeps the answer to a request for a token that is bound to a pod. `account` is its key.
-    pub fn keep(&self, asker: &Identity, account: &str, request: &Value, reply: Value) {
+    /// The pod may turn to a new token at any time, so one of an identity that `is_caller` is stored at once.
+    pub fn keep(
+        &self,
+        asker: &Identity,
+        account: &str,
+        request: &Value,
+        reply: Value,
+        is_caller: impl Fn(&Identity) -> bool,
+    ) {
         let Some(key) = key(asker, account, request) else { return };
         let now = Timestamp::now().as_second();
         let outlasts_the_delay =
             self.0.get(&key).and_then(|old| expiry(&old.reply)).is_some_and(|expiry| expiry > now + 7200);
-        self.0.put(&key, Issued { reply, on: now }, if outlasts_the_delay { Urgency::Hour } else { Urgency::Second });
+        let identity = bearer(request, &reply);
+        let can_wait = outlasts_the_delay && !identity.as_ref().is_some_and(is_caller);
+        self.0.put(&key, Issued { reply, on: now, identity }, if can_wait { Urgency::Hour } else { Urgency::Second });
         self.0.trim(LIMIT, |_| 1, |key, issued| (key.starts_with("node "), issued.on));
     }
 
@@ -45,6 +61,25 @@ impl Tokens {
         let expiry = transcode::time(Timestamp::now().checked_add(OFFLINE_LIFE).ok()?);
         reply.get_mut("status")?.as_object_mut()?.insert("expirationTimestamp".into(), expiry.into());
         Some(reply)
+    }
+
+    /// The identity of a token that was issued through the hub, though its pod may not have used it yet.
+    pub fn identity_of(&self, authorization: &HeaderValue) -> Option<Identity> {
+        self.find(authorization)?.1.identity.clone()
+    }
+
+    pub fn note_refused(&self, authorization: &HeaderValue) {
+        if let Some((key, issued)) = self.find(authorization).filter(|(_, issued)| issued.identity.is_some()) {
+            self.0.put(&key, Issued { reply: issued.reply.clone(), on: issued.on, identity: None }, Urgency::Second);
+        }
+    }
+
+    fn find(&self, authorization: &HeaderValue) -> Option<(String, Arc<Issued>)> {
+        // By digest, so that the time taken says nothing of a token.
+        let shown = digest(authorization.as_bytes().strip_prefix(b"Bearer ")?);
+        self.0.find(|issued| {
+            issued.reply["status"]["token"].as_str().is_some_and(|token| digest(token.as_bytes()) == shown)
+        })
     }
 
     /// `keep` is given each token's pod UID and account.
@@ -64,8 +99,19 @@ fn key(asker: &Identity, account: &str, request: &Value) -> Option<String> {
     Some(format!("{asker} {uid} {}", json!([account, spec["audiences"].as_array().unwrap_or(&Vec::new())])))
 }
 
+fn claims(reply: &Value) -> Option<Value> {
+    serde_json::from_slice(&BASE64_URL_SAFE_NO_PAD.decode(reply["status"]["token"].as_str()?.split('.').nth(1)?).ok()?)
+        .ok()
+}
+
 /// The token's own expiry, which is usually much later than the one that kubelet is told.
 fn expiry(reply: &Value) -> Option<i64> {
-    let claims = BASE64_URL_SAFE_NO_PAD.decode(reply["status"]["token"].as_str()?.split('.').nth(1)?).ok()?;
-    serde_json::from_slice::<Value>(&claims).ok()?["exp"].as_i64()
+    claims(reply)?["exp"].as_i64()
+}
+
+/// A token that names audiences of its own may be one that the API server would not take.
+fn bearer(request: &Value, reply: &Value) -> Option<Identity> {
+    let claims = claims(reply).filter(|_| request["spec"]["audiences"].as_array().is_none_or(Vec::is_empty))?;
+    let (namespace, account) = (&claims["kubernetes.io"]["namespace"], &claims["kubernetes.io"]["serviceaccount"]);
+    Some(Identity::of_account(namespace.as_str()?, account["name"].as_str()?, account["uid"].as_str()?))
 }

@@ -15,6 +15,15 @@ use super::{
     flags::{self, FLAGS, Flag, Form, Support},
 };
 
+/// Their values add up. Of any other flag's, the last wins.
+const ADDITIVE: [&str; 5] = [
+    "pool-scope-resources",
+    "never-cache",
+    "disabled-resource-filters",
+    "discovery-token-ca-cert-hash",
+    "hub-cert-organizations",
+];
+
 struct Given {
     text: String,
     /// How its user spelt the setting.
@@ -28,6 +37,8 @@ pub struct Settings {
     given: BTreeMap<&'static str, Given>,
     pub coordinator_only: bool,
     pub problems: Vec<String>,
+    /// What to log about settings that have no effect.
+    pub notices: Vec<String>,
 }
 
 fn command() -> Command {
@@ -75,8 +86,7 @@ impl Settings {
                 Vec::from_iter(matches.get_many::<String>(flag.name).into_iter().flatten().map(String::as_str));
             let name = format!("POOLHUB_{}", flag.name.to_uppercase().replace('-', "_"));
             match (values.last(), variable(&name).map(OsString::into_string)) {
-                // Their values add up. Of any other flag's, the last wins.
-                (Some(_), _) if ["pool-scope-resources", "never-cache"].contains(&flag.name) => {
+                (Some(_), _) if ADDITIVE.contains(&flag.name) => {
                     settings.give(flag, values.join(","), format!("--{}", flag.name), "")
                 }
                 (Some(&last), _) => settings.give(flag, last.into(), format!("--{}", flag.name), ""),

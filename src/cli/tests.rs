@@ -62,7 +62,7 @@ fn every_problem_is_reported_at_once_by_name() {
     let home = home();
     fs::write(home.path().join("hub.yaml"), "node-nam: x\nserve-port: [1]\nlb-mode: round-robin\n").unwrap();
     let line = "--config HOME/hub.yaml --kubeconfig HOME/missing --proxy-prot 1 --server-addr http://a --root-dir HOME/node.pem/x \
-                --enable-coordinator --join-token=abcdef.secret --leader-elect-renew-deadline=20s --bind-address";
+                --enable-coordinator  --leader-elect-renew-deadline=20s --bind-address";
     let problems = try_read(&home, line, &[("POOLHUB_NODE_NAME", "N 1")]).err().unwrap().join("\n");
     for expected in [
         "--proxy-prot: unknown flag; did you mean proxy-port?",
@@ -76,10 +76,15 @@ fn every_problem_is_reported_at_once_by_name() {
         "POOLHUB_NODE_NAME: \"N 1\"",
         "--nodepool-name: required",
         "--leader-elect-lease-duration: must be longer",
-        "--join-token: poolhub cannot enrol",
     ] {
         assert!(problems.contains(expected), "{expected} is not in:\n{problems}");
     }
+    let line = "--root-dir HOME/root --join-token=abcdef.secret --discovery-token-unsafe-skip-ca-verification=false \
+        --dummy-if-ip=169.254.31.1 --dummy-if-name=a/b --store-key-file HOME/missing --bootstrap-file HOME/missing";
+    let problems = try_read(&home, line, &[]).err().unwrap().join("\n");
+    for flag in "join-token discovery-token-ca-cert-hash dummy-if-ip dummy-if-name store-key-file bootstrap-file server-addr node-name".split(' ') {
+assert!(problems.contains(&format!("--{flag}: ")), "{flag} is not in:\n{problems}");
+}
     assert!(!problems.contains("secret"));
 }
 

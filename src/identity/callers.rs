@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc};
 use http::{HeaderValue, Method, StatusCode};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::{REUSE_FOR, digest};
@@ -35,6 +35,17 @@ impl Identity {
     /// Whether the API server calls this user so. The node has no name here.
     pub fn is_user(&self, name: &str) -> bool {
         self.0.starts_with(&Self::user_prefix(name)) || (self.0 == ANONYMOUS && name == "system:anonymous")
+    }
+
+    fn of_user(name: &str, uid: &Value, groups: &Value) -> Self {
+        Self(Self::user_prefix(name) + &digest(json!([uid, groups]).to_string().as_bytes()))
+    }
+
+    /// What the API server reports for any token of this service account.
+    pub fn of_account(namespace: &str, name: &str, uid: &str) -> Self {
+        let groups =
+            json!(["system:serviceaccounts", format!("system:serviceaccounts:{namespace}"), "system:authenticated"]);
+        Self::of_user(&format!("system:serviceaccount:{namespace}:{name}"), &uid.into(), &groups)
     }
 
     fn user_prefix(name: &str) -> String {
@@ -106,9 +117,9 @@ impl Callers {
             // Where the question may not be asked, the token stands for itself.
             StatusCode::FORBIDDEN | StatusCode::NOT_FOUND => Identity(format!("token-{key}")),
             status if status.is_success() => match &reply.json()?["status"]["userInfo"] {
-                user if let Some(name) = user["username"].as_str() => Identity(
-                    Identity::user_prefix(name) + &digest(json!([user["uid"], user["groups"]]).to_string().as_bytes()),
-                ),
+                user if let Some(name) = user["username"].as_str() => {
+                    Identity::of_user(name, &user["uid"], &user["groups"])
+                }
                 _ => Identity(format!("token-{key}")),
             },
             _ => return Err(Error::Failed(reply.message())),
@@ -121,10 +132,13 @@ impl Callers {
         Ok(Some(Caller { identity, credential }))
     }
 
-    /// The API server has answered 401 to this credential.
-    pub fn forget(&self, credential: &Credential) {
-        if let Credential::Caller(token) = credential {
-            self.tokens.remove(&digest(token.as_bytes()));
-        }
+    /// The API server has answered 401 to this token.
+    pub fn forget(&self, token: &HeaderValue) {
+        self.tokens.remove(&digest(token.as_bytes()));
+    }
+
+    /// Whether some token of this identity has been used here.
+    pub fn knows(&self, identity: &Identity) -> bool {
+        self.tokens.find(|reviewed| reviewed.identity == *identity).is_some()
     }
 }

@@ -8,6 +8,7 @@ use std::{
 use base64::prelude::{BASE64_STANDARD, Engine};
 use kube::config::Kubeconfig;
 use secrecy::ExposeSecret;
+use serde_json::{Value, json};
 
 /// PEM, or a token, that is either embedded or in a file which may be replaced.
 #[derive(Clone)]
@@ -26,7 +27,7 @@ impl Pem {
         decoded.map(Self::Embedded).map_err(|_| problems.push(format!("{field}-data is not base64"))).ok()
     }
 
-    pub(super) fn read(&self, field: &str) -> Result<Vec<u8>, String> {
+    pub fn read(&self, field: &str) -> Result<Vec<u8>, String> {
         match self {
             Self::Embedded(bytes) => Ok(bytes.clone()),
             Self::File(path) => {
@@ -48,6 +49,22 @@ pub struct ClusterAccess {
 }
 
 impl ClusterAccess {
+    /// A kubeconfig with one context.
+    pub fn kubeconfig(cluster: Value, user: Value) -> Value {
+        json!({
+            "apiVersion": "v1", "kind": "Config", "current-context": "poolhub",
+            "clusters": [{"name": "poolhub", "cluster": cluster}],
+            "users": [{"name": "poolhub", "user": user}],
+            "contexts": [{"name": "poolhub", "context": {"cluster": "poolhub", "user": "poolhub"}}],
+        })
+    }
+
+    /// The first cluster's CA, from the text of a kubeconfig that need have no context.
+    pub fn embedded_authority(text: &str) -> Option<Vec<u8>> {
+        let cluster = Kubeconfig::from_yaml(text).ok()?.clusters.into_iter().next()?.cluster?;
+        BASE64_STANDARD.decode(cluster.certificate_authority_data?).ok()
+    }
+
     /// Reads the current context, or the only one.
     pub fn read(path: &Path) -> Result<Self, Vec<String>> {
         let one = |problem: String| vec![problem];

@@ -1,97 +1,190 @@
-//! The node's own credential, and the cluster's CA.
+//! The node's own credential and the cluster's CA, as their files have them now.
 
-use std::sync::Arc;
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use http::HeaderValue;
 use parking_lot::Mutex;
 use rustls::{
     ClientConfig, ConfigBuilder, RootCertStore, WantsVerifier,
     client::{Resumption, WantsClientCert},
-    pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     sign::{CertifiedKey, SingleCertAndKey},
 };
-use tracing::debug;
+use tokio_util::sync::CancellationToken;
+use tracing::{debug, info};
 
-use super::{ClusterAccess, Pem};
-use crate::upstream::Tls;
+use super::{
+    ClusterAccess, Pem,
+    certificate::{authorities, certified_key, provider},
+};
+use crate::{files::Stamp, upstream::Tls};
 
-pub struct NodeCredential {
-    access: ClusterAccess,
-    pub(super) authorities: Arc<RootCertStore>,
-    pub(super) client: ConfigBuilder<ClientConfig, WantsVerifier>,
-    current: Mutex<Loaded>,
+/// How often certificate files are looked at.
+pub const FILE_CHECK: Duration = Duration::from_secs(2);
+
+pub enum CredentialSource {
+    /// With a file that outranks the kubeconfig's certificate while it exists.
+    Kubeconfig(PathBuf, Option<PathBuf>),
+    Fixed(ClusterAccess),
+    /// Files that enrolment writes, and that may not be there yet.
+    Enrolled {
+        authority: PathBuf,
+        pair: PathBuf,
+    },
 }
 
-#[derive(Clone)]
+pub struct NodeCredential {
+    source: CredentialSource,
+    current: Mutex<Loaded>,
+    change: Mutex<CancellationToken>,
+}
+
+#[derive(Clone, Default)]
 struct Loaded {
+    authorities: Option<Arc<RootCertStore>>,
     certificate: Option<Arc<CertifiedKey>>,
     token: Option<HeaderValue>,
+    /// Every file that was looked at.
+    files: Vec<(PathBuf, Stamp)>,
 }
 
 impl NodeCredential {
     /// Dates are not checked: with an expired certificate the hub still serves what it holds.
-    pub fn load(access: ClusterAccess) -> Result<Self, Vec<String>> {
-        #[expect(
-            deprecated,
-            reason = "ring has no post-quantum key exchange, but cross-compiles and keeps handshakes small"
-        )]
-        let client = ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
-        let client = client.with_safe_default_protocol_versions().map_err(|error| vec![error.to_string()])?;
-        match (authorities(&access), Loaded::read(&access)) {
-            (Ok(authorities), Ok(loaded)) => {
-                Ok(Self { access, authorities: authorities.into(), client, current: Mutex::new(loaded) })
-            }
-            (authorities, loaded) => {
-                Err(authorities.err().into_iter().chain(loaded.err().into_iter().flatten()).collect())
-            }
-        }
+    pub fn load(source: CredentialSource) -> Result<Self, Vec<String>> {
+        Ok(Self { current: Mutex::new(Loaded::read(&source)?), source, change: Mutex::default() })
     }
 
     pub fn certificate(&self) -> Option<Arc<CertifiedKey>> {
         self.current.lock().certificate.clone()
     }
 
-    pub(super) fn finish(&self, builder: ConfigBuilder<ClientConfig, WantsClientCert>, as_node: bool) -> ClientConfig {
+    pub fn authorities(&self) -> Option<Arc<RootCertStore>> {
+        self.current.lock().authorities.clone()
+    }
+
+    pub fn is_complete(&self) -> bool {
+        let current = self.current.lock();
+        current.authorities.is_some() && (current.certificate.is_some() || current.token.is_some())
+    }
+
+    /// Cancelled when the credential or the CA next changes.
+    pub fn next_change(&self) -> CancellationToken {
+        self.change.lock().clone()
+    }
+
+    pub async fn follow_files(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(FILE_CHECK).await;
+            if self.current.lock().files.iter().any(|(file, stamp)| Stamp::of(file) != *stamp) {
+                self.reload();
+            }
+        }
+    }
+
+    /// Without a credential the node would pass for anonymous, and be refused its own data.
+    pub(super) fn finish(
+        &self,
+        builder: ConfigBuilder<ClientConfig, WantsClientCert>,
+        as_node: bool,
+    ) -> Result<ClientConfig, String> {
         let mut config = match self.certificate().filter(|_| as_node) {
             Some(certificate) => builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(certificate))),
+            None if as_node && self.node_token().is_none() => return Err(NOT_ENROLLED.into()),
             None => builder.with_no_client_auth(),
         };
         // A resumed session would keep the certificate that it began with.
         config.resumption = Resumption::disabled();
-        config
+        Ok(config)
     }
 }
 
+const NOT_ENROLLED: &str = "the node has no certificate yet";
+
+pub fn client_builder() -> Result<ConfigBuilder<ClientConfig, WantsVerifier>, String> {
+    ClientConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()
+        .map_err(|error| error.to_string())
+}
+
 impl Tls for NodeCredential {
-    fn client_config(&self, as_node: bool) -> ClientConfig {
-        self.finish(self.client.clone().with_root_certificates(Arc::clone(&self.authorities)), as_node)
+    fn client_config(&self, as_node: bool) -> Result<ClientConfig, String> {
+        self.finish(client_builder()?.with_root_certificates(self.authorities().ok_or(NOT_ENROLLED)?), as_node)
     }
 
     fn node_token(&self) -> Option<HeaderValue> {
         self.current.lock().token.clone()
     }
 
-    fn reload(&self) -> bool {
-        let Ok(new) =
-            Loaded::read(&self.access).inspect_err(|problems| debug!(?problems, "keeping the loaded credential"))
-        else {
-            return false;
+    fn reload(&self) {
+        let mut new = match Loaded::read(&self.source) {
+            Ok(new) => new,
+            Err(problems) => return debug!(?problems, "keeping the loaded credential"),
         };
-        let old = std::mem::replace(&mut *self.current.lock(), new.clone());
-        old.token != new.token
-            || old.certificate.as_ref().map(|old| &old.cert) != new.certificate.as_ref().map(|new| &new.cert)
+        let mut current = self.current.lock();
+        new.authorities = new.authorities.or(current.authorities.clone());
+        new.certificate = new.certificate.or(current.certificate.clone().filter(|_| new.token.is_none()));
+        if !std::mem::replace(&mut *current, new).is_like(&current) {
+            info!("the node's credential or the cluster's CA has changed on disk");
+            std::mem::take(&mut *self.change.lock()).cancel();
+        }
+    }
+
+    fn next_change(&self) -> CancellationToken {
+        self.next_change()
     }
 }
 
 impl Loaded {
-    fn read(access: &ClusterAccess) -> Result<Self, Vec<String>> {
+    fn is_like(&self, other: &Self) -> bool {
+        self.token == other.token
+            && self.certificate.as_ref().map(|pair| &pair.cert) == other.certificate.as_ref().map(|pair| &pair.cert)
+            && self.authorities.as_ref().map(|store| &store.roots)
+                == other.authorities.as_ref().map(|store| &store.roots)
+    }
+
+    /// Files are stamped before they are read, so that a change in between is not missed.
+    fn read(source: &CredentialSource) -> Result<Self, Vec<String>> {
+        let stamped = |file: &PathBuf| (file.clone(), Stamp::of(file));
+        match source {
+            CredentialSource::Fixed(access) => Self::of(access, Vec::new()),
+            CredentialSource::Kubeconfig(file, preferred) => {
+                let files = [file].into_iter().chain(preferred).map(stamped).collect();
+                let mut access = ClusterAccess::read(file)?;
+                if let Some(pair) = preferred.clone().filter(|pair| pair.exists()).map(Pem::File) {
+                    (access.certificate, access.key) = (Some(pair.clone()), Some(pair));
+                }
+                Self::of(&access, files)
+            }
+            CredentialSource::Enrolled { authority, pair } => Ok(Self {
+                files: [authority, pair].map(stamped).into(),
+                authorities: authorities(Some(&Pem::File(authority.clone()))).ok().map(Arc::new),
+                certificate: super::read_pair(pair),
+                token: None,
+            }),
+        }
+    }
+
+    fn of(access: &ClusterAccess, mut files: Vec<(PathBuf, Stamp)>) -> Result<Self, Vec<String>> {
+        for pem in [&access.authority, &access.certificate, &access.key, &access.token] {
+            if let Some(Pem::File(file)) = pem {
+                files.push((file.clone(), Stamp::of(file)));
+            }
+        }
         let certificate = match (&access.certificate, &access.key) {
-            (Some(certificate), Some(key)) => Some(certified_key(certificate, key)?),
-            (None, None) if access.token.is_some() => None,
-            _ => return Err(vec!["the user needs client-certificate and client-key, or a token".into()]),
+            (Some(certificate), Some(key)) => certified_key(certificate, key).map(Some),
+            (None, None) if access.token.is_some() => Ok(None),
+            _ => Err(vec!["the user needs client-certificate and client-key, or a token".into()]),
         };
-        let token = access.token.as_ref().map(bearer).transpose().map_err(|problem| vec![problem])?;
-        Ok(Self { certificate, token })
+        match (authorities(access.authority.as_ref()), certificate, access.token.as_ref().map(bearer).transpose()) {
+            (Ok(authorities), Ok(certificate), Ok(token)) => {
+                Ok(Self { authorities: Some(authorities.into()), certificate, token, files })
+            }
+            (authorities, certificate, token) => Err(authorities
+                .err()
+                .into_iter()
+                .chain(certificate.err().into_iter().flatten())
+                .chain(token.err())
+                .collect()),
+        }
     }
 }
 
@@ -101,37 +194,4 @@ fn bearer(token: &Pem) -> Result<HeaderValue, String> {
         HeaderValue::from_bytes(&header).map_err(|_| "the token has characters that a header cannot carry")?;
     header.set_sensitive(true);
     Ok(header)
-}
-
-fn certified_key(certificate: &Pem, key: &Pem) -> Result<Arc<CertifiedKey>, Vec<String>> {
-    let key = key.read("client-key").and_then(|pem| {
-        let key =
-            PrivateKeyDer::from_pem_slice(without_bom(&pem)).map_err(|_| "client-key holds no private key in PEM")?;
-        rustls::crypto::ring::sign::any_supported_type(&key)
-            .map_err(|_| "client-key is not RSA (2048 bits or more), P-256, P-384 or Ed25519".into())
-    });
-    let pair = match (certificates(certificate, "client-certificate"), key) {
-        (Ok(chain), Ok(key)) => CertifiedKey::new(chain, key),
-        (chain, key) => return Err(chain.err().into_iter().chain(key.err()).collect()),
-    };
-    if pair.keys_match() == Err(rustls::InconsistentKeys::KeyMismatch.into()) {
-        return Err(vec!["client-key does not belong to client-certificate".into()]);
-    }
-    Ok(pair.into())
-}
-
-fn authorities(access: &ClusterAccess) -> Result<RootCertStore, String> {
-    let mut store = RootCertStore::empty();
-    let pem = access.authority.as_ref().ok_or("the cluster has no certificate-authority")?;
-    store.add_parsable_certificates(certificates(pem, "certificate-authority")?);
-    if store.is_empty() { Err("certificate-authority holds no usable certificate".into()) } else { Ok(store) }
-}
-
-fn certificates(pem: &Pem, field: &str) -> Result<Vec<CertificateDer<'static>>, String> {
-    let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(without_bom(&pem.read(field)?)).collect();
-    chain.ok().filter(|chain| !chain.is_empty()).ok_or_else(|| format!("{field} holds no certificate in PEM"))
-}
-
-fn without_bom(pem: &[u8]) -> &[u8] {
-    pem.strip_prefix("\u{feff}".as_bytes()).unwrap_or(pem)
 }

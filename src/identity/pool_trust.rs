@@ -6,8 +6,8 @@ use std::{collections::BTreeSet, fmt, sync::Arc, time::Duration};
 use http::HeaderValue;
 use parking_lot::Mutex;
 use rustls::{
-    ClientConfig, DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme,
-    client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
+    ClientConfig, DistinguishedName, Error, ServerConfig,
+    client::danger::{ServerCertVerified, ServerCertVerifier},
     pki_types::{CertificateDer, ServerName, UnixTime},
     server::{
         ClientHello, NoServerSessionStorage, ResolvesServerCert, WebPkiClientVerifier,
@@ -19,13 +19,13 @@ use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 use x509_parser::prelude::{FromDer, X509Certificate};
 
-use super::NodeCredential;
+use super::{NodeCredential, client_builder, provider, verify_signatures};
 use crate::upstream::{LinkState, Tls, Verdict};
 
 #[derive(Clone)]
 pub struct PoolTrust {
     node: Arc<NodeCredential>,
-    issuer: Arc<dyn ClientCertVerifier>,
+
     cloud: watch::Receiver<LinkState>,
     members: Arc<Mutex<BTreeSet<String>>>,
     removal: Arc<Mutex<CancellationToken>>,
@@ -33,14 +33,8 @@ pub struct PoolTrust {
 }
 
 impl PoolTrust {
-    pub fn new(node: Arc<NodeCredential>, cloud: watch::Receiver<LinkState>) -> Result<Self, String> {
-        let issuer = WebPkiClientVerifier::builder_with_provider(
-            Arc::clone(&node.authorities),
-            Arc::clone(node.client.crypto_provider()),
-        )
-        .build()
-        .map_err(|error| error.to_string())?;
-        Ok(Self { node, issuer, cloud, members: Arc::default(), removal: Arc::default(), strangers: Arc::default() })
+    pub fn new(node: Arc<NodeCredential>, cloud: watch::Receiver<LinkState>) -> Self {
+        Self { node, cloud, members: Arc::default(), removal: Arc::default(), strangers: Arc::default() }
     }
 
     /// The node that a certificate names, if it is a node's.
@@ -82,12 +76,12 @@ impl PoolTrust {
     /// removal takes effect on open connections.
     pub fn server_config(&self) -> Result<ServerConfig, Error> {
         let this = Arc::new(self.clone());
-        let builder = ServerConfig::builder_with_provider(Arc::clone(self.node.client.crypto_provider()));
+        let builder = ServerConfig::builder_with_provider(provider());
         let mut config = builder
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(this.clone())
             .with_cert_resolver(this);
-        config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+        config.alpn_protocols = crate::listener::protocols();
         config.session_storage = Arc::new(NoServerSessionStorage {});
         Ok(config)
     }
@@ -102,17 +96,18 @@ impl PoolTrust {
             )))
         };
         let at = if self.cloud.borrow().verdict == Verdict::Up { now } else { issued().unwrap_or(now) };
-        self.issuer.verify_client_cert(certificate, chain, at)?;
+        let authorities =
+            self.node.authorities().ok_or_else(|| Error::General("the cluster's CA is not known yet".into()))?;
+        let issuer = WebPkiClientVerifier::builder_with_provider(authorities, provider()).build();
+        issuer.map_err(|error| Error::General(error.to_string()))?.verify_client_cert(certificate, chain, at)?;
         Self::node_of(certificate).ok_or_else(|| Error::General("the peer's certificate is not a node's".into()))
     }
 }
 
 impl Tls for PoolTrust {
-    fn client_config(&self, as_node: bool) -> ClientConfig {
-        self.node.finish(
-            self.node.client.clone().dangerous().with_custom_certificate_verifier(Arc::new(self.clone())),
-            as_node,
-        )
+    fn client_config(&self, as_node: bool) -> Result<ClientConfig, String> {
+        self.node
+            .finish(client_builder()?.dangerous().with_custom_certificate_verifier(Arc::new(self.clone())), as_node)
     }
 
     /// A token would let the coordinator act as this node in the cloud.
@@ -120,8 +115,12 @@ impl Tls for PoolTrust {
         None
     }
 
-    fn reload(&self) -> bool {
-        self.node.reload()
+    fn reload(&self) {
+        self.node.reload();
+    }
+
+    fn next_change(&self) -> CancellationToken {
+        self.node.next_change()
     }
 }
 
@@ -129,33 +128,6 @@ impl ResolvesServerCert for PoolTrust {
     fn resolve(&self, _: ClientHello) -> Option<Arc<CertifiedKey>> {
         self.node.certificate()
     }
-}
-
-/// The part that both of rustls's verifier traits have in common.
-macro_rules! delegate_signatures {
-    () => {
-        fn verify_tls12_signature(
-            &self,
-            message: &[u8],
-            certificate: &CertificateDer,
-            signed: &DigitallySignedStruct,
-        ) -> Result<HandshakeSignatureValid, Error> {
-            self.issuer.verify_tls12_signature(message, certificate, signed)
-        }
-
-        fn verify_tls13_signature(
-            &self,
-            message: &[u8],
-            certificate: &CertificateDer,
-            signed: &DigitallySignedStruct,
-        ) -> Result<HandshakeSignatureValid, Error> {
-            self.issuer.verify_tls13_signature(message, certificate, signed)
-        }
-
-        fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-            self.issuer.supported_verify_schemes()
-        }
-    };
 }
 
 impl ServerCertVerifier for PoolTrust {
@@ -173,12 +145,12 @@ impl ServerCertVerifier for PoolTrust {
         }
     }
 
-    delegate_signatures!();
+    verify_signatures!();
 }
 
 impl ClientCertVerifier for PoolTrust {
     fn root_hint_subjects(&self) -> &[DistinguishedName] {
-        self.issuer.root_hint_subjects()
+        &[]
     }
 
     fn verify_client_cert(
@@ -190,7 +162,7 @@ impl ClientCertVerifier for PoolTrust {
         self.verify(certificate, chain, now).map(|_| ClientCertVerified::assertion())
     }
 
-    delegate_signatures!();
+    verify_signatures!();
 }
 
 impl fmt::Debug for PoolTrust {

@@ -6,14 +6,16 @@ use std::{
     net::{IpAddr, SocketAddr},
 };
 
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
+use rustix::net::{AddressFamily, netlink};
 
-/// `None` if no process holds that socket any more: the kernel reports an orphan as root's.
-pub fn socket_owner(client: SocketAddr, server: SocketAddr) -> Option<u32> {
+use crate::netlink::{ask, octets, word};
+
+/// The uid, and the socket's inode. `None` if no process holds that socket any more: the kernel reports an orphan as root's.
+pub fn socket_owner(client: SocketAddr, server: SocketAddr) -> Option<(u32, u64)> {
     let canonical = |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
     let (client, server) = (canonical(client), canonical(server));
     let found = ask_kernel(client, server).or_else(|_| search_proc(client, server)).ok()?;
-    (found.inode != 0 && found.state != LISTENING).then_some(found.uid)
+    (found.inode != 0 && found.state != LISTENING).then_some((found.uid, found.inode))
 }
 
 const LISTENING: u8 = 10;
@@ -28,19 +30,14 @@ struct Found {
 /// One exact lookup with sock_diag(7).
 fn ask_kernel(client: SocketAddr, server: SocketAddr) -> io::Result<Found> {
     const SOCK_DIAG_BY_FAMILY: u16 = 20;
-    const NLM_F_REQUEST: u16 = 1;
+
     const IPPROTO_TCP: u8 = 6;
     let padded = |address: SocketAddr| [octets(address.ip()), vec![0; 12]].concat()[..16].to_vec();
     let family = if client.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
     let (any_state, no_cookie) = ([0xff; 4], [0xff; 8]);
     let request = [
-        // nlmsghdr
-        &72u32.to_ne_bytes()[..],
-        &SOCK_DIAG_BY_FAMILY.to_ne_bytes(),
-        &NLM_F_REQUEST.to_ne_bytes(),
-        &[0; 8],
         // inet_diag_req_v2
-        &[family.as_raw() as u8, IPPROTO_TCP, 0, 0],
+        &[family.as_raw() as u8, IPPROTO_TCP, 0, 0][..],
         &any_state,
         &client.port().to_be_bytes(),
         &server.port().to_be_bytes(),
@@ -49,17 +46,10 @@ fn ask_kernel(client: SocketAddr, server: SocketAddr) -> io::Result<Found> {
         &[0; 4],
         &no_cookie,
     ];
-    let socket =
-        net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, Some(netlink::SOCK_DIAG))?;
-    net::send(&socket, &request.concat(), SendFlags::empty())?;
-    let mut reply = [0; 88];
-    let (length, _) = net::recv(&socket, &mut reply, RecvFlags::DONTWAIT)?;
-    if length < reply.len() || reply[4..6] != SOCK_DIAG_BY_FAMILY.to_ne_bytes() {
-        return Err(io::ErrorKind::NotFound.into());
-    }
-    // An nlmsghdr, then an inet_diag_msg that ends with the uid and the inode.
-    let word = |at: usize| u32::from_ne_bytes(reply.as_chunks().0[at / 4]);
-    Ok(Found { uid: word(80), inode: word(84).into(), state: reply[17] })
+    let reply = ask(Some(netlink::SOCK_DIAG), SOCK_DIAG_BY_FAMILY, 0, &request.concat())?;
+    // An inet_diag_msg ends with the uid and the inode.
+    let (uid, inode) = word(&reply, 64).zip(word(&reply, 68)).ok_or(io::ErrorKind::NotFound)?;
+    Ok(Found { uid, inode: inode.into(), state: reply[1] })
 }
 
 /// For kernels without sock_diag. Slower: the kernel walks every socket.
@@ -88,13 +78,6 @@ fn search_proc(client: SocketAddr, server: SocketAddr) -> io::Result<Found> {
     Err(io::ErrorKind::NotFound.into())
 }
 
-fn octets(ip: IpAddr) -> Vec<u8> {
-    match ip {
-        IpAddr::V4(ip) => ip.octets().into(),
-        IpAddr::V6(ip) => ip.octets().into(),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use std::net::{TcpListener, TcpStream};
@@ -108,7 +91,7 @@ mod tests {
         let stream = TcpStream::connect(server).unwrap();
         let (_accepted, client) = listener.accept().unwrap();
         let me = rustix::process::geteuid().as_raw();
-        assert_eq!(socket_owner(client, server), Some(me));
+        assert_eq!(socket_owner(client, server).unwrap().0, me);
         assert_eq!(search_proc(client, server).unwrap().uid, me);
         drop(stream);
         assert_eq!(socket_owner(client, server), None);

@@ -2,125 +2,219 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
+use futures_util::future::select_all;
 use tokio::{
-    sync::{oneshot, watch},
+    sync::watch,
     time::{sleep, timeout},
 };
 use tracing::{info, warn};
 
 use super::{PoolConfig, PoolStatus};
 use crate::{
-    api::{Encoding, Resource, Scope, Shape},
-    cache::{Cache, Hold, Key},
+    api::{Encoding, Object, Resource, Scope, Shape},
+    cache::{Cache, Hold, Key, Source},
+    filter::{Filters, POOL_LABELS},
     identity::PoolTrust,
-    tasks::Tasks,
+    upstream::Link,
 };
 
-/// In order of precedence. A kubelet can set the second on its own Node, but not the first.
-const LABELS: [&str; 2] = ["node-restriction.kubernetes.io/pool", "apps.openyurt.io/nodepool"];
-/// A coordinator watches the members. Other hubs need only know the coordinator, and look again
-/// this often or when they meet a stranger: every Node's status would cross the WAN for each watch.
+/// A coordinator watches the members, and so does a hub whose filters need them. Others need only
+/// know their peers, and look again this often or when they meet a stranger: every Node's status
+/// would cross the WAN for each watch.
 const REREAD: Duration = Duration::from_secs(3600);
-const HELD_REREAD: Duration = Duration::from_secs(1);
 const LEAST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(120);
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Roster {
+    NodePool,
+    NodeBuckets,
+    Label(&'static str),
+}
+
+impl Roster {
+    /// In order of precedence.
+    pub fn all(node_pool: bool, buckets_first: bool) -> Vec<Self> {
+        let mut rosters = Vec::from_iter(node_pool.then_some(Self::NodePool));
+        rosters.insert(if buckets_first { 0 } else { rosters.len() }, Self::NodeBuckets);
+        rosters.extend(POOL_LABELS.map(Self::Label));
+        rosters
+    }
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::NodePool => "NodePool",
+            Self::NodeBuckets => "NodeBucket",
+            Self::Label(label) => label,
+        }
+    }
+
+    fn key(self, pool: &str) -> Option<Key> {
+        let of_openyurt = |version, plural| Resource::new("apps.openyurt.io", version, plural);
+        let labelled = |resource, label| Scope::new(resource, "", &format!("{label}={pool}"), "").ok();
+        let whole = |scope| Key::of_node(scope, Shape::Whole, Encoding::Json);
+        Some(match self {
+            Self::NodePool => whole(Scope::named(of_openyurt("v1beta2", "nodepools"), "", pool)),
+            Self::NodeBuckets => whole(labelled(of_openyurt("v1alpha1", "nodebuckets"), "openyurt.io/pool-name")?),
+            Self::Label(label) => {
+                Key::of_node(labelled(Resource::nodes(), label)?, Shape::Metadata, Encoding::Protobuf)
+            }
+        })
+    }
+
+    /// `None` if it is unknown or does not describe the pool.
+    fn held(self, cache: &Cache, pool: &str) -> Option<BTreeSet<String>> {
+        let items = cache.entry(&self.key(pool)?)?.collection.list()?.items;
+        let names = |item: &Object| {
+            let json = item.to_json().unwrap_or_default();
+            let listed = if self == Self::NodePool { &json["status"]["nodes"] } else { &json["nodes"] };
+            let listed = listed.as_array().into_iter().flatten();
+            Vec::from_iter(listed.filter_map(|node| Some(node.as_str().or(node["name"].as_str())?.to_owned())))
+        };
+        (!items.is_empty()).then(|| match self {
+            Self::Label(_) => items.iter().map(|node| node.name().into()).collect(),
+            _ => items.iter().flat_map(names).collect(),
+        })
+    }
+}
+
+/// Where the members come from, for the status.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
+pub struct Membership {
+    pub source: Option<&'static str>,
+    /// `current`, `remembered`, `unknown` (this node alone), or `unused` while nothing needs it.
+    pub state: &'static str,
+}
+
+impl Default for Membership {
+    fn default() -> Self {
+        Self { source: None, state: "unused" }
+    }
+}
+
 pub struct Members {
     pub config: PoolConfig,
+    pub cloud: Arc<Link>,
     pub cache: Arc<Cache>,
+    pub filters: Arc<Filters>,
     pub trust: PoolTrust,
     pub status: watch::Sender<PoolStatus>,
+    /// Whether this hub has a pool to trust, and whether it is a coordinator of it.
+    pub trusts: bool,
+    pub serves: bool,
+    /// Set once members are known, or the cloud has been asked.
+    pub asked: watch::Sender<bool>,
 }
 
 impl Members {
-    /// Returns once the members are known, or after `patience`. They are kept current from then on.
-    pub async fn start(self, watches: bool, patience: Duration, tasks: &Tasks) {
+    pub async fn run(self) {
         if !self.config.members.is_empty() {
-            self.publish(self.config.members.iter().cloned().collect());
-            return;
-        }
-        let (is_known, _) = self.publish_held();
-        let (read, first_read) = oneshot::channel::<()>();
-        tasks.spawn(self.follow(watches, read));
-        if !is_known {
-            let _ = timeout(patience, first_read).await;
-        }
-    }
-
-    async fn follow(self, watches: bool, first_read: oneshot::Sender<()>) {
-        let (mut holds, known) = self.read().await;
-        drop(first_read);
-        if !known {
-            warn!(
-                pool = self.config.name,
-                "no members are known: label the Nodes {}=<pool> and apply configs/rbac.yaml, or set --pool-members",
-                LABELS[0]
-            );
-        }
-        let mut pause = LEAST_PAUSE;
-        loop {
-            if !watches {
-                holds.clear();
+            let membership = Membership { source: Some("--pool-members"), state: "current" };
+            let (members, mut wanted) = (self.config.members.iter().cloned().collect(), self.filters.wanted_pool());
+            loop {
+                self.publish(Some(&members), membership);
+                self.asked.send_replace(true);
+                let Ok(()) = wanted.changed().await else { return };
             }
-            // A stranger who keeps knocking must not cost a WAN request each time.
-            let due = async {
-                sleep(pause).await;
-                let _ = timeout(REREAD, self.trust.stranger_seen()).await;
-            };
-            let held_changes = async {
-                while !self.publish_held().1 {
-                    sleep(HELD_REREAD).await;
+        }
+        let mut wanted = self.filters.wanted_pool();
+        loop {
+            let for_filters = wanted.borrow_and_update().clone();
+            let watches = self.serves || for_filters.is_some();
+            let follow = async {
+                match for_filters.or(self.trusts.then(|| self.config.name.clone())) {
+                    Some(pool) => self.follow(&pool, watches).await,
+                    None => std::future::pending().await,
                 }
             };
-            pause = tokio::select! {
-                () = due => (pause * 2).min(LONGEST_PAUSE),
-                () = held_changes => LEAST_PAUSE,
-            };
-            holds = self.read().await.0;
+            tokio::select! {
+                () = follow => {}
+                _ = wanted.changed() => {}
+            }
         }
     }
 
-    /// Asks each source in turn, until one describes the pool, and says whether one did.
-    async fn read(&self) -> (Vec<Hold>, bool) {
+    async fn follow(&self, pool: &str, watches: bool) {
+        if self.config.rosters.iter().any(|roster| roster.held(&self.cache, pool).is_some()) {
+            self.trust_held(pool);
+            self.asked.send_replace(true);
+        }
+        let (mut pause, mut warned) = (LEAST_PAUSE, false);
+        loop {
+            let mut holds = self.read(pool).await;
+            let changes = Vec::from_iter(holds.iter().map(|hold| Box::pin(hold.next_news())));
+            let (is_known, has_changed) = self.publish_held(pool);
+            self.asked.send_replace(true);
+            if !is_known && !std::mem::replace(&mut warned, true) {
+                warn!(
+                    pool,
+                    "no members are known: label the Nodes {}=<pool> and apply configs/rbac.yaml, or set --pool-members",
+                    POOL_LABELS[0]
+                );
+            }
+            if watches && !changes.is_empty() {
+                select_all(changes).await;
+                sleep(LEAST_PAUSE).await;
+                continue;
+            }
+            drop(changes);
+            holds.clear();
+            // A stranger who keeps knocking must not cost a WAN request each time.
+            pause = if has_changed { LEAST_PAUSE } else { (pause * 2).min(LONGEST_PAUSE) };
+            sleep(pause).await;
+            let is_offline = !self.cloud.is_up();
+            tokio::select! {
+                _ = timeout(REREAD, self.trust.stranger_seen()) => {}
+                () = self.cloud.until_up(), if is_offline => {}
+            }
+        }
+    }
+
+    /// Asks each source in turn, until one describes the pool.
+    async fn read(&self, pool: &str) -> Vec<Hold> {
         let mut holds = Vec::new();
-        for key in self.sources() {
-            let hold = self.cache.pin(key.clone()).await;
+        for (roster, key) in self.config.rosters.iter().filter_map(|roster| Some((roster, roster.key(pool)?))) {
+            let hold = self.cache.pin(key).await;
             hold.settle(false, || false).await;
             holds.push(hold);
-            if self.held(&key).is_some() {
+            if roster.held(&self.cache, pool).is_some() {
                 break;
             }
         }
-        (holds, self.publish_held().0)
+        holds
+    }
+
+    fn trust_held(&self, pool: &str) {
+        self.set_trusted(
+            self.config.rosters.iter().find_map(|roster| roster.held(&self.cache, pool)).unwrap_or_default(),
+        );
     }
 
     /// Says whether any source describes the pool, and whether the members have changed.
-    fn publish_held(&self) -> (bool, bool) {
-        let members = self.sources().iter().find_map(|key| self.held(key));
-        (members.is_some(), self.publish(members.unwrap_or_default()))
+    fn publish_held(&self, pool: &str) -> (bool, bool) {
+        let entry =
+            |roster: &Roster| self.cache.entry(&roster.key(pool)?).filter(|entry| entry.collection.version().is_some());
+        let found = self.config.rosters.iter().find_map(|roster| Some((roster, roster.held(&self.cache, pool)?)));
+        let is_known = found.is_some();
+        // If even the last source is held and empty, the pool has no other node.
+        let last = self.config.rosters.last().filter(|roster| entry(roster).is_some());
+        let (roster, members) = found.or(last.map(|roster| (roster, BTreeSet::new()))).unzip();
+        let is_current = roster.and_then(entry).is_some_and(|entry| entry.source() != Source::Cache);
+        let state = if is_current { "current" } else { "remembered" };
+        (is_known, self.publish(members.as_ref(), Membership { source: roster.map(|roster| roster.name()), state }))
     }
 
-    fn sources(&self) -> Vec<Key> {
-        let pool = Scope::named(Resource::new("apps.openyurt.io", "v1beta2", "nodepools"), "", &self.config.name);
-        let labelled = LABELS
-            .iter()
-            .filter_map(|label| Scope::new(Resource::nodes(), "", &format!("{label}={}", self.config.name), "").ok());
-        let labelled = labelled.map(|scope| Key::of_node(scope, Shape::Metadata, Encoding::Protobuf));
-        [Key::of_node(pool, Shape::Whole, Encoding::Json)].into_iter().chain(labelled).collect()
-    }
-
-    /// `None` if this source is unknown or does not describe the pool.
-    fn held(&self, key: &Key) -> Option<BTreeSet<String>> {
-        let items = self.cache.entry(key)?.collection.list()?.items;
-        let first = items.first()?;
-        if key.shape == Shape::Metadata {
-            return Some(items.iter().map(|node| node.name().into()).collect());
+    /// With `None`, filters keep the members that they remember, and nobody else is trusted.
+    fn publish(&self, members: Option<&BTreeSet<String>>, mut membership: Membership) -> bool {
+        if self.filters.set_members(members) == 0 && members.is_none() {
+            membership.state = "unknown";
         }
-        Some(serde_json::from_value(first.to_json().ok()?["status"]["nodes"].clone()).unwrap_or_default())
+        self.status.send_if_modified(|status| std::mem::replace(&mut status.membership, membership) != membership);
+        self.set_trusted(members.cloned().unwrap_or_default())
     }
 
     /// Says whether they have changed.
-    fn publish(&self, mut members: BTreeSet<String>) -> bool {
+    fn set_trusted(&self, mut members: BTreeSet<String>) -> bool {
         members.insert(self.config.node.clone());
         let changed = self.trust.set_members(&members);
         if changed {

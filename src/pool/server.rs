@@ -151,13 +151,13 @@ impl Server {
                 recheck: self.trust.next_removal(),
                 void_up_to: 0,
                 is_feed,
-                _hold: None,
+                hold: None,
             };
-            return View { collection, filter, form, options: &options }.watch(life);
+            return View { collection, filter, form, options: &options, sight: None }.watch(life);
         }
         // Pages would expire under churn, and the site's network needs none.
         options.limit = None;
-        View { collection, filter, form, options: &options }.list()
+        View { collection, filter, form, options: &options, sight: None }.list()
     }
 
     fn check_leads(&self, node: &str) -> Result<(), Status> {

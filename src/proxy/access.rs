@@ -5,31 +5,21 @@ use http::{HeaderMap, header};
 use super::{Exchange, read::Read};
 use crate::{
     api::Status,
-    identity::{Caller, Question, socket_owner},
-    listener::Peer,
+    identity::{Caller, Question},
     upstream::{self, Credential},
 };
 
-/// The node for a loopback connection from a trusted user. Anyone else is anonymous.
-pub fn default_credential(peer: &Peer, node_uids: &[u32]) -> Credential {
-    let on_loopback = [peer.local, peer.remote].iter().all(|address| address.ip().to_canonical().is_loopback());
-    if on_loopback && socket_owner(peer.remote, peer.local).is_some_and(|uid| node_uids.contains(&uid)) {
-        Credential::Node
-    } else {
-        Credential::None
-    }
-}
-
-pub fn credential(headers: &HeaderMap, default: Credential) -> Credential {
+/// `None` if the request shows none.
+pub fn shown_credential(headers: &HeaderMap) -> Option<Credential> {
     // A WebSocket client may put its token here. The node's certificate would outrank it.
     let protocols = headers.get_all(header::SEC_WEBSOCKET_PROTOCOL);
     let has_protocol_token =
         protocols.iter().any(|value| String::from_utf8_lossy(value.as_bytes()).contains("bearer.authorization.k8s.io"));
-    match headers.get(header::AUTHORIZATION) {
-        Some(authorization) => Credential::caller(authorization.clone()),
-        None if has_protocol_token => Credential::None,
-        None => default,
-    }
+    headers
+        .get(header::AUTHORIZATION)
+        .cloned()
+        .map(Credential::caller)
+        .or(has_protocol_token.then_some(Credential::None))
 }
 
 pub fn impersonates(headers: &HeaderMap) -> bool {
@@ -42,16 +32,31 @@ impl Exchange {
         let (proxy, credential) = (self.proxy.clone(), self.credential.clone());
         let (remembered, token) = match (proxy.callers.remembered(&credential), &credential) {
             (remembered @ (None | Some((_, false))), Credential::Caller(token)) => {
-                (remembered.map(|(caller, _)| caller), token)
+                let issued = || {
+                    Some(Caller { identity: proxy.cache.tokens.identity_of(token)?, credential: credential.clone() })
+                };
+                (remembered.map(|(caller, _)| caller).or_else(issued), token)
             }
             (remembered, _) => return Ok(remembered.map(|(caller, _)| caller)),
         };
         match (self.patiently(remembered.is_some(), proxy.callers.review(token)).await, remembered) {
+            (Ok(None), _) => {
+                self.note_refused_token();
+                Ok(None)
+            }
             (Ok(reviewed), _) => Ok(reviewed),
             (Err(_), Some(remembered)) => Ok(Some(remembered)),
             // The API server may still answer the request itself.
             (Err(_), None) if proxy.cloud.is_up() => Ok(None),
             (Err(error), None) => Err(error.into()),
+        }
+    }
+
+    /// The API server has answered 401 to this request's credential.
+    pub(super) fn note_refused_token(&self) {
+        if let Credential::Caller(token) = &self.credential {
+            self.proxy.callers.forget(token);
+            self.proxy.cache.tokens.note_refused(token);
         }
     }
 

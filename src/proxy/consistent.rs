@@ -77,6 +77,7 @@ impl Exchange {
             head: self.head.clone(),
             accept: self.accept.clone(),
             credential: self.credential.clone(),
+            selector: None,
             stalled: false,
             holds: Vec::new(),
         }

@@ -68,7 +68,7 @@ impl Exchange {
     pub(super) fn received(&self, response: &mut Response<Body>) {
         remove_hop_by_hop(response.headers_mut());
         if response.status() == StatusCode::UNAUTHORIZED {
-            self.proxy.callers.forget(&self.credential);
+            self.note_refused_token();
         }
     }
 

@@ -94,7 +94,10 @@ impl Exchange {
         source: Source,
     ) -> Result<Answer, Status> {
         entry.touch();
-        let view = View { collection: &entry.collection, filter, form, options: &objects.options };
+        let selector = self.selector.as_ref().filter(|_| entry.key.shape == Shape::Whole);
+        let resumes_from = objects.options.resumes_from().filter(|_| objects.target.verb == Verb::Watch);
+        let sight = selector.map(|selector| self.proxy.filters.sight(selector, resumes_from));
+        let view = View { collection: &entry.collection, filter, form, options: &objects.options, sight };
         let response = if objects.target.verb == Verb::Watch {
             let (default_timeout, stopping) =
                 (self.proxy.config.default_watch_timeout, self.proxy.tasks.stopping().clone());
@@ -104,11 +107,11 @@ impl Exchange {
                 recheck: Default::default(),
                 void_up_to: self.proxy.cache.void_up_to(),
                 is_feed: false,
-                _hold: hold,
+                hold,
             })
         } else {
             view.list()
         };
-        Ok(Answer::held(response?, source, entry.confirmed_on()))
+        Ok(Answer { filtered: true, ..Answer::held(response?, source, entry.confirmed_on()) })
     }
 }

@@ -13,7 +13,7 @@ use crate::{
         transcode,
     },
     cache::Kept,
-    identity::{Caller, Question},
+    identity::{Caller, Identity, Question},
     listener::read_whole,
     upstream::Reply,
 };
@@ -93,10 +93,12 @@ impl Exchange {
             _ if chore == Some(Chore::Token) || about_the_object => {
                 let reply = Reply::read(response, self.proxy.cloud.pause_limit(), || {}).await?;
                 match (chore, request.and_then(|request| self.decode(&request).ok())) {
-                    (Some(Chore::Token), Some(request)) => reply
-                        .json()
-                        .into_iter()
-                        .for_each(|issued| cache.tokens.keep(&writer.identity, &target.key(), &request, issued)),
+                    (Some(Chore::Token), Some(request)) => {
+                        let is_caller = |identity: &Identity| self.proxy.callers.knows(identity);
+                        if let Ok(issued) = reply.json() {
+                            cache.tokens.keep(&writer.identity, &target.key(), &request, issued, is_caller);
+                        }
+                    }
                     (Some(Chore::Token), None) => {}
                     _ => self.keep_written(&writer, target, chore, &reply),
                 }

@@ -3,9 +3,9 @@
 
 use std::{
     collections::HashSet,
-    fs::{self, DirBuilder, File, OpenOptions},
-    io::{self, Write},
-    os::unix::fs::{DirBuilderExt, OpenOptionsExt},
+    fs::{self, File, Permissions},
+    io,
+    os::unix::fs::PermissionsExt,
     panic::{AssertUnwindSafe, catch_unwind},
     path::{Path, PathBuf},
     sync::mpsc::{self, RecvTimeoutError},
@@ -13,12 +13,14 @@ use std::{
     time::Duration,
 };
 
+use secrecy::ExposeSecret;
 use tracing::{error, warn};
 
 use super::{
-    Rendered, Stored,
+    Rendered, StoreKey, Stored,
     record::{self, Codec},
 };
+use crate::files::{self, create_directory, write_durably};
 
 const FORMAT: u64 = 1;
 const COMMIT_KEY: &[u8] = b"commit";
@@ -28,13 +30,13 @@ const OPEN_ATTEMPTS: u64 = 3;
 #[derive(Clone)]
 pub struct Location {
     pub directory: PathBuf,
-    pub key_file: PathBuf,
+    pub key: StoreKey,
 }
 
 impl Location {
     pub fn lock_file(&self) -> io::Result<File> {
         create_directory(&self.directory)?;
-        private_file().open(self.directory.join("lock"))
+        files::private().open(self.directory.join("lock"))
     }
 
     fn data(&self) -> PathBuf {
@@ -42,15 +44,20 @@ impl Location {
     }
 
     fn codec(&self) -> io::Result<Codec> {
-        let named = |error: io::Error| io::Error::new(error.kind(), format!("{}: {error}", self.key_file.display()));
-        match fs::read(&self.key_file).map(|key| Codec::new(&key)) {
+        let refused = || io::Error::other("the cipher refused the key");
+        let file = match &self.key {
+            StoreKey::Given(secret) => return Codec::from_secret(secret.expose_secret()).ok_or_else(refused),
+            StoreKey::Kept(file) => file,
+        };
+        let named = |error: io::Error| io::Error::new(error.kind(), format!("{}: {error}", file.display()));
+        match fs::read(file).map(|key| Codec::new(&key)) {
             Ok(Some(codec)) => return Ok(codec),
             Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(named(error)),
             _ => {}
         }
         let key = record::random::<{ record::KEY_LENGTH }>()?;
-        write_durably(&self.key_file, &key).map_err(named)?;
-        Codec::new(&key).ok_or_else(|| io::Error::other("the cipher refused a new key"))
+        write_durably(file, &key).map_err(named)?;
+        Codec::new(&key).ok_or_else(refused)
     }
 
     /// Keeps one copy under each name.
@@ -123,7 +130,7 @@ impl Disk {
         if attempted >= OPEN_ATTEMPTS {
             return Err(Failure::Damage(format!("the process ended {attempted} times while opening it")));
         }
-        private_file().open(&attempts)?.set_len(attempted + 1)?;
+        files::private().open(&attempts)?.set_len(attempted + 1)?;
         let (done, outcome) = mpsc::channel();
         thread::Builder::new().name("store-open".into()).spawn(move || done.send(Self::load(data, codec)).is_ok())?;
         let outcome = match outcome.recv_timeout(deadline) {
@@ -189,7 +196,12 @@ impl Disk {
                 for path in new.chain([&directory]) {
                     match File::open(path) {
                         Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                        file => file?.sync_all()?,
+                        file => {
+                            let file = file?;
+                            // Earlier releases left these to the umask.
+                            file.set_permissions(Permissions::from_mode(if path.is_dir() { 0o700 } else { 0o600 }))?;
+                            file.sync_all()?;
+                        }
                     }
                 }
             }
@@ -225,24 +237,4 @@ fn read_mark(data: &Path) -> Result<u64, Failure> {
         }
         _ => Err(Failure::Damage("its mark is damaged".into())),
     }
-}
-
-fn write_durably(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let (directory, draft) = (path.parent().unwrap_or(Path::new(".")), path.with_extension("new"));
-    create_directory(directory)?;
-    let mut file = private_file().truncate(true).open(&draft)?;
-    file.write_all(bytes)?;
-    file.sync_all()?;
-    fs::rename(draft, path)?;
-    File::open(directory)?.sync_all()
-}
-
-fn create_directory(path: &Path) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(path)
-}
-
-fn private_file() -> OpenOptions {
-    let mut options = OpenOptions::new();
-    options.write(true).create(true).mode(0o600);
-    options
 }

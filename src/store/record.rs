@@ -5,6 +5,7 @@ use std::io::{self, Read, Write};
 use flate2::{Compression, bufread::DeflateDecoder, write::DeflateEncoder};
 use ring::{
     aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey},
+    digest::{SHA256, digest},
     rand::{SecureRandom, SystemRandom},
 };
 
@@ -37,6 +38,11 @@ pub struct Codec(LessSafeKey);
 impl Codec {
     pub fn new(key: &[u8]) -> Option<Self> {
         UnboundKey::new(&CHACHA20_POLY1305, key).ok().map(|key| Self(LessSafeKey::new(key)))
+    }
+
+    /// A secret of the key's length is the key. Any other is hashed.
+    pub fn from_secret(secret: &[u8]) -> Option<Self> {
+        Self::new(secret).or_else(|| Self::new(digest(&SHA256, secret).as_ref()))
     }
 
     /// Adds to `batch` what turns the stored document into `document`.

@@ -50,6 +50,10 @@ impl<V: Serialize + DeserializeOwned + Send + Sync + 'static> Table<V> {
         found.map(|(key, value)| (key.clone(), Arc::clone(value))).collect()
     }
 
+    pub fn find(&self, wanted: impl Fn(&V) -> bool) -> Option<(String, Arc<V>)> {
+        self.entries().iter().find(|(_, value)| wanted(value)).map(|(key, value)| (key.clone(), Arc::clone(value)))
+    }
+
     pub fn count(&self) -> usize {
         self.entries().len()
     }

@@ -17,7 +17,7 @@ impl Document for Words {
 }
 
 fn open(home: &TempDir) -> Store {
-    Store::open(&home.path().join("store"), &home.path().join("key")).unwrap()
+    Store::open(&home.path().join("store"), StoreKey::Kept(home.path().join("key"))).unwrap()
 }
 
 fn save(home: &TempDir, words: &[&'static str]) {
@@ -117,7 +117,10 @@ fn a_second_daemon_is_refused_and_nothing_is_set_aside() {
     let home = TempDir::new().unwrap();
     save(&home, &["a"]);
     let first = open(&home);
-    assert!(matches!(Store::open(&home.path().join("store"), &home.path().join("key")), Err(OpenError::Locked(_))));
+    assert!(matches!(
+        Store::open(&home.path().join("store"), StoreKey::Kept(home.path().join("key"))),
+        Err(OpenError::Locked(_))
+    ));
     first.close();
     assert_eq!(load(&home).unwrap(), ["a"]);
 }

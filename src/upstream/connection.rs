@@ -150,11 +150,17 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub async fn handshake(stream: TlsStream<Socket>, ping_after: Duration, tasks: &Tasks) -> Result<Arc<Self>, Error> {
+    /// The connection is retired when its credential is `outdated`.
+    pub async fn handshake(
+        stream: TlsStream<Socket>,
+        ping_after: Duration,
+        outdated: &CancellationToken,
+        tasks: &Tasks,
+    ) -> Result<Arc<Self>, Error> {
         let failed = |error: hyper::Error| Error::from_cause(&error);
         let pulse = Arc::clone(&stream.get_ref().0.pulse);
         let multiplexed = stream.get_ref().1.alpn_protocol() == Some(b"h2");
-        let retired = pulse.ended.child_token();
+        let retired = outdated.child_token();
         let retire = retired.clone().drop_guard();
         let sender = if multiplexed {
             let mut builder = http2::Builder::new(TokioExecutor::new());

@@ -9,6 +9,7 @@ use hyper_util::client::{
 };
 use rustls::{ClientConfig, pki_types::ServerName};
 use tokio::net::TcpStream;
+use tokio_util::sync::CancellationToken;
 use tower_service::Service;
 
 use super::Error;
@@ -16,13 +17,16 @@ use super::Error;
 /// The node's side of TLS, and its credential.
 pub trait Tls: Send + Sync {
     /// The settings for a new connection, with or without the node's certificate. The link sets ALPN.
-    fn client_config(&self, as_node: bool) -> ClientConfig;
+    fn client_config(&self, as_node: bool) -> Result<ClientConfig, String>;
 
     /// The node's Authorization header, if it has a token.
     fn node_token(&self) -> Option<HeaderValue>;
 
-    /// Reads the node's credential again, and says whether it has changed.
-    fn reload(&self) -> bool;
+    /// Reads the node's credential again.
+    fn reload(&self);
+
+    /// Cancelled when it next changes.
+    fn next_change(&self) -> CancellationToken;
 }
 
 #[derive(Clone)]
@@ -84,6 +88,10 @@ impl Address {
         Ok(Self { prefix: origin.path().trim_end_matches('/').into(), origin, authority, server_name, proxy: None })
     }
 
+    pub fn host_and_port(&self) -> (String, u16) {
+        (self.authority.host().trim_matches(['[', ']']).into(), self.authority.port_u16().unwrap_or(443))
+    }
+
     pub(super) fn authority(&self) -> &Authority {
         &self.authority
     }
@@ -114,10 +122,28 @@ impl Address {
     }
 }
 
-pub(super) fn connector(tls: &dyn Tls, as_node: bool, protocols: &[&[u8]]) -> tokio_rustls::TlsConnector {
-    let mut config = tls.client_config(as_node);
+pub(super) fn connector(
+    tls: &dyn Tls,
+    as_node: bool,
+    protocols: &[&[u8]],
+) -> Result<tokio_rustls::TlsConnector, Error> {
+    let mut config = tls.client_config(as_node).map_err(Error::Failed)?;
     config.alpn_protocols = protocols.iter().map(|protocol| protocol.to_vec()).collect();
-    Arc::new(config).into()
+    Ok(Arc::new(config).into())
+}
+
+/// A handshake's failure, with its likely cure.
+pub(super) fn explain(error: &std::io::Error) -> Error {
+    use rustls::CertificateError::{ExpiredContext, NotValidYetContext};
+    match error.get_ref().and_then(|cause| cause.downcast_ref()) {
+        Some(rustls::Error::InvalidCertificate(ExpiredContext { .. } | NotValidYetContext { .. })) => {
+            Error::Failed(format!(
+                "{error}. This node's clock says {:.0}: set it if that is wrong, or else renew the server's certificate",
+                jiff::Timestamp::now()
+            ))
+        }
+        _ => Error::from_cause(error),
+    }
 }
 
 impl fmt::Display for Address {

@@ -14,7 +14,6 @@ use tokio::{
     time::{Instant, sleep_until, timeout},
 };
 use tokio_util::sync::CancellationToken;
-use tracing::info;
 
 use super::{
     Address, Credential, Error, ServerReport, Timing, Tls, Verdict,
@@ -70,6 +69,8 @@ pub struct Server {
     unready_since: Mutex<Option<Instant>>,
     /// It answers 401 to the node's credential.
     refuses_node: Mutex<bool>,
+    /// Why the last attempt to reach it failed.
+    problem: Mutex<Option<String>>,
     /// Asks for a probe now, where health depends on probes.
     suspicion: Notify,
 }
@@ -103,6 +104,7 @@ impl Server {
             outage: Mutex::new(tasks.stopping().child_token()),
             unready_since: Mutex::default(),
             refuses_node: Mutex::default(),
+            problem: Mutex::default(),
             suspicion: Notify::new(),
         }
     }
@@ -140,6 +142,7 @@ impl Server {
         ServerReport {
             address: self.address.to_string(),
             healthy: self.verdict() == Verdict::Up,
+            problem: self.problem.lock().clone(),
             round_trip: self.round_trip.lock().estimate(),
             bytes_received: self.traffic.received.load(Relaxed),
             bytes_sent: self.traffic.sent.load(Relaxed),
@@ -159,12 +162,8 @@ impl Server {
             }
         };
         let response = self.send_on(connection, credential, request).await?;
-        if response.status() == StatusCode::UNAUTHORIZED && *credential == Credential::Node && self.tls.reload() {
-            info!("the node's credential has changed on disk; reconnecting with the new one");
-            for (pool, _) in self.pools_of(credential) {
-                pool.lock().iter().for_each(|connection| connection.retired.cancel());
-            }
-            self.suspicion.notify_waiters();
+        if response.status() == StatusCode::UNAUTHORIZED && *credential == Credential::Node {
+            self.tls.reload();
         }
         Ok(response)
     }
@@ -268,13 +267,13 @@ impl Server {
         protocols: &[&[u8]],
         ended_by: CancellationToken,
     ) -> Result<Arc<Connection>, Error> {
+        let as_node = *credential == Credential::Node;
+        let outdated = if as_node { self.tls.next_change() } else { CancellationToken::new() };
+        let connector = dial::connector(&*self.tls, as_node, protocols)?;
         let socket = Socket::new(self.address.connect().await?, &self.traffic, ended_by.child_token());
-        let connector = dial::connector(&*self.tls, *credential == Credential::Node, protocols);
-        let stream = connector
-            .connect(self.address.server_name.clone(), socket)
-            .await
-            .map_err(|error| Error::from_cause(&error))?;
-        Connection::handshake(stream, self.timing.ping_after(), &self.tasks).await
+        let stream =
+            connector.connect(self.address.server_name.clone(), socket).await.map_err(|error| dial::explain(&error))?;
+        Connection::handshake(stream, self.timing.ping_after(), &outdated, &self.tasks).await
     }
 
     /// Pools a connection, under a watchdog that ends it when it falls silent and drops it when idle.

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::lab::{Lab, client::with, link::Cut, objects::*, process, until_eq};
+use crate::lab::{Lab, client::with, link::Cut, objects::*, process, until, until_eq};
 
 const WHO_AM_I: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
 
@@ -104,4 +104,54 @@ async fn another_local_user_is_anonymous_unless_listed() {
     hub.flags.push("--node-uids=65534".into());
     hub.restart().await;
     assert_eq!(as_nobody().await, "200");
+}
+
+#[tokio::test]
+async fn a_token_that_kubelet_fetched_works_offline_before_its_pod_has_used_it() {
+    let lab = Lab::start().await;
+    let mut hub = lab.lone_hub().await;
+    lab.grant("system:serviceaccounts", "list", "configmaps").await;
+    lab.admin.create(CONFIG_MAPS, &config_map("a", "1")).await;
+    let mut with_audience = pod("p", "n1");
+    let source = json!({"serviceAccountToken": {"audience": "vault", "path": "token"}});
+    with_audience["spec"]["volumes"] = json!([{"name": "v", "projected": {"sources": [source]}}]);
+    let uid = lab.admin.create(PODS, &with_audience).await["metadata"]["uid"].take();
+    let issue = async |audiences: &[&str]| {
+        let bound = json!({"kind": "Pod", "apiVersion": "v1", "name": "p", "uid": uid});
+        let request = json!({"spec": {"audiences": audiences, "boundObjectRef": bound}});
+        let uri = "/api/v1/namespaces/default/serviceaccounts/default/token";
+        let issued = until("a token is issued", async || {
+            Some(hub.client.post(uri, &request).await).filter(|reply| reply.code == 201)
+        });
+        hub.client.bearer(issued.await.json()["status"]["token"].as_str().unwrap())
+    };
+    issue(&[]).await.get(CONFIG_MAPS).await.ok();
+    let (rotated, for_another_service) = (issue(&[]).await, issue(&["vault"]).await);
+
+    hub.cut(Cut::Refused).await;
+    hub.restart().await;
+    assert_eq!(rotated.get(CONFIG_MAPS).await.names(), ["a"]);
+    assert_eq!([rotated.get(SERVICES).await.code, for_another_service.get(CONFIG_MAPS).await.code], [503, 503]);
+
+    // Once the API server has refused it, that is the verdict which stands.
+    hub.heal().await;
+
+    lab.admin.delete("/api/v1/namespaces/default/serviceaccounts/default").await;
+    until_eq("the token is refused", 401, async || rotated.get(CONFIG_MAPS).await.code).await;
+    hub.cut(Cut::Refused).await;
+    assert_eq!(rotated.get(CONFIG_MAPS).await.code, 503);
+}
+
+#[tokio::test]
+async fn an_impersonated_user_never_reads_from_the_cache() {
+    let lab = Lab::start().await;
+    let mut hub = lab.lone_hub().await;
+    lab.grant("system:nodes", "impersonate", "users").await;
+    hub.client.inform(ALL_SERVICES).await;
+    let (impersonated, informer_read) =
+        (hub.client.header("impersonate-user", "someone"), with(ALL_SERVICES, "resourceVersion=0"));
+    let refusal = impersonated.get(&informer_read).await;
+    assert!(refusal.outcome() == (403, "cloud") && refusal.text().contains("someone"));
+    hub.cut(Cut::Refused).await;
+    assert_eq!([impersonated.get(&informer_read).await.code, hub.client.get(&informer_read).await.code], [503, 200]);
 }

@@ -12,9 +12,10 @@ use tokio::{
 use crate::lab::{
     Lab,
     client::{name, with},
+    go,
     link::Cut,
     objects::*,
-    process, repository, seeds, until_eq,
+    process, seeds, until_eq,
 };
 
 /// The stores that the program reports, by name.
@@ -67,16 +68,10 @@ async fn informers_stay_equal_to_the_api_server() {
     let mut lab = Lab::start().await;
     lab.define("widgets", "Widget", "WidgetList").await;
     lab.grant("system:nodes", "list,watch", "configmaps").await;
-    let mut build = std::process::Command::new(process::go());
-    build
-        .env("CGO_ENABLED", "0")
-        .current_dir(repository().join("tests/informers"))
-        .args(["build", "-o"])
-        .arg(lab.path("informers"));
-    process::output(build).await.unwrap();
+    let client_go = go::client_go();
     let mut hub = lab.lone_hub().await;
     let mut programs = ["true", "false"].map(|streaming| {
-        let mut program = Command::from(process::command(lab.path("informers")));
+        let mut program = Command::from(process::command(client_go));
         program.arg(format!("http://{}", hub.client.address)).env("KUBE_FEATURE_WatchListClient", streaming);
         let log = std::fs::File::create(lab.path(&format!("informers-{streaming}.log"))).unwrap();
         program.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log).kill_on_drop(true).spawn().unwrap()

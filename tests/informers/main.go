@@ -1,6 +1,7 @@
 // Command informers runs real client-go informers against a server. For each line on standard
 // input it prints their stores as one line of JSON: informer, then key, then "uid resourceVersion".
-// It exits with an error if an object ever goes back in time.
+// It exits with an error if an object ever goes back in time. In place of the server, the
+// first argument may name another of its jobs: see main.
 package main
 
 import (
@@ -63,6 +64,17 @@ func inform[List runtime.Object](source client[List], example runtime.Object, se
 }
 
 func main() {
+	switch os.Args[1] {
+	case "decode":
+		decode()
+	case "in-cluster":
+		inCluster(os.Args[2])
+	default:
+		report()
+	}
+}
+
+func report() {
 	config := &rest.Config{Host: os.Args[1], QPS: -1}
 	core := must(typed.NewForConfig(config))
 	whole, partial := must(dynamic.NewForConfig(config)), must(metadata.NewForConfig(config))

@@ -91,6 +91,11 @@ impl Client {
         Self { tls: Some(Arc::new(pki::client_tls(certificate)).into()), ..Self::plain(address) }
     }
 
+    /// Trusts only the CAs in a file.
+    pub fn verifying(address: SocketAddr, authorities: &Path) -> Self {
+        Self { tls: Some(Arc::new(pki::verifying_tls(authorities)).into()), ..Self::plain(address) }
+    }
+
     pub fn header(&self, name: &'static str, value: &str) -> Self {
         let mut client = self.clone();
         client.headers.insert(name, value.into());

@@ -91,6 +91,8 @@ impl ControlPlane {
                 "--client-ca-file=ca.crt",
                 "--authorization-mode=Node,RBAC",
                 "--enable-admission-plugins=NodeRestriction",
+                "--enable-bootstrap-token-auth",
+                "--allow-privileged",
                 "--endpoint-reconciler-type=none",
                 "--feature-gates=WatchList=true",
                 "--service-cluster-ip-range=10.96.0.0/16",

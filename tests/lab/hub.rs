@@ -128,6 +128,15 @@ impl Hub {
         until_eq(&what, expected.into(), async || self.status().await.pointer(pointer).unwrap().clone()).await
     }
 
+    /// Waits until a field of the status holds some text.
+    pub async fn until_status_has(&self, pointer: &str, text: &str) {
+        until_eq(&format!("{} has this in {pointer}", self.name), text, async || {
+            let found = self.status().await.pointer(pointer).unwrap().to_string();
+            if found.contains(text) { text.into() } else { found }
+        })
+        .await;
+    }
+
     /// Cuts the link, and returns how long the hub took to notice.
     pub async fn cut(&mut self, cut: Cut) -> Duration {
         self.link.cut(cut).await;

@@ -4,8 +4,10 @@
 
 #![allow(dead_code, reason = "the test tiers and the demo each use a part")]
 
+pub mod bootstrap;
 pub mod client;
 pub mod cloud;
+pub mod go;
 pub mod hub;
 pub mod link;
 pub mod objects;
@@ -180,6 +182,22 @@ impl Lab {
             .create(&format!("/api/v1/namespaces/default/serviceaccounts/{account}/token"), &serde_json::json!({}))
             .await;
         issued["status"]["token"].as_str().unwrap().into()
+    }
+
+    /// A token of an account in `default`, which the API server accepts for so many seconds.
+    pub async fn brief_token(&self, account: &str, seconds: i64) -> String {
+        use base64::prelude::{BASE64_URL_SAFE_NO_PAD as BASE64, Engine};
+        use ring::signature::{ECDSA_P256_SHA256_FIXED_SIGNING as ES256, EcdsaKeyPair};
+        const LEEWAY: i64 = 60;
+        let real = self.token(account).await;
+        let [header, claims, _] = Vec::from_iter(real.split('.'))[..] else { panic!("not a JWT") };
+        let mut claims: serde_json::Value = serde_json::from_slice(&BASE64.decode(claims).unwrap()).unwrap();
+        claims["exp"] = (claims["iat"].as_i64().unwrap() + seconds - LEEWAY).into();
+        let (signed, random) =
+            (format!("{header}.{}", BASE64.encode(claims.to_string())), ring::rand::SystemRandom::new());
+        let key = pem::parse(std::fs::read(self.path("sa.key")).unwrap()).unwrap();
+        let key = EcdsaKeyPair::from_pkcs8(&ES256, key.contents(), &random).unwrap();
+        format!("{signed}.{}", BASE64.encode(key.sign(&random, signed.as_bytes()).unwrap()))
     }
 
     /// A further link to the API server.

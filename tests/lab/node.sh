@@ -8,7 +8,8 @@
 #   node.sh clean DIR N         removes what a killed node leaves behind
 #   node.sh cut N | heal N      black-holes or restores its link to the control plane
 #
-# DIR/hub.sh, if there is one, starts the hub. DIR/settings gives BIN, CA, KUBECONFIG_FILE and GATES.
+# DIR/hub.sh, if there is one, starts the hub. DIR/settings gives BIN, CA, KUBECONFIG_FILE and GATES,
+# and may give KUBELET_FLAG and HOST_KUBE_PROXY=no. What DIR/etc holds is added to /etc.
 set -euo pipefail
 
 self=$(readlink -f "$0")
@@ -99,6 +100,7 @@ isolate() {
   mount -t tmpfs tmpfs /run
   mount --bind "$1/var-lib" /var/lib
   mount --bind "$1/var-log" /var/log
+  [ ! -d "$1/etc" ] || mount -t overlay -o "lowerdir=$1/etc:/etc" overlay /etc
   umount -R /sys
   mount -t sysfs sysfs /sys
   mount -t tmpfs tmpfs /sys/fs/cgroup
@@ -189,8 +191,8 @@ inside() {
     GATES=
   fi
   "$BIN/kubelet" --config=kubelet.yaml --kubeconfig="$KUBECONFIG_FILE" --node-ip="10.77.0.1$2" \
-    --feature-gates="$GATES" --v=2 >>kubelet.log 2>&1 &
-  "$BIN/kube-proxy" --kubeconfig="$KUBECONFIG_FILE" --proxy-mode=iptables --cluster-cidr=10.244.0.0/16 \
+    --feature-gates="$GATES" "${KUBELET_FLAG:---v=2}" >>kubelet.log 2>&1 &
+  [ "${HOST_KUBE_PROXY:-}" = no ] || "$BIN/kube-proxy" --kubeconfig="$KUBECONFIG_FILE" --proxy-mode=iptables --cluster-cidr=10.244.0.0/16 \
     --conntrack-max-per-core=0 --oom-score-adj=0 --feature-gates="$GATES" >>kube-proxy.log 2>&1 &
   wait
 }

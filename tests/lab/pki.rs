@@ -29,10 +29,13 @@ impl Pki {
         params.distinguished_name.push(DnType::CommonName, "lab-ca");
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         let authority = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
-        let accounts = KeyPair::generate().unwrap();
-        for (name, pem) in
-            [("ca.crt", authority.pem()), ("sa.key", accounts.serialize_pem()), ("sa.pub", accounts.public_key_pem())]
-        {
+        let accounts = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
+        for (name, pem) in [
+            ("ca.crt", authority.pem()),
+            ("ca.key", authority.key().serialize_pem()),
+            ("sa.key", accounts.serialize_pem()),
+            ("sa.pub", accounts.public_key_pem()),
+        ] {
             fs::write(directory.join(name), pem).unwrap();
         }
         Self { directory: directory.into(), authority }
@@ -49,6 +52,20 @@ impl Pki {
         let mut params = CertificateParams::default();
         params.subject_alt_names.extend(addresses.into_iter().map(SanType::IpAddress));
         self.issue(name, &params)
+    }
+
+    pub fn future_server(&self, name: &str, address: IpAddr) -> PathBuf {
+        let mut params = CertificateParams::default();
+        params.subject_alt_names.push(SanType::IpAddress(address));
+        params.not_before = rcgen::date_time_ymd(3000, 1, 1);
+        self.issue(name, &params)
+    }
+
+    pub fn node_expiring_in(&self, node: &str, seconds: u64) -> PathBuf {
+        let mut params = client_params(&format!("system:node:{node}"), "system:nodes");
+        let now = std::time::UNIX_EPOCH.elapsed().unwrap();
+        params.not_after = rcgen::date_time_ymd(1970, 1, 1) + now + std::time::Duration::from_secs(seconds);
+        self.issue(node, &params)
     }
 
     pub fn user(&self, name: &str, user: &str, group: &str) -> PathBuf {
@@ -106,6 +123,16 @@ pub fn server_tls(pem: &Path) -> ServerConfig {
         .with_no_client_auth()
         .with_single_cert(chain, key)
         .unwrap()
+}
+
+pub fn verifying_tls(authorities: &Path) -> ClientConfig {
+    let mut roots = rustls::RootCertStore::empty();
+    roots.add_parsable_certificates(CertificateDer::pem_file_iter(authorities).unwrap().map(Result::unwrap));
+    ClientConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_root_certificates(roots)
+        .with_no_client_auth()
 }
 
 /// Trusts any server: the lab's own clients talk only to the lab.

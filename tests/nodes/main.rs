@@ -4,6 +4,7 @@
 #[path = "../lab/mod.rs"]
 mod lab;
 mod node;
+mod pods;
 
 use std::time::Instant;
 

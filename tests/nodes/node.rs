@@ -33,16 +33,7 @@ impl Site {
         let lab = Lab::stock(Some([10, 77, 0, 1].into())).await;
         lab.apply_rbac().await;
         run(&["images", lab.path("images.tar").to_str().unwrap()]).await;
-        let mut controllers = command(program("kube-controller-manager"));
-        controllers.current_dir(lab.path("")).args([
-            "--kubeconfig=admin.conf",
-            "--secure-port=0",
-            "--leader-elect=false",
-            "--service-account-private-key-file=sa.key",
-            "--root-ca-file=ca.crt",
-            "--flex-volume-plugin-dir=flex",
-        ]);
-        let controllers = Process::spawn(&mut controllers, &lab.path("controllers.log"));
+        let controllers = lab.controllers("*", "24h").await;
         until_eq("the controllers run", 200, async || {
             lab.admin.get(&objects::at(CONFIG_MAPS, "kube-root-ca.crt")).await.code
         })
@@ -96,6 +87,12 @@ pub struct Node {
 }
 
 impl Node {
+    /// One of the settings that `node.sh` reads at each boot.
+    pub fn set(&self, name: &str, value: &str) {
+        let file = self.disk.join("settings");
+        fs::write(&file, fs::read_to_string(&file).unwrap() + &format!("{name}={value:?}\n")).unwrap();
+    }
+
     pub fn boot(&mut self) {
         self.process = Some(Process::spawn(
             &mut script(&["boot", self.disk.to_str().unwrap(), &self.index]),

@@ -46,6 +46,10 @@ impl Server {
             let outcome = tokio::select! {
                 Some(outcome) = attempts.join_next() => outcome.ok().and_then(Result::ok).unwrap_or(Err(Error::Stalled)),
                 () = sleep_until(health.next_wake().unwrap_or_else(Instant::now)) => continue,
+                () = self.tls.next_change().cancelled_owned() => {
+                    health.handle_network_change(Instant::now());
+                    continue;
+                }
                 Ok(()) = network_changes.changed() => {
                     health.handle_network_change(Instant::now());
                     continue;
@@ -64,16 +68,14 @@ impl Server {
             self.adopt(&Credential::Node, Lane::Main, &connection);
             health.handle_connected();
             let refuses = answer == StatusCode::UNAUTHORIZED;
-            if !std::mem::replace(&mut *self.refuses_node.lock(), refuses) && refuses {
-                warn!(server = %self.address, "the node's credential is refused: check its expiry and the node's clock");
-            }
+            *self.refuses_node.lock() = refuses;
             self.set_verdict(Verdict::Up, &cause);
             publish(true);
             let fell_silent = if connection.multiplexed && !refuses {
                 self.until_closed(connection).await
             } else {
                 drop(connection);
-                self.until_probe_differs(refuses).await
+                self.tls.next_change().run_until_cancelled(self.until_probe_differs(refuses)).await.unwrap_or(false)
             };
             // After silence most of the time for a verdict is spent.
             let deadline = if fell_silent { self.timing.timeout / 2 } else { self.timing.timeout };
@@ -83,6 +85,7 @@ impl Server {
     }
 
     fn set_verdict(&self, verdict: Verdict, cause: &Error) {
+        *self.problem.lock() = (verdict == Verdict::Down).then(|| cause.to_string());
         if std::mem::replace(&mut *self.verdict.lock(), verdict) == verdict {
             return;
         }

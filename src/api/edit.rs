@@ -1,0 +1,69 @@
+//! Passes the objects of an encoded reply or watch through a function, keeping the bytes around them.
+
+use bytes::Bytes;
+
+use super::{
+    Encoding, Field, Kind, Malformed, Object, Part, proto,
+    watch::{self, Change},
+};
+
+/// What is shown in an object's place. `None` hides it.
+pub type Edit<'a> = &'a dyn Fn(&Object) -> Option<Object>;
+
+/// Whether a body holds the resource's own objects, rather than a Table, metadata or a Status.
+fn is_whole(kind: &Kind) -> bool {
+    !kind.api_version.starts_with("meta.k8s.io/") && kind.name != "Status"
+}
+
+fn open(encoding: Encoding, body: &Bytes) -> Result<(Kind, Part), Malformed> {
+    if encoding == Encoding::Protobuf {
+        let (kind, message) = proto::unwrap(body)?;
+        return Ok((kind, Part::new(encoding, body.slice_ref(message))));
+    }
+    let whole = Part::new(encoding, body.clone());
+    Ok((Kind { api_version: whole.text(Field("apiVersion", 0))?, name: whole.text(Field("kind", 0))? }, whole))
+}
+
+fn close(encoding: Encoding, body: &[u8], edited: &Part) -> Result<Bytes, Malformed> {
+    match encoding {
+        Encoding::Json => Ok(edited.bytes().clone()),
+        Encoding::Protobuf => Ok(proto::rewrap(body, edited.bytes())?.into()),
+    }
+}
+
+fn apply(part: Part, edit: Edit) -> Result<Option<Part>, Malformed> {
+    let object = part.to_object()?;
+    Ok(edit(&object).map(|shown| if shown.is(&object) { part } else { Part::of(&shown) }))
+}
+
+/// One object that names its kind. `None` if it is hidden.
+pub fn standalone(encoding: Encoding, body: &Bytes, edit: Edit) -> Result<Option<Bytes>, Malformed> {
+    match open(encoding, body)? {
+        (kind, object) if is_whole(&kind) => {
+            apply(object, edit)?.map(|shown| close(encoding, body, &shown)).transpose()
+        }
+        _ => Ok(Some(body.clone())),
+    }
+}
+
+/// A list, and its resourceVersion.
+pub fn list(encoding: Encoding, body: &Bytes, edit: Edit) -> Result<(Bytes, u64), Malformed> {
+    let (kind, list) = open(encoding, body)?;
+    if !is_whole(&kind) {
+        return Ok((body.clone(), 0));
+    }
+    let version = list.get(Field("metadata", 1))?.text(Field("resourceVersion", 2))?.parse().unwrap_or(0);
+    Ok((close(encoding, body, &list.edit_list(Field("items", 2), |item| apply(item, edit))?)?, version))
+}
+
+/// One frame of a watch, from [`watch::Decoder::take_frame`]. The client may hold an object that is
+/// hidden now, so a change to one becomes a deletion.
+pub fn frame(encoding: Encoding, frame: &Bytes, edit: Edit) -> Result<Option<Bytes>, Malformed> {
+    let (event_type, object) = watch::split(encoding, frame)?;
+    let Some(change) = Change::named(event_type) else { return Ok(Some(watch::frame(encoding, event_type, object))) };
+    Ok(match (standalone(encoding, &frame.slice_ref(object), edit)?, change) {
+        (Some(shown), _) => Some(watch::change_frame(encoding, change, &shown)),
+        (None, Change::Added) => None,
+        (None, _) => Some(watch::change_frame(encoding, Change::Deleted, object)),
+    })
+}

@@ -1,0 +1,80 @@
+//! What one client sees in place of a collection's objects, and what it must be told when that changes.
+
+use std::sync::Arc;
+
+use tokio::sync::watch;
+
+use super::subscription::Event;
+use crate::api::{Filter, Object};
+
+/// Fixed once it is made: when its inputs change, another takes its place.
+pub trait Lens: Send + Sync {
+    /// `None` hides the object. What is shown keeps the object's key and version.
+    fn show(&self, object: &Object) -> Option<Object>;
+}
+
+/// One client's lens over time.
+pub struct Sight {
+    pub lens: Arc<dyn Lens>,
+    /// Lenses through which the client may have seen what it holds. `None` stands for any.
+    pub earlier: Vec<Option<Arc<dyn Lens>>>,
+    /// Says when to call `renew`, which gives the new lens if it differs.
+    pub changes: watch::Receiver<()>,
+    pub renew: Box<dyn FnMut() -> Option<Arc<dyn Lens>> + Send + Sync>,
+}
+
+impl Sight {
+    pub async fn changed(&mut self) {
+        if self.changes.changed().await.is_err() {
+            std::future::pending::<()>().await;
+        }
+        self.changes.mark_changed();
+    }
+
+    /// Moves on to the present lens, and says whether the client may hold what that would not show.
+    pub fn refresh(&mut self) -> bool {
+        if self.changes.borrow_and_update().has_changed()
+            && let Some(lens) = (self.renew)()
+        {
+            self.earlier.push(Some(std::mem::replace(&mut self.lens, lens)));
+        }
+        !self.earlier.is_empty()
+    }
+
+    /// An event as a client with this filter sees it, if at all. `None` if the lens makes no difference.
+    pub(super) fn adapt(&self, event: &Event, filter: &Filter) -> Option<Option<Event>> {
+        let was_shown = |previous: &&Object| {
+            self.lens.show(previous).is_some()
+                || self.earlier.iter().any(|lens| lens.as_ref().is_none_or(|lens| lens.show(previous).is_some()))
+        };
+        let (previous, shown) = (event.previous.as_ref().filter(was_shown), self.lens.show(&event.object));
+        if shown.as_ref().is_some_and(|shown| shown.is(&event.object)) && previous.is_some() == event.previous.is_some()
+        {
+            return None;
+        }
+        let previous = previous.filter(|previous| filter.matches(previous)).cloned();
+        Some(match shown {
+            Some(shown) if !event.is_deletion() && filter.matches(&event.object) => Some(Event::put(shown, previous)),
+            shown => previous.map(|previous| Event::delete(shown.unwrap_or_else(|| event.object.clone()), previous)),
+        })
+    }
+
+    /// The events that take the client from the earlier lenses to the present one. `items` are
+    /// those at the client's place in the collection.
+    pub(super) fn catch_up(&mut self, items: &[Object], filter: &Filter) -> Vec<Event> {
+        let earlier = std::mem::take(&mut self.earlier);
+        let event = |item: &Object| {
+            let now = self.lens.show(item);
+            let seen = Vec::from_iter(earlier.iter().map(|lens| lens.as_ref().map(|lens| lens.show(item))));
+            let is_stale = |seen: &Option<Option<Object>>| {
+                seen.as_ref().is_none_or(|seen| seen.as_ref().map(Object::bytes) != now.as_ref().map(Object::bytes))
+            };
+            let was_hidden = seen.iter().all(|seen| matches!(seen, Some(None)));
+            seen.iter().any(is_stale).then(|| match now {
+                Some(shown) => Event::put(shown, (!was_hidden).then(|| item.clone())),
+                None => Event::delete(item.clone(), item.clone()),
+            })
+        };
+        items.iter().filter(|item| filter.matches(item)).filter_map(event).collect()
+    }
+}

@@ -1,0 +1,293 @@
+//! Gets the node its client certificate with a bootstrap credential, and renews it.
+
+mod discovery;
+mod renewal;
+mod request;
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio::{sync::Notify, time::timeout};
+use tracing::{info, warn};
+
+use crate::{
+    files,
+    identity::{ClusterAccess, CredentialSource, Facts, NodeCredential},
+    store::Table,
+    tasks::Tasks,
+    upstream::{Address, Balancing, Link, LinkConfig, LinkState, Timing, Tls, Verdict},
+};
+pub use discovery::{JoinToken, Pin};
+pub use renewal::Renewal;
+pub use request::{Failure, Request};
+
+const STEM: &str = "yurthub";
+const FIRST_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(300);
+/// How long a server may take to be reached for one attempt.
+const REACH_LIMIT: Duration = Duration::from_secs(20);
+
+/// Where token mode keeps its files. They are YurtHub's, so that either can follow the other.
+#[derive(Clone)]
+pub struct Layout(pub PathBuf);
+
+impl Layout {
+    pub fn pki(&self) -> PathBuf {
+        self.0.join("pki")
+    }
+
+    pub fn kubeconfig(&self) -> PathBuf {
+        self.0.join("yurthub.conf")
+    }
+
+    pub fn bootstrap(&self) -> PathBuf {
+        self.0.join("bootstrap-hub.conf")
+    }
+
+    fn authority(&self) -> PathBuf {
+        self.pki().join("ca.crt")
+    }
+
+    fn pair(&self) -> PathBuf {
+        Request::current_file(&self.pki(), STEM)
+    }
+
+    pub fn source(&self) -> CredentialSource {
+        CredentialSource::Enrolled { authority: self.authority(), pair: self.pair() }
+    }
+}
+
+pub struct TokenMode {
+    pub layout: Layout,
+    pub join_token: Option<JoinToken>,
+    pub bootstrap_file: Option<PathBuf>,
+    pub pins: Vec<Pin>,
+    /// Further organizations, if requests have OpenYurt's shape.
+    pub openyurt: Option<Vec<String>>,
+}
+
+pub struct Enrolment {
+    pub node: String,
+    /// Absent if something else provides the node's credential.
+    pub mode: Option<TokenMode>,
+    pub servers: Vec<Address>,
+    pub timing: Timing,
+    pub round_trips: Arc<Table<Duration>>,
+    pub credential: Arc<NodeCredential>,
+    pub cloud: Arc<Link>,
+    pub progress: Progress,
+}
+
+#[derive(Default)]
+pub struct Progress {
+    /// What the present attempt waits for, or why the last one failed.
+    note: Mutex<Option<String>>,
+    new_token: Notify,
+}
+
+/// A link that ends when it is dropped.
+struct Errand(Arc<Link>, Tasks);
+
+impl Drop for Errand {
+    fn drop(&mut self) {
+        self.1.stopping().cancel();
+    }
+}
+
+fn is_refused(state: &LinkState) -> bool {
+    state.verdict == Verdict::Up && !state.accepts_node
+}
+
+impl Enrolment {
+    fn facts(&self) -> Option<Facts> {
+        Facts::of(&*self.credential.certificate()?)
+    }
+
+    pub fn status(&self) -> Value {
+        let state = match is_refused(&self.cloud.state()) {
+            _ if !self.credential.is_complete() => "missing",
+            true => "refused",
+            false if self.facts().is_some_and(|facts| facts.not_after < Timestamp::now()) => "expired",
+            false => "valid",
+        };
+        json!({
+            "state": state,
+            "expires": self.facts().map(|facts| facts.not_after.to_string()),
+            "enrolment": *self.progress.note.lock(),
+            "advice": (state != "valid").then(|| self.advice()),
+        })
+    }
+
+    fn advice(&self) -> String {
+        let dates = self.facts().map_or_else(String::new, |Facts { not_before, not_after, .. }| {
+            format!(
+                "The certificate is for {not_before} to {not_after}; this node's clock says {:.0}. ",
+                Timestamp::now()
+            )
+        });
+        dates
+            + if self.mode.is_some() {
+                "Run `kubeadm token create` on the control plane, and as root here: \
+                 curl -d '{\"jointoken\":\"<token>\"}' http://127.0.0.1:10267/v1/token"
+            } else {
+                "Put a new certificate in its file, which the hub picks up; \
+                 or start the hub with --join-token and --server-addr in place of --kubeconfig or --bootstrap-mode"
+            }
+    }
+
+    pub async fn run(self: Arc<Self>) {
+        let warn_of_refusals = async {
+            let mut cloud = self.cloud.watch();
+            while cloud.wait_for(is_refused).await.is_ok() {
+                warn!("the node's credential is refused. {}", self.advice());
+                let _ = cloud.wait_for(|state| state.accepts_node).await;
+            }
+        };
+        tokio::join!(warn_of_refusals, self.keep_enrolled());
+    }
+
+    async fn keep_enrolled(&self) {
+        let Some(mode) = &self.mode else { return };
+        let request = Request::client(&self.node, mode.openyurt.as_deref(), &mode.layout.pki(), STEM);
+        let (mut renewal, mut pause, mut cloud) = (Renewal::default(), FIRST_PAUSE, self.cloud.watch());
+        loop {
+            let due = async || {
+                renewal.until_due(|| self.facts()).await;
+                self.cloud.until_accepted().await;
+            };
+            let bootstraps = !self.credential.is_complete()
+                || tokio::select! { () = due() => false, _ = cloud.wait_for(is_refused) => true };
+            let attempt = async {
+                match bootstraps {
+                    true => self.bootstrap(mode, &request).await,
+                    false => request
+                        .obtain(&self.cloud, "node", |note| self.note(note))
+                        .await
+                        .map_err(|failure| failure.to_string()),
+                }
+            };
+            let outcome = tokio::select! {
+                outcome = attempt => outcome,
+                () = self.progress.new_token.notified() => continue,
+                // The certificate has run out while its renewal waited for approval.
+                _ = cloud.wait_for(is_refused), if !bootstraps => continue,
+            };
+            match outcome {
+                Ok(lifetime) => {
+                    info!(?lifetime, "the node has a new client certificate");
+                    *self.progress.note.lock() = None;
+                    renewal.handle_issued(lifetime);
+                    self.write_kubeconfig(&mode.layout);
+                    self.credential.reload();
+                    if timeout(REACH_LIMIT, self.cloud.until_accepted()).await.is_ok() {
+                        pause = FIRST_PAUSE;
+                        continue;
+                    }
+                }
+                Err(cause) => self.note(format!("cannot get a client certificate: {cause}")),
+            }
+            tokio::select! {
+                _ = timeout(pause, self.progress.new_token.notified()) => {}
+                () = self.credential.next_change().cancelled_owned() => {}
+            }
+            pause = (pause * 2).min(LONGEST_PAUSE);
+        }
+    }
+
+    fn note(&self, note: String) {
+        if self.progress.note.lock().replace(note.clone()).as_ref() != Some(&note) {
+            info!("{note}");
+        }
+    }
+
+    /// Tries each bootstrap credential: any of them may have expired.
+    async fn bootstrap(&self, mode: &TokenMode, request: &Request) -> Result<Duration, String> {
+        let mut causes = Vec::new();
+        let files = [Some(mode.layout.bootstrap()), mode.bootstrap_file.clone()];
+        for file in files.iter().flatten().filter(|file| file.exists()) {
+            match self.bootstrap_with(file, mode, request).await {
+                Err(cause) => causes.push(format!("{}: {cause}", file.display())),
+                enrolled => return enrolled,
+            }
+        }
+        if let Some(token) = &mode.join_token {
+            let joined = async {
+                self.discover(mode, token).await?;
+                self.bootstrap_with(&mode.layout.bootstrap(), mode, request).await
+            };
+            match joined.await {
+                Err(cause) => causes.push(format!("--join-token: {cause}")),
+                enrolled => return enrolled,
+            }
+        }
+        causes.extend(causes.is_empty().then(|| "there is no bootstrap credential".into()));
+        Err(causes.join("; "))
+    }
+
+    async fn bootstrap_with(&self, file: &Path, mode: &TokenMode, request: &Request) -> Result<Duration, String> {
+        let access = ClusterAccess::read(file).map_err(|problems| problems.join("; "))?;
+        let authority = access.authority.as_ref().map(|pem| pem.read("certificate-authority")).transpose()?;
+        let credential =
+            NodeCredential::load(CredentialSource::Fixed(access)).map_err(|problems| problems.join("; "))?;
+        let errand = self.errand(Arc::new(credential)).await?;
+        let lifetime = request.obtain(&errand.0, "bootstrap", |note| self.note(note)).await;
+        let lifetime = lifetime.map_err(|failure| failure.to_string())?;
+        write(&mode.layout.authority(), &authority.unwrap_or_default()).map(|()| lifetime)
+    }
+
+    async fn errand(&self, tls: Arc<dyn Tls>) -> Result<Errand, String> {
+        let (addresses, timing, tasks) = (self.servers.clone(), self.timing, Tasks::default());
+        let config = LinkConfig {
+            name: "for enrolment, the API server",
+            addresses,
+            balancing: Balancing::Priority,
+            tls,
+            timing,
+        };
+        let errand = Errand(Link::start(config, &self.round_trips, &tasks), tasks);
+        if timeout(REACH_LIMIT, errand.0.until_up()).await.is_err() {
+            let cause = errand.0.report().into_iter().find_map(|server| server.problem);
+            return Err(format!("no API server is reachable: {}", cause.unwrap_or_default()));
+        }
+        Ok(errand)
+    }
+
+    /// Takes a new join token for the next time that the node must enrol.
+    pub async fn set_token(&self, token: &JoinToken) -> Result<(), String> {
+        if let Some(mode) = &self.mode {
+            self.discover(mode, token).await?;
+            self.progress.new_token.notify_waiters();
+        }
+        Ok(())
+    }
+
+    /// Finds the cluster's CA, and writes the bootstrap kubeconfig.
+    async fn discover(&self, mode: &TokenMode, token: &JoinToken) -> Result<(), String> {
+        let errand = self.errand(Arc::new(discovery::Unverified)).await?;
+        let authority = discovery::cluster_ca(&errand.0, token, &mode.pins).await?;
+        let cluster = json!({"certificate-authority-data": BASE64_STANDARD.encode(authority)});
+        write(&mode.layout.bootstrap(), &self.kubeconfig(cluster, json!({"token": token.expose()})))
+    }
+
+    fn write_kubeconfig(&self, layout: &Layout) {
+        let user = json!({"client-certificate": layout.pair().to_str(), "client-key": layout.pair().to_str()});
+        let kubeconfig = self.kubeconfig(json!({"certificate-authority": layout.authority().to_str()}), user);
+        write(&layout.kubeconfig(), &kubeconfig).unwrap_or_else(|problem| warn!("{problem}"));
+    }
+
+    fn kubeconfig(&self, mut cluster: Value, user: Value) -> Vec<u8> {
+        cluster["server"] = json!(self.servers.first().map(ToString::to_string));
+        format!("{:#}\n", ClusterAccess::kubeconfig(cluster, user)).into()
+    }
+}
+
+fn write(file: &Path, bytes: &[u8]) -> Result<(), String> {
+    files::write_durably(file, bytes).map_err(|error| format!("cannot write {}: {error}", file.display()))
+}

@@ -1,0 +1,61 @@
+//! Private files that survive a power cut whole.
+
+use std::{
+    fs::{self, DirBuilder, File, OpenOptions},
+    io::{self, Write},
+    os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt},
+    path::{Path, PathBuf},
+};
+
+fn draft_of(path: &Path) -> io::Result<PathBuf> {
+    create_directory(parent(path))?;
+    let draft = path.with_extension("new");
+    // One that was left behind may have another mode, or be a link.
+    match fs::remove_file(&draft) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+        _ => Ok(draft),
+    }
+}
+
+fn parent(path: &Path) -> &Path {
+    path.parent().unwrap_or(Path::new("."))
+}
+
+fn publish(draft: &Path, path: &Path) -> io::Result<()> {
+    fs::rename(draft, path)?;
+    File::open(parent(path))?.sync_all()
+}
+
+pub fn write_durably(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let draft = draft_of(path)?;
+    let mut file = private().open(&draft)?;
+    file.write_all(bytes)?;
+    file.sync_all()?;
+    publish(&draft, path)
+}
+
+pub fn link_durably(path: &Path, target: &Path) -> io::Result<()> {
+    let draft = draft_of(path)?;
+    std::os::unix::fs::symlink(target, &draft)?;
+    publish(&draft, path)
+}
+
+pub fn create_directory(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+pub fn private() -> OpenOptions {
+    let mut options = OpenOptions::new();
+    options.write(true).create(true).mode(0o600);
+    options
+}
+
+/// Differs whenever the file that a path leads to has been replaced or written.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Stamp(Option<(u64, u64, i64, i64)>);
+
+impl Stamp {
+    pub fn of(path: &Path) -> Self {
+        Self(fs::metadata(path).ok().map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec())))
+    }
+}

@@ -1,0 +1,240 @@
+//! YurtHub's response filters. Each is a function from an object to an object or nothing; this
+//! module chooses them by User-Agent and keeps their inputs current.
+
+mod discard_cloud_service;
+mod follow;
+mod forward_kube_service;
+mod in_cluster_config;
+mod inputs;
+mod local_ca;
+mod master_service;
+mod node_port_isolation;
+mod service_env_updater;
+mod service_topology;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::BTreeSet,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tracing::debug;
+
+use crate::{
+    api::{Malformed, Object, Part, Resource, Verb},
+    cache::{Cache, Lens, Sight},
+    store::{Store, Table, Urgency},
+    tasks::Tasks,
+};
+pub use follow::POOL_LABELS;
+pub use inputs::PodRoute;
+use inputs::{History, Inputs};
+
+/// `None` drops the object.
+type Outcome = Result<Option<Part>, Malformed>;
+
+struct Spec {
+    name: &'static str,
+    /// As `plural.group`.
+    resource: &'static str,
+    verbs: &'static [Verb],
+    agents: &'static [&'static str],
+    /// Whether the filter has what it needs.
+    acts: fn(&Inputs) -> bool,
+    apply: fn(&Inputs, &Object, Part) -> Outcome,
+}
+
+const SPECS: [&Spec; 9] = [
+    &master_service::SPEC,
+    &service_topology::SLICES,
+    &service_topology::ENDPOINTS,
+    &discard_cloud_service::SPEC,
+    &in_cluster_config::SPEC,
+    &node_port_isolation::SPEC,
+    &forward_kube_service::SPEC,
+    &service_env_updater::SPEC,
+    &local_ca::SPEC,
+];
+
+/// The filters that can be switched off by name.
+pub fn names() -> BTreeSet<&'static str> {
+    SPECS.iter().map(|spec| spec.name).filter(|&name| name != local_ca::SPEC.name).collect()
+}
+
+pub struct FilterConfig {
+    pub node: String,
+    /// Empty to read it from the Node's labels.
+    pub pool: String,
+    pub enabled: BTreeSet<String>,
+    /// Whether `forwardkubesvctraffic` acts with the local CA too.
+    pub forward_kube_service: bool,
+    /// What `masterservice` advertises in place of the hub.
+    pub direct_server: Option<(String, u16)>,
+}
+
+/// What selects the filters of a request.
+#[derive(Clone)]
+pub struct Selector {
+    agent: String,
+    resource: Resource,
+    verb: Verb,
+}
+
+impl Selector {
+    /// `None` if no filter is about such requests, whoever sends them.
+    pub fn new(user_agent: &str, resource: &Resource, verb: Verb) -> Option<Self> {
+        let agent = user_agent.split('/').next().unwrap_or_default().to_lowercase();
+        let selector = Self { agent, resource: resource.clone(), verb };
+        (!selector.agent.is_empty() && selector.candidates().next().is_some()).then_some(selector)
+    }
+
+    fn candidates(&self) -> impl Iterator<Item = &'static Spec> {
+        let resource = self.resource.qualified();
+        SPECS.into_iter().filter(move |spec| spec.verbs.contains(&self.verb) && spec.resource == resource)
+    }
+
+    fn chosen(&self, inputs: &Inputs) -> impl Iterator<Item = &'static Spec> {
+        self.candidates().filter(|spec| inputs.is_for(spec, &self.agent))
+    }
+
+    fn chain(&self, inputs: &Arc<Inputs>) -> Arc<Chain> {
+        Arc::new(Chain {
+            steps: self.chosen(inputs).filter(|spec| (spec.acts)(inputs)).collect(),
+            inputs: inputs.clone(),
+        })
+    }
+}
+
+/// The filters of one request, with their inputs at one moment.
+pub struct Chain {
+    steps: Vec<&'static Spec>,
+    inputs: Arc<Inputs>,
+}
+
+impl Chain {
+    pub fn is_empty(&self) -> bool {
+        self.steps.is_empty()
+    }
+
+    fn is_like(&self, other: &Self) -> bool {
+        let (a, b) = (&self.inputs, &other.inputs);
+        let same_input = |spec: &&Spec| match spec.name {
+            service_topology::NAME => (&a.node, &a.members, &a.topology) == (&b.node, &b.members, &b.topology),
+            node_port_isolation::NAME => a.pool == b.pool,
+            _ => (&a.route, &a.direct_server) == (&b.route, &b.direct_server),
+        };
+        self.steps.iter().map(|spec| spec.name).eq(other.steps.iter().map(|spec| spec.name))
+            && self.steps.iter().all(same_input)
+    }
+
+    fn try_show(&self, object: &Object) -> Result<Option<Object>, Malformed> {
+        let mut part = Part::of(object);
+        for spec in &self.steps {
+            let Some(next) = (spec.apply)(&self.inputs, object, part)? else { return Ok(None) };
+            part = next;
+        }
+        Ok(Some(if part.bytes().as_ptr() == object.bytes().as_ptr() { object.clone() } else { part.to_object()? }))
+    }
+}
+
+impl Lens for Chain {
+    /// An object that a filter cannot read is shown as it is: hiding it would be a false answer.
+    fn show(&self, object: &Object) -> Option<Object> {
+        self.try_show(object).unwrap_or_else(|error| {
+            debug!(?object, %error, "cannot filter");
+            Some(object.clone())
+        })
+    }
+}
+
+pub struct Filters {
+    config: FilterConfig,
+    cache: Arc<Cache>,
+    tasks: Tasks,
+    history: Mutex<History>,
+    stored: Table<History>,
+    changes: watch::Sender<()>,
+    /// The highest version of a filtered list that came from no collection.
+    served_up_to: AtomicU64,
+    following: follow::Following,
+}
+
+impl Filters {
+    pub fn start(config: FilterConfig, cache: &Arc<Cache>, store: &Store, tasks: &Tasks) -> Arc<Self> {
+        let stored = Table::<History>::load(store, "filter");
+        let filters = Arc::new(Self {
+            history: Mutex::new(stored.get("inputs").map(|history| (*history).clone()).unwrap_or_default()),
+            stored,
+            config,
+            cache: Arc::clone(cache),
+            tasks: tasks.clone(),
+            changes: watch::Sender::default(),
+            served_up_to: AtomicU64::default(),
+            following: follow::Following::default(),
+        });
+        filters.update(|inputs| inputs.configure(&filters.config));
+        filters.follow_settings();
+        filters
+    }
+
+    fn inputs(&self) -> Arc<Inputs> {
+        Arc::clone(self.history.lock().present())
+    }
+
+    fn update(&self, change: impl FnOnce(&mut Inputs)) {
+        let mut inputs = (*self.inputs()).clone();
+        change(&mut inputs);
+        if inputs != *self.inputs() {
+            let seen_up_to = self.cache.newest_version_of_any().max(self.served_up_to.load(Relaxed));
+            let mut history = self.history.lock();
+            history.advance(inputs, seen_up_to);
+            self.stored.put("inputs", history.clone(), Urgency::Second);
+            drop(history);
+            self.changes.send_replace(());
+        }
+    }
+
+    /// Says where pods can reach the hub, if anywhere.
+    pub fn set_pod_route(&self, route: Option<PodRoute>) {
+        self.update(|inputs| inputs.route = route);
+    }
+
+    /// The filters that change something for some client now.
+    pub fn acting(&self) -> BTreeSet<&'static str> {
+        let inputs = self.inputs();
+        SPECS.iter().filter(|spec| inputs.is_enabled(spec) && (spec.acts)(&inputs)).map(|spec| spec.name).collect()
+    }
+
+    pub fn chain(&self, selector: &Selector) -> Arc<Chain> {
+        selector.chain(&self.inputs())
+    }
+
+    /// Notes the version of a filtered list, from which its client will watch.
+    pub fn note_list(&self, version: u64) {
+        self.served_up_to.fetch_max(version, Relaxed);
+    }
+
+    /// For a list, or for a watch that resumes from a version.
+    pub fn sight(self: &Arc<Self>, selector: &Selector, resumes_from: Option<u64>) -> Sight {
+        let mut present = self.chain(selector);
+        let earlier = resumes_from.map(|version| self.history.lock().since(version)).unwrap_or_default();
+        let earlier = earlier.iter().map(|inputs| inputs.as_ref().map(|inputs| selector.chain(inputs)));
+        let has_filters = selector.chosen(&self.inputs()).next().is_some();
+        let earlier = earlier.filter(|chain| chain.as_ref().map_or(has_filters, |chain| !chain.is_like(&present)));
+        let earlier = earlier.map(|chain| chain.map(|chain| chain as _)).collect();
+        let (filters, selector, lens) = (Arc::clone(self), selector.clone(), Arc::clone(&present));
+        let renew = move || {
+            // The live settings may have given this agent a filter whose inputs nobody needed before.
+            filters.follow_inputs_of(&selector);
+            let chain = filters.chain(&selector);
+            (!std::mem::replace(&mut present, chain.clone()).is_like(&chain)).then_some(chain as _)
+        };
+        Sight { lens, earlier, changes: self.changes.subscribe(), renew: Box::new(renew) }
+    }
+}

@@ -1,0 +1,32 @@
+//! Points containers that set `KUBERNETES_SERVICE_HOST` or `_PORT` themselves at the hub.
+
+use super::{Inputs, Outcome, Spec};
+use crate::api::{Field, Object, Part, Verb};
+
+pub const SPEC: Spec = Spec {
+    name: "serviceenvupdater",
+    resource: "pods",
+    verbs: &[Verb::Get, Verb::List, Verb::Watch, Verb::Patch],
+    agents: &["kubelet"],
+    acts: |inputs| inputs.hub().is_some(),
+    apply,
+};
+
+const HOST: &str = "KUBERNETES_SERVICE_HOST";
+const PORT: &str = "KUBERNETES_SERVICE_PORT";
+
+fn apply(inputs: &Inputs, object: &Object, pod: Part) -> Outcome {
+    let Some(hub) = inputs.hub().filter(|_| object.mentions(HOST) || object.mentions(PORT)) else {
+        return Ok(Some(pod));
+    };
+    let variable = |variable: Part| {
+        Ok(Some(match &*variable.text(Field("name", 1))? {
+            HOST => variable.with_text(Field("value", 2), &hub.ip().to_string())?,
+            PORT => variable.with_text(Field("value", 2), &hub.port().to_string())?,
+            _ => variable,
+        }))
+    };
+    let container = |container: Part| container.edit_list(Field("env", 7), variable).map(Some);
+    let spec = pod.get(Field("spec", 2))?.edit_list(Field("containers", 2), container)?;
+    pod.with(Field("spec", 2), &spec).map(Some)
+}

@@ -1,0 +1,206 @@
+//! The address at which pods reach the hub, and the certificate that it shows them there.
+
+mod certificate;
+mod link;
+mod local_ca;
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use rustls::{
+    ServerConfig,
+    server::{ClientHello, ResolvesServerCert},
+    sign::CertifiedKey,
+};
+use serde_json::{Value, json};
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
+use tracing::{info, warn};
+
+use crate::{
+    filter::{Filters, PodRoute},
+    identity::{self, NodeCredential},
+    listener, netlink,
+    proxy::Proxy,
+    tasks::Tasks,
+    upstream::Link,
+};
+use certificate::Shown;
+
+/// The link is also checked whenever the kernel reports a change.
+const LINK_CHECK: Duration = Duration::from_secs(60);
+const LEAST_PAUSE: Duration = Duration::from_millis(250);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Issuer {
+    /// The cluster while it has approved a certificate, and otherwise the local CA.
+    Auto,
+    Cluster,
+    Local,
+}
+
+pub struct PodsConfig {
+    pub node: String,
+    /// The link to make for `address`.
+    pub link: Option<String>,
+    pub address: SocketAddr,
+    /// What pods dial: `address`, unless that is every address.
+    pub ip: IpAddr,
+    /// A second port for plain HTTP.
+    pub plain: Option<SocketAddr>,
+    /// Named in a certificate from the cluster, as YurtHub's are.
+    pub other_ips: Vec<IpAddr>,
+    pub issuer: Issuer,
+    pub pki: PathBuf,
+}
+
+#[derive(Default)]
+struct State {
+    /// `None` until it has been tried.
+    listening: Option<Result<(), String>>,
+    shown: Option<Shown>,
+    /// Why the cluster has given no certificate.
+    request: Option<String>,
+}
+
+pub struct Pods {
+    config: PodsConfig,
+    cloud: Arc<Link>,
+    credential: Arc<NodeCredential>,
+    filters: Arc<Filters>,
+    state: Mutex<State>,
+    tried: watch::Sender<bool>,
+}
+
+impl Pods {
+    /// Never fails: without its listener the hub still serves kubelet.
+    pub fn start(
+        config: PodsConfig,
+        cloud: &Arc<Link>,
+        credential: &Arc<NodeCredential>,
+        filters: &Arc<Filters>,
+        proxy: &Arc<Proxy>,
+        tasks: &Tasks,
+    ) -> Arc<Self> {
+        let pods = Arc::new(Self {
+            config,
+            cloud: Arc::clone(cloud),
+            credential: Arc::clone(credential),
+            filters: Arc::clone(filters),
+            state: Mutex::default(),
+            tried: watch::Sender::default(),
+        });
+        tasks.spawn(Arc::clone(&pods).keep_certified());
+        tasks.spawn(Arc::clone(&pods).keep_listening(Arc::clone(proxy), tasks.clone()));
+        pods
+    }
+
+    /// Waits until the filters know whether pods can use the hub.
+    pub async fn tried(&self) {
+        let _ = self.tried.subscribe().wait_for(|tried| *tried).await;
+    }
+
+    pub fn status(&self) -> Value {
+        let state = self.state.lock();
+        json!({
+            "address": self.dialled(),
+            "listening": state.listening == Some(Ok(())),
+            "problem": state.listening.clone().and_then(Result::err),
+            "certificate": state.shown.as_ref().map_or("none", Shown::issuer),
+            "expires": state.shown.as_ref().and_then(Shown::expires),
+            "request": state.request,
+            "pointedAtHub": self.route(&state).is_some(),
+        })
+    }
+
+    fn dialled(&self) -> SocketAddr {
+        SocketAddr::new(self.config.ip, self.config.address.port())
+    }
+
+    fn route(&self, state: &State) -> Option<PodRoute> {
+        let is_reachable = state.listening == Some(Ok(())) && !self.config.ip.to_canonical().is_loopback();
+        let shown = state.shown.as_ref().filter(|_| is_reachable)?;
+        Some(PodRoute { address: self.dialled(), local_ca: shown.local_ca.clone() })
+    }
+
+    fn update(&self, change: impl FnOnce(&mut State)) {
+        let mut state = self.state.lock();
+        change(&mut state);
+        // Until then the filters keep the route of the last run, so that a restart changes nothing for pods.
+        if state.listening.is_some() {
+            self.filters.set_pod_route(self.route(&state));
+            self.tried.send_replace(true);
+        }
+    }
+
+    async fn keep_listening(self: Arc<Self>, proxy: Arc<Proxy>, tasks: Tasks) {
+        let (mut changes, mut is_bound) = (netlink::changes(&tasks), false);
+        loop {
+            let mut outcome = self.ensure_link().await;
+            if outcome.is_ok() && !is_bound {
+                outcome = self.listen(&proxy, &tasks);
+                is_bound = outcome.is_ok();
+            }
+            match &outcome {
+                _ if self.state.lock().listening.as_ref() == Some(&outcome) => {}
+                Ok(()) => info!(address = %self.config.address, "listening for pods"),
+                Err(problem) => warn!("pods cannot use the hub: {problem}"),
+            }
+            self.update(|state| state.listening = Some(outcome));
+            if is_bound && self.config.link.is_none() {
+                return;
+            }
+            sleep(LEAST_PAUSE).await;
+            if let Ok(Err(_)) = timeout(LINK_CHECK, changes.changed()).await {
+                sleep(LINK_CHECK).await;
+            }
+        }
+    }
+
+    async fn ensure_link(&self) -> Result<(), String> {
+        let Some(name) = self.config.link.clone() else { return Ok(()) };
+        let ip = self.config.ip;
+        let ensure = move || {
+            link::ensure(&name, ip).map_err(|error| {
+                format!("cannot make the link {name} with {ip}: {error}. That needs CAP_NET_ADMIN; or set --enable-dummy-if=false")
+            })
+        };
+        tokio::task::spawn_blocking(ensure).await.map_err(|error| error.to_string())?
+    }
+
+    fn listen(self: &Arc<Self>, proxy: &Arc<Proxy>, tasks: &Tasks) -> Result<(), String> {
+        let bind = |address| listener::bind(address).map_err(|error| format!("cannot listen on {address}: {error}"));
+        let builder = ServerConfig::builder_with_provider(identity::provider()).with_safe_default_protocol_versions();
+        let tls = builder.map_err(|error| error.to_string())?.with_no_client_auth();
+        let mut tls = tls.with_cert_resolver(Arc::new(Resolver(Arc::clone(self))));
+        tls.alpn_protocols = listener::protocols();
+        listener::serve(bind(self.config.address)?, Some(tls), Arc::clone(proxy), tasks);
+        match self.config.plain.map(bind) {
+            Some(Ok(plain)) => listener::serve(plain, None, Arc::clone(proxy), tasks),
+            Some(Err(problem)) => warn!("{problem}"),
+            None => {}
+        }
+        Ok(())
+    }
+}
+
+struct Resolver(Arc<Pods>);
+
+impl ResolvesServerCert for Resolver {
+    fn resolve(&self, _: ClientHello) -> Option<Arc<CertifiedKey>> {
+        Some(Arc::clone(&self.0.state.lock().shown.as_ref()?.key))
+    }
+}
+
+impl std::fmt::Debug for Resolver {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Resolver")
+    }
+}

@@ -1,0 +1,174 @@
+//! Chooses the certificate for pods, and asks the cluster for one.
+
+use std::{fs, net::IpAddr, path::PathBuf, sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use rustls::{
+    client::{WebPkiServerVerifier, danger::ServerCertVerifier},
+    sign::CertifiedKey,
+};
+use tokio::{
+    sync::Notify,
+    time::{sleep, timeout},
+};
+use tracing::{debug, info, warn};
+
+use super::{Issuer, Pods, local_ca};
+use crate::{
+    api::Resource,
+    enrol::{Failure, Renewal, Request},
+    files::{self, Stamp},
+    identity::{self, FILE_CHECK, Facts},
+    upstream::{Call, Credential},
+};
+
+const NAMES: [&str; 4] =
+    ["kubernetes", "kubernetes.default", "kubernetes.default.svc", "kubernetes.default.svc.cluster.local"];
+const STEM: &str = "yurthub-server";
+const LOCAL_FILE: &str = "poolhub-local-server.pem";
+const LOCAL_CA_FILE: &str = "poolhub-local-ca.crt";
+const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
+
+#[derive(Clone)]
+pub struct Shown {
+    pub key: Arc<CertifiedKey>,
+    pub local_ca: Option<String>,
+    facts: Facts,
+}
+
+impl Shown {
+    pub fn issuer(&self) -> &'static str {
+        if self.local_ca.is_some() { "local" } else { "cluster" }
+    }
+
+    pub fn expires(&self) -> Option<String> {
+        self.local_ca.is_none().then(|| self.facts.not_after.to_string())
+    }
+}
+
+impl Pods {
+    pub(super) async fn keep_certified(self: Arc<Self>) {
+        let written = Notify::new();
+        let obtain = async {
+            let cluster_ips = self.cluster_ips().await;
+            let local = self.ensure_local(&cluster_ips, &written);
+            tokio::join!(local, self.keep_requested(&cluster_ips, &written))
+        };
+        tokio::join!(biased; self.keep_chosen(&written), obtain);
+    }
+
+    fn cluster_file(&self) -> PathBuf {
+        Request::current_file(&self.config.pki, STEM)
+    }
+
+    /// The cluster's certificate while pods would accept it by this node's clock, else the local one.
+    async fn keep_chosen(&self, written: &Notify) {
+        let (mut read, mut cluster, mut local) = (None, None, None);
+        let mut renewed = self.credential.next_change();
+        loop {
+            let stamps = [self.cluster_file(), self.config.pki.join(LOCAL_FILE)].map(|file| Stamp::of(&file));
+            if read.replace(stamps) != Some(stamps) || renewed.is_cancelled() {
+                renewed = self.credential.next_change();
+                // Running pods trust the local CA that they were given, even if its file has gone.
+                (cluster, local) = (self.read_cluster(), self.read_local().or(local));
+            }
+            let is_current =
+                |shown: &&Shown| (shown.facts.not_before..shown.facts.not_after).contains(&Timestamp::now());
+            let chosen = cluster.as_ref().filter(is_current).or(local.as_ref());
+            let known = self.state.lock().shown.as_ref().map(|shown| shown.key.cert.clone());
+            if known.as_ref() != chosen.map(|shown| &shown.key.cert) {
+                info!(issuer = chosen.map_or("none", Shown::issuer), "the certificate for pods changed");
+                self.update(|state| state.shown = chosen.cloned());
+            }
+            let _ = timeout(FILE_CHECK, written.notified()).await;
+        }
+    }
+
+    fn read_cluster(&self) -> Option<Shown> {
+        let key = identity::read_pair(&self.cluster_file()).filter(|_| self.config.issuer != Issuer::Local)?;
+        let ((leaf, chain), facts) = (key.cert.split_first()?, Facts::of(&key)?);
+        let verifier =
+            WebPkiServerVerifier::builder_with_provider(self.credential.authorities()?, identity::provider());
+        let verified =
+            verifier.build().ok()?.verify_server_cert(leaf, chain, &self.config.ip.into(), &[], facts.midlife());
+        verified
+            .inspect_err(|error| warn!(%error, "pods would not accept the serving certificate from the cluster"))
+            .ok()?;
+        Some(Shown { key, local_ca: None, facts })
+    }
+
+    fn read_local(&self) -> Option<Shown> {
+        let file = self.config.pki.join(LOCAL_FILE);
+        let key = identity::read_pair(&file).filter(|_| self.config.issuer != Issuer::Cluster)?;
+        let facts = Facts::of(&key).filter(|facts| facts.ips.contains(&self.config.ip))?;
+        let authority = fs::read_to_string(file).ok()?.split_inclusive("-----END CERTIFICATE-----\n").nth(1)?.into();
+        Some(Shown { key, local_ca: Some(authority), facts })
+    }
+
+    async fn cluster_ips(&self) -> Vec<IpAddr> {
+        let (uri, mut pause) = (Resource::services().path_of("default", "kubernetes"), Duration::from_secs(1));
+        loop {
+            self.cloud.until_accepted().await;
+            match self.cloud.call(&Credential::Node, Call::get(&uri)).await {
+                Ok(reply) if reply.status.is_success() || reply.status == http::StatusCode::FORBIDDEN => {
+                    let service = reply.json().unwrap_or_default();
+                    return serde_json::from_value(service["spec"]["clusterIPs"].clone()).unwrap_or_default();
+                }
+                _ => sleep(pause).await,
+            }
+            pause = (pause * 2).min(Duration::from_secs(60));
+        }
+    }
+
+    /// It names the cluster IP from the start, since running pods would not trust a second CA.
+    async fn ensure_local(&self, cluster_ips: &[IpAddr], written: &Notify) {
+        let ips = [&[self.config.ip], cluster_ips].concat();
+        let is_adequate = |local: Shown| ips.iter().all(|ip| local.facts.ips.contains(ip));
+        while self.config.issuer != Issuer::Cluster && !self.read_local().is_some_and(is_adequate) {
+            let created = local_ca::create(&self.config.node, &NAMES, &ips).map_err(std::io::Error::other);
+            let stored = created.and_then(|(authority, serving)| {
+                files::write_durably(&self.config.pki.join(LOCAL_CA_FILE), authority.as_bytes())?;
+                files::write_durably(&self.config.pki.join(LOCAL_FILE), serving.as_bytes())
+            });
+            match stored {
+                Ok(()) => return written.notify_one(),
+                Err(error) => warn!(%error, directory = %self.config.pki.display(), "cannot make the local CA"),
+            }
+            sleep(Duration::from_secs(60)).await;
+        }
+    }
+
+    async fn keep_requested(&self, cluster_ips: &[IpAddr], written: &Notify) {
+        let mut ips = [&[self.config.ip], cluster_ips, &self.config.other_ips].concat();
+        ips.sort();
+        ips.dedup();
+        let request = Request::serving(&self.config.node, &NAMES, ips, &self.config.pki, STEM);
+        let (mut renewal, mut pause) = (Renewal::default(), Duration::from_secs(1));
+        let held = || {
+            let facts = Facts::of(&*identity::read_pair(&self.cluster_file())?)?;
+            [&[self.config.ip], cluster_ips].concat().iter().all(|ip| facts.ips.contains(ip)).then_some(facts)
+        };
+        while self.config.issuer != Issuer::Local {
+            renewal.until_due(held).await;
+            self.cloud.until_accepted().await;
+            let note = |text: String| self.state.lock().request = Some(text);
+            match request.obtain(&self.cloud, "node", note).await {
+                Ok(lifetime) => {
+                    renewal.handle_issued(lifetime);
+                    (self.state.lock().request, pause) = (None, Duration::from_secs(1));
+                    written.notify_one();
+                }
+                Err(failure) => {
+                    debug!(%failure, "no serving certificate from the cluster");
+                    note(failure.to_string());
+                    pause = if matches!(failure, Failure::Denied(_)) {
+                        LONGEST_PAUSE
+                    } else {
+                        (pause * 2).min(LONGEST_PAUSE)
+                    };
+                    sleep(pause).await;
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! Filters for replies that are not written from a collection: forwarded ones, and kept ones.
+
+use std::io;
+
+use bytes::Bytes;
+use futures_util::{TryStreamExt, stream};
+use http::{Response, header};
+use http_body_util::BodyDataStream;
+
+use super::Exchange;
+use crate::{
+    api::{
+        Encoding, Status, Target, Verb, edit,
+        response::{self, Body},
+        watch::{self, Decoder},
+    },
+    cache::{Lens, Sight},
+    filter::Selector,
+    upstream::Reply,
+};
+
+impl Exchange {
+    pub(super) async fn select_filters(&mut self, target: &Target) {
+        let agent = self.head.headers.get(header::USER_AGENT).and_then(|agent| agent.to_str().ok()).unwrap_or_default();
+        self.selector = Selector::new(agent, &target.resource, target.verb)
+            .filter(|_| matches!(&*target.subresource, "" | "status"));
+        if let Some(selector) = &self.selector {
+            self.proxy.filters.prepare(selector, self.proxy.cloud.patience()).await;
+            if target.verb == Verb::Watch {
+                self.head.headers.remove(header::ACCEPT_ENCODING);
+            }
+        }
+    }
+
+    pub(super) async fn filter(&self, verb: Verb, response: Response<Body>) -> Result<Response<Body>, Status> {
+        let encoding = Encoding::of(response.headers()).filter(|_| response.status().is_success());
+        let Some((selector, encoding)) = self.selector.as_ref().zip(encoding) else { return Ok(response) };
+        let filters = &self.proxy.filters;
+        if verb == Verb::Watch {
+            let (mut head, body) = response.into_parts();
+            head.headers.remove(header::CONTENT_LENGTH);
+            return Ok(Response::from_parts(head, filter_watch(body, encoding, filters.sight(selector, None))));
+        }
+        if filters.chain(selector).is_empty() {
+            return Ok(response);
+        }
+        let mut reply = Reply::read(response, self.proxy.cloud.pause_limit(), || {}).await?;
+        let chain = filters.chain(selector);
+        let show = |object: &_| chain.show(object);
+        let edited = match verb {
+            Verb::List => edit::list(encoding, &reply.body, &show).map(|(list, version)| {
+                filters.note_list(version);
+                list
+            }),
+            // No filter hides an object from a get or a patch.
+            _ => edit::standalone(encoding, &reply.body, &show).map(|shown| shown.unwrap_or(reply.body.clone())),
+        };
+        let edited = edited.map_err(|error| Status::unavailable(format!("the reply cannot be filtered: {error}")))?;
+        reply.headers.remove(header::CONTENT_ENCODING);
+        reply.headers.remove(header::CONTENT_LENGTH);
+        let mut response = Response::new(response::body(edited));
+        (*response.status_mut(), *response.headers_mut()) = (reply.status, reply.headers);
+        Ok(response)
+    }
+}
+
+/// The hub does not hold what such a watch has shown, so a change of its filters ends it with a 410.
+fn filter_watch(body: Body, encoding: Encoding, sight: Sight) -> Body {
+    let state = Some((BodyDataStream::new(body), Decoder::new(encoding), sight));
+    response::streamed(stream::try_unfold(state, move |state| async move {
+        let Some((mut body, mut decoder, mut sight)) = state else { return io::Result::Ok(None) };
+        let mut frames = Vec::new();
+        while frames.is_empty() {
+            if sight.refresh() {
+                return Ok(Some((watch::error_frame(encoding, &Status::expired("the filters have changed")), None)));
+            }
+            let chunk = tokio::select! {
+                chunk = body.try_next() => chunk?,
+                () = sight.changed() => continue,
+            };
+            let Some(chunk) = chunk else { return Ok(None) };
+            decoder.push(&chunk);
+            while let Some(frame) = decoder.take_frame()? {
+                frames.extend(edit::frame(encoding, &frame, &|object| sight.lens.show(object))?);
+            }
+        }
+        Ok(Some((Bytes::from(frames.concat()), Some((body, decoder, sight)))))
+    }))
+}
