@@ -2,13 +2,12 @@
 
 mod metrics;
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use http::{Method, Request, Response, StatusCode};
 use hyper::body::Incoming;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use tokio::sync::watch;
 
 use crate::{
     api::response::{self, Body},
@@ -18,10 +17,10 @@ use crate::{
     identity::{LocalCallers, Origin},
     listener::{Handler, Peer, read_whole},
     pods::Pods,
-    pool::PoolStatus,
+    pool::Coordinator,
     proxy::Proxy,
     store::Store,
-    upstream::Link,
+    upstream::{Link, Via},
 };
 
 const TEXT: &str = "text/plain; charset=utf-8";
@@ -39,7 +38,7 @@ pub struct Admin {
     pub enrolment: Arc<Enrolment>,
     pub local_callers: Arc<LocalCallers>,
     pub store: Store,
-    pub coordinator: watch::Receiver<PoolStatus>,
+    pub coordinator: Arc<Coordinator>,
     /// What keeps the hub from being ready, by name. Losing the cloud is never among them.
     pub pending: Mutex<BTreeSet<&'static str>>,
 }
@@ -60,6 +59,10 @@ impl Handler for Admin {
                     self.set_token(&origin, request).await.err().unwrap_or((StatusCode::OK, "OK".into()));
                 response::whole(code, TEXT, text + "\n")
             }
+            "/v1/kubeconfig" => match self.kubeconfig(&origin, request).await {
+                Ok(kubeconfig) => response::whole(StatusCode::OK, "application/json", format!("{kubeconfig:#}\n")),
+                Err((code, text)) => response::whole(code, TEXT, text + "\n"),
+            },
             _ if ![Method::GET, Method::HEAD].contains(request.method()) => {
                 response::whole(StatusCode::METHOD_NOT_ALLOWED, TEXT, "use GET\n")
             }
@@ -75,21 +78,33 @@ impl Handler for Admin {
             _ => response::whole(
                 StatusCode::NOT_FOUND,
                 TEXT,
-                "routes: /v1/healthz /v1/readyz /v1/status /v1/token /metrics\n",
+                "routes: /v1/healthz /v1/readyz /v1/status /v1/token /v1/kubeconfig /metrics\n",
             ),
         }
     }
 }
 
 impl Admin {
-    async fn set_token(&self, origin: &Origin, request: Request<Incoming>) -> Result<(), (StatusCode, String)> {
-        let bad = |cause: &str| (StatusCode::BAD_REQUEST, cause.to_owned());
-        if ![Method::POST, Method::PUT].contains(request.method()) {
+    async fn check_post(&self, origin: &Origin, method: &Method) -> Result<(), (StatusCode, String)> {
+        if ![Method::POST, Method::PUT].contains(method) {
             return Err((StatusCode::METHOD_NOT_ALLOWED, "use POST".into()));
         }
         if !self.local_callers.is_node(origin).await {
             return Err((StatusCode::FORBIDDEN, NODE_ONLY.into()));
         }
+        Ok(())
+    }
+
+    async fn kubeconfig(&self, origin: &Origin, request: Request<Incoming>) -> Result<Value, (StatusCode, String)> {
+        self.check_post(origin, request.method()).await?;
+        let seconds = request.uri().query().and_then(|query| query.strip_prefix("seconds=")?.parse().ok());
+        let life = Duration::from_secs(seconds.ok_or((StatusCode::BAD_REQUEST, "give ?seconds=N".into()))?);
+        self.coordinator.kubeconfig(life).await.map_err(|cause| (StatusCode::SERVICE_UNAVAILABLE, cause))
+    }
+
+    async fn set_token(&self, origin: &Origin, request: Request<Incoming>) -> Result<(), (StatusCode, String)> {
+        let bad = |cause: &str| (StatusCode::BAD_REQUEST, cause.to_owned());
+        self.check_post(origin, request.method()).await?;
         let body = read_whole(request.into_body(), 4096).await.map_err(|status| (status.code, status.to_string()))?;
         let body: Value = serde_json::from_slice(&body).map_err(|_| bad("the body is not JSON"))?;
         let token = body["jointoken"]
@@ -107,8 +122,7 @@ impl Admin {
 
     fn status(&self) -> Value {
         let (pod_check, reason) = self.local_callers.pod_check();
-        let (pool, healthy, (collections, bytes)) =
-            (self.coordinator.borrow().clone(), self.cloud.is_up(), self.cache.size());
+        let (pool, cloud, (collections, bytes)) = (self.coordinator.status(), self.cloud.state(), self.cache.size());
         let servers = self.cloud.report().into_iter().map(|server| {
             json!({"address": server.address, "healthy": server.healthy, "problem": server.problem,
                    "roundTripMs": server.round_trip.as_millis() as u64})
@@ -124,7 +138,9 @@ impl Admin {
             "callers": {"podCheck": pod_check, "reason": reason},
             "pods": self.pods.as_ref().map(|pods| pods.status()),
             "filters": self.filters.acting(),
-            "cloud": {"healthy": healthy, "via": if healthy { "direct" } else { "none" }, "servers": Vec::from_iter(servers)},
+            "cloud": {"healthy": cloud.via != Via::None, "via": cloud.via, "servers": Vec::from_iter(servers)},
+            "relay": self.coordinator.relay_status(&self.cloud),
+            "peers": self.coordinator.peers(),
             "coordinator": {"healthy": pool.is_healthy(), "ready": pool.ready},
             "poolScopedSource": self.cache.pool_scoped_source().name(),
             "cache": {"collections": collections, "bytes": bytes, "correctedPods": self.cache.corrected_pods(), "spooledEvents": self.cache.spool.count(), "unsaved": self.store.unsaved(), "storeHealthy": self.store.is_healthy()},

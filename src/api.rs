@@ -13,7 +13,7 @@ mod part;
 pub mod patch;
 #[cfg(test)]
 mod properties;
-mod proto;
+pub mod proto;
 mod request;
 pub mod response;
 mod schema;

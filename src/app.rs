@@ -25,7 +25,7 @@ use crate::{
     proxy::Proxy,
     store::{Store, Table},
     tasks::Tasks,
-    upstream::{Link, LinkConfig},
+    upstream::{Direct, Link, LinkConfig},
 };
 
 /// How long requests under way, and the release of the Lease, may take at a stop.
@@ -71,9 +71,10 @@ async fn serve(config: Config, store: &Store) -> Result<(), Vec<String>> {
         addresses: config.servers.clone(),
         balancing: config.balancing,
         tls: credential.clone(),
+        dialer: Arc::new(Direct),
         timing: config.timing,
     };
-    let cloud = Link::start(link, &round_trips, &core);
+    let cloud = Link::start(link.clone(), &round_trips, &core);
     let (node, pool) = (config.proxy.node.clone(), config.pool.name.clone());
     let enrolment = Arc::new(Enrolment {
         node: node.clone(),
@@ -91,6 +92,8 @@ async fn serve(config: Config, store: &Store) -> Result<(), Vec<String>> {
     let filters = Filters::start(config.filters, &cache, store, &core);
     let wiring = Wiring {
         cloud: Arc::clone(&cloud),
+        cloud_config: link,
+        store: store.clone(),
         cache: Arc::clone(&cache),
         filters: Arc::clone(&filters),
         trust: PoolTrust::new(Arc::clone(&credential), cloud.watch()),
@@ -117,7 +120,7 @@ async fn serve(config: Config, store: &Store) -> Result<(), Vec<String>> {
         enrolment,
         local_callers,
         store: store.clone(),
-        coordinator: coordinator.status(),
+        coordinator,
         pending,
     });
     admin_port.into_iter().for_each(|port| listener::serve(port, None, Arc::clone(&admin), &core));

@@ -1,11 +1,12 @@
 //! Collections, the feeds that keep them current, and the other things that the hub remembers.
 
+mod announce;
 mod apis;
 mod collection;
 mod corrections;
 mod durability;
 mod entry;
-mod exclusions;
+
 mod feed;
 mod history;
 mod janitor;
@@ -17,6 +18,7 @@ mod route;
 mod rules;
 mod seeds;
 pub mod serve;
+mod settings;
 mod spool;
 mod subscription;
 mod tokens;
@@ -28,7 +30,10 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use tokio::sync::{Notify, watch};
+use tokio::{
+    sync::{Notify, watch},
+    time::Instant,
+};
 use tracing::info;
 
 use crate::{
@@ -36,12 +41,13 @@ use crate::{
     identity::Identity,
     store::{Store, Table, Urgency},
     tasks::Tasks,
-    upstream::{Credential, Link, Verdict},
+    upstream::{Credential, Link, LinkState, Verdict},
 };
 pub use collection::{Collection, Rewriter};
 pub use corrections::Reaches;
 pub use entry::{Entry, Hold, Key, Settled};
 pub use lens::{Lens, Sight};
+pub use persist::stored_parts;
 pub use replies::{Kept, Replies};
 use route::Route;
 pub use route::{Offer, Source};
@@ -54,6 +60,9 @@ pub use tokens::Tokens;
 /// not made and their requests are forwarded.
 const COLLECTION_LIMIT: usize = 4096;
 const BYTE_LIMIT: usize = 1 << 30;
+
+/// How long the cloud waits for a heartbeat, by default.
+const NODE_GRACE: Duration = Duration::from_secs(40);
 
 pub struct CacheConfig {
     pub pool_scoped: Vec<Resource>,
@@ -75,6 +84,9 @@ pub struct Cache {
     offer: watch::Sender<Offer>,
     history: history::History,
     rules: Mutex<Vec<Rule>>,
+    pool_scoped: watch::Sender<Arc<[Resource]>>,
+    /// When kubelet last renewed its Lease here, if it ever has.
+    kubelet_heard: Mutex<Option<Instant>>,
     live_settings: watch::Sender<BTreeMap<String, String>>,
     apis_in_doubt: Notify,
     /// To be checked even if nothing is held of them any more: discovery may still name them.
@@ -100,6 +112,8 @@ impl Cache {
             offer: watch::Sender::default(),
             history: history::History::load(store),
             rules: Mutex::default(),
+            pool_scoped: watch::Sender::default(),
+            kubelet_heard: Mutex::default(),
             live_settings: watch::Sender::default(),
             apis_in_doubt: Notify::new(),
             doubted: Mutex::default(),
@@ -111,7 +125,10 @@ impl Cache {
             tokens: Tokens::load(store),
             spool: Spool::load(store),
         };
-        cache.apply_rules();
+        cache.apply_settings();
+        if !cache.replies.find(&Identity::node(), &Resource::leases().path_of("kube-node-lease", node)).is_empty() {
+            cache.hear_kubelet();
+        }
         cache.show_stored_overlay();
         cache.apply_corrections();
         Arc::new(cache)
@@ -124,6 +141,7 @@ impl Cache {
             self.hold(entry.key.clone(), &Credential::Node, None);
         }
         self.tasks.spawn(Arc::clone(self).follow_link());
+        self.tasks.spawn(Arc::clone(self).follow_heartbeat());
         self.tasks.spawn(Arc::clone(self).follow_settings());
         self.tasks.spawn(Arc::clone(self).follow_apis(self.config.gc_period));
         self.tasks.spawn(Arc::clone(self).review_corrections());
@@ -135,7 +153,7 @@ impl Cache {
         let (mut cloud, mut offer) = (self.cloud.watch(), self.offer.subscribe());
         let mut logged = None;
         loop {
-            let verdict = cloud.borrow_and_update().verdict;
+            let LinkState { verdict, via, .. } = *cloud.borrow_and_update();
             match verdict {
                 Verdict::Up => {
                     self.drop_overlay();
@@ -147,8 +165,8 @@ impl Cache {
             }
             loop {
                 let source = self.pool_scoped_source();
-                if verdict != Verdict::Unknown && logged.replace((verdict, source)) != Some((verdict, source)) {
-                    let others = if verdict == Verdict::Up { Source::Cloud } else { Source::Cache };
+                if verdict != Verdict::Unknown && logged.replace((via, source)) != Some((via, source)) {
+                    let others = if verdict == Verdict::Up { Source::Cloud.by(via) } else { Source::Cache };
                     info!(pool_scoped = source.name(), others = others.name(), "source changed");
                 }
                 tokio::select! {
@@ -164,29 +182,51 @@ impl Cache {
         self.offer.send_if_modified(|held| std::mem::replace(held, offer.clone()) != offer);
     }
 
-    pub fn pool_scoped(&self) -> &[Resource] {
-        &self.config.pool_scoped
+    pub fn pool_scoped(&self) -> Arc<[Resource]> {
+        self.pool_scoped.borrow().clone()
+    }
+
+    pub fn watch_pool_scoped(&self) -> watch::Receiver<Arc<[Resource]>> {
+        self.pool_scoped.subscribe()
+    }
+
+    pub fn hear_kubelet(&self) {
+        *self.kubelet_heard.lock() = Some(Instant::now());
+    }
+
+    pub fn is_kubelet_silent(&self) -> bool {
+        self.kubelet_heard.lock().is_some_and(|at| at.elapsed() > NODE_GRACE)
+    }
+
+    /// A peer that carries only heartbeats also carries the Node, which kubelet must see to correct.
+    fn link_for(&self, key: &Key) -> Arc<Link> {
+        if key.scope.resource == Resource::nodes() && *key == self.own_node() {
+            self.cloud.heartbeat()
+        } else {
+            Arc::clone(&self.cloud)
+        }
     }
 
     /// The coordinator if any pool-scoped resource is read from it.
     pub fn pool_scoped_source(&self) -> Source {
-        self.config
-            .pool_scoped
-            .iter()
-            .map(|resource| self.source_for(&Key::shared(resource)))
-            .max()
-            .unwrap_or(Source::Cache)
+        let sources = Vec::from_iter(self.pool_scoped().iter().map(|resource| self.source_for(&Key::shared(resource))));
+        sources.into_iter().max().unwrap_or(Source::Cache).by(self.cloud.state().via)
     }
 
     /// Where a collection's feed turns now.
     pub fn source_for(&self, key: &Key) -> Source {
         let (offer, held) = (self.offer.borrow().clone(), self.entry(key).and_then(|entry| entry.collection.version()));
-        Route::choose(self.cloud.state().verdict, self.is_shared(key).then_some(&offer), &key.scope.resource, held)
-            .source()
+        Route::choose(
+            self.link_for(key).state().verdict,
+            self.is_shared(key).then_some(&offer),
+            &key.scope.resource,
+            held,
+        )
+        .source()
     }
 
     fn is_shared(&self, key: &Key) -> bool {
-        self.config.pool_scoped.contains(&key.scope.resource) && *key == Key::shared(&key.scope.resource)
+        self.pool_scoped.borrow().contains(&key.scope.resource) && *key == Key::shared(&key.scope.resource)
     }
 
     /// The collections that kubelet and the pool share. They are JSON, which the overlay needs.

@@ -3,6 +3,7 @@
 mod cloud;
 mod flags;
 mod pods;
+mod pool;
 mod settings;
 #[cfg(test)]
 mod tests;
@@ -10,20 +11,22 @@ mod values;
 
 use std::{
     ffi::OsString,
-    net::{IpAddr, SocketAddr, UdpSocket},
+    net::{IpAddr, SocketAddr},
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
 };
 
 use crate::{
-    api::{Resource, Scope},
+    api::Resource,
     cache::CacheConfig,
     enrol::TokenMode,
     filter::FilterConfig,
     identity::{LocalCallers, NodeCredential, PoolTrust},
+    netlink,
+    operator::{Command, Invocation},
     pods::PodsConfig,
-    pool::{ElectionTiming, LeaseName, PoolConfig, Roster},
+    pool::{LONGEST_LIFE, PoolConfig},
     proxy::ProxyConfig,
     store::{KEY_LENGTH, StoreKey},
     upstream::{Address, Balancing, Timing},
@@ -35,6 +38,8 @@ pub enum Stop {
     /// Help, or the version.
     Print(String),
     Problems(Vec<String>),
+    /// A command other than the daemon.
+    Command(Invocation),
 }
 
 pub struct Config {
@@ -65,10 +70,23 @@ pub fn read(
     variable: impl Fn(&str) -> Option<OsString>,
 ) -> Result<Config, Stop> {
     let mut settings = Settings::gather(arguments, &variable)?;
+    if settings.command == Some("kubeconfig") {
+        return Err(invocation(&mut settings)
+            .filter(|_| settings.problems.is_empty())
+            .map_or(Stop::Problems(settings.problems), Stop::Command));
+    }
     match resolve(&mut settings, &variable) {
         Some(config) if settings.problems.is_empty() => Ok(config),
         _ => Err(Stop::Problems(settings.problems)),
     }
+}
+
+fn invocation(s: &mut Settings) -> Option<Invocation> {
+    let (valid_for, management) = (s.parse("valid-for", values::duration), socket(s, "bind-address", "serve-port"));
+    if valid_for.is_some_and(|life| !(Duration::from_secs(1)..=LONGEST_LIFE).contains(&life)) {
+        s.problem("valid-for", "must be from 1s to 24h");
+    }
+    Some(Invocation { command: Command::Kubeconfig { valid_for: valid_for? }, management: management? })
 }
 
 /// Parses everything before it gives up on anything.
@@ -87,8 +105,8 @@ fn resolve(s: &mut Settings, variable: &impl Fn(&str) -> Option<OsString>) -> Op
     let default_watch_timeout = s.parse("min-request-timeout", values::duration);
     let verbosity = s.parse("v", values::number(0..=100));
 
-    let serves = s.parse("serve-coordinator", values::switch).unwrap_or(false) || s.coordinator_only;
-    let joins = s.parse("enable-coordinator", values::switch).unwrap_or(false) && !s.coordinator_only;
+    let serves = s.parse("serve-coordinator", values::switch).unwrap_or(false) || s.command == Some("coordinator");
+    let joins = s.parse("enable-coordinator", values::switch).unwrap_or(false) && s.command != Some("coordinator");
     if (serves || joins)
         && token_mode.is_none()
         && credential.as_ref().is_some_and(|credential| {
@@ -100,8 +118,8 @@ fn resolve(s: &mut Settings, variable: &impl Fn(&str) -> Option<OsString>) -> Op
             "a pool needs this node's client certificate: O=system:nodes, CN=system:node:<node-name>",
         );
     }
-    let pool = pool(s, node.clone(), timing, serves, joins);
-    let proxy_address = socket(s, "bind-proxy-address", "proxy-port").filter(|_| !s.coordinator_only);
+    let pool = pool::resolve(s, node.clone(), root.as_deref(), timing, serves, joins);
+    let proxy_address = socket(s, "bind-proxy-address", "proxy-port").filter(|_| s.command != Some("coordinator"));
     let admin_address = socket(s, "bind-address", "serve-port");
     let coordinator_address = coordinator_socket(s, serves);
     check_distinct(
@@ -201,75 +219,18 @@ fn directory(s: &mut Settings, name: &str) -> Option<PathBuf> {
     path.and_then(|path| std::path::absolute(path).ok())
 }
 
-fn pool(
-    s: &mut Settings,
-    node: Option<String>,
-    timing: Option<Timing>,
-    serves: bool,
-    joins: bool,
-) -> Option<PoolConfig> {
-    let members = s.list("pool-members", values::name);
-    let is_label_value = |name: &str| {
-        Scope::new(Resource::nodes(), "", &format!("pool in ({name})"), "").is_ok() && !name.contains([',', ')'])
-    };
-    let name = s.parse("nodepool-name", |name| {
-        if is_label_value(name) { Ok(name.to_owned()) } else { Err("expected a label value".into()) }
-    });
-    if (serves || joins) && name.as_deref() == Some("") && members.is_empty() {
-        s.problem("nodepool-name", "required for a pool, unless --pool-members is given");
-    }
-    let coordinators = s.list("coordinator-server-addr", Address::parse);
-    if joins && s.text("coordinator-server-addr").trim_matches([',', ' ']).is_empty() {
-        s.problem("coordinator-server-addr", "required with --enable-coordinator");
-    }
-    s.parse("leader-elect-resource-lock", values::one_of(&[("leases", ())]));
-    let [node_pool, buckets_first] =
-        ["enable-node-pool", "enable-pool-service-topology"].map(|name| s.parse(name, values::switch));
-    let campaigns = s.parse("leader-elect", values::switch);
-    let [namespace, lease] =
-        ["leader-elect-resource-namespace", "leader-elect-resource-name"].map(|name| s.parse(name, values::name));
-    let [lease_duration, renew_deadline, retry_period] = ["lease-duration", "renew-deadline", "retry-period"]
-        .map(|name| s.parse(&format!("leader-elect-{name}"), values::duration));
-    let election = ElectionTiming {
-        lease_duration: lease_duration?,
-        renew_deadline: renew_deadline?,
-        retry_period: retry_period?,
-    };
-    if election.lease_duration <= election.renew_deadline {
-        s.problem("leader-elect-lease-duration", "must be longer than --leader-elect-renew-deadline");
-    }
-    if election.renew_deadline <= election.retry_period.mul_f32(1.2) {
-        s.problem("leader-elect-renew-deadline", "must be over 1.2 times --leader-elect-retry-period");
-    }
-    Some(PoolConfig {
-        node: node?,
-        name: name?,
-        members,
-        rosters: Roster::all(node_pool?, buckets_first?),
-        coordinators: if joins { coordinators } else { Vec::new() },
-        lease: LeaseName { namespace: namespace?, name: lease? },
-        election,
-        campaigns: campaigns?,
-        timing: timing?,
-    })
-}
-
 fn socket(s: &mut Settings, address: &str, port: &str) -> Option<SocketAddr> {
     s.parse(address, values::ip).zip(s.parse(port, values::port)).map(SocketAddr::from)
 }
 
-fn coordinator_socket(s: &mut Settings, serves: bool) -> Option<SocketAddr> {
-    let ip =
-        if s.text("node-ip").is_empty() { serves.then(default_route_address) } else { s.parse("node-ip", values::ip) };
-    ip.zip(s.parse("coordinator-port", values::port)).map(SocketAddr::from).filter(|_| serves)
-}
-
 /// Every address, if there is no default route yet: a node must start without a network.
-fn default_route_address() -> IpAddr {
-    // Connecting a UDP socket only looks up the route. The address is one reserved for documentation.
-    let routed = UdpSocket::bind("0.0.0.0:0")
-        .and_then(|socket| socket.connect("192.0.2.1:9").and_then(|()| socket.local_addr()));
-    routed.map_or(IpAddr::from([0; 4]), |address| address.ip())
+fn coordinator_socket(s: &mut Settings, serves: bool) -> Option<SocketAddr> {
+    let ip = if s.text("node-ip").is_empty() {
+        serves.then(|| netlink::default_route_address().unwrap_or(IpAddr::from([0; 4])))
+    } else {
+        s.parse("node-ip", values::ip)
+    };
+    ip.zip(s.parse("coordinator-port", values::port)).map(SocketAddr::from).filter(|_| serves)
 }
 
 fn check_distinct(s: &mut Settings, sockets: [(&str, Option<SocketAddr>); 3]) {
@@ -298,7 +259,7 @@ fn notices(s: &mut Settings) -> Vec<String> {
             Support::Ignored => notices.push(format!("{origin} is ignored: it has no meaning for poolhub")),
             _ if asks_for_nothing => {}
             Support::Refused => s.problem(flag.name, flag.help),
-            _ => notices.push(format!("{origin} is ignored: {}", flag.help)),
+            Support::Full => {}
         }
     }
     notices

@@ -19,12 +19,13 @@ use tracing::{info, warn};
 
 use crate::{
     files,
-    identity::{ClusterAccess, CredentialSource, Facts, NodeCredential},
+    identity::{ClusterAccess, CredentialSource, Facts, NodeCredential, digest},
     store::Table,
     tasks::Tasks,
-    upstream::{Address, Balancing, Link, LinkConfig, LinkState, Timing, Tls, Verdict},
+    upstream::{Address, Balancing, Direct, Link, LinkConfig, LinkState, Timing, Tls, Verdict},
 };
 pub use discovery::{JoinToken, Pin};
+use renewal::Issued;
 pub use renewal::Renewal;
 pub use request::{Failure, Request};
 
@@ -33,6 +34,9 @@ const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 /// How long a server may take to be reached for one attempt.
 const REACH_LIMIT: Duration = Duration::from_secs(20);
+
+/// How long one bootstrap credential waits for approval before the next is tried. Its request stays.
+const APPROVAL_TURN: Duration = Duration::from_secs(300);
 
 /// Where token mode keeps its files. They are YurtHub's, so that either can follow the other.
 #[derive(Clone)]
@@ -180,11 +184,11 @@ impl Enrolment {
                 _ = cloud.wait_for(is_refused), if !bootstraps => continue,
             };
             match outcome {
-                Ok(lifetime) => {
-                    info!(?lifetime, "the node has a new client certificate");
+                Ok(issued) => {
+                    info!(lifetime = ?issued.lifetime, "the node has a new client certificate");
                     *self.progress.note.lock() = None;
-                    renewal.handle_issued(lifetime);
-                    self.write_kubeconfig(&mode.layout);
+                    renewal.handle_issued(issued);
+                    self.write_kubeconfig(&mode.layout).await;
                     self.credential.reload();
                     if timeout(REACH_LIMIT, self.cloud.until_accepted()).await.is_ok() {
                         pause = FIRST_PAUSE;
@@ -208,7 +212,7 @@ impl Enrolment {
     }
 
     /// Tries each bootstrap credential: any of them may have expired.
-    async fn bootstrap(&self, mode: &TokenMode, request: &Request) -> Result<Duration, String> {
+    async fn bootstrap(&self, mode: &TokenMode, request: &Request) -> Result<Issued, String> {
         let mut causes = Vec::new();
         let files = [Some(mode.layout.bootstrap()), mode.bootstrap_file.clone()];
         for file in files.iter().flatten().filter(|file| file.exists()) {
@@ -231,15 +235,19 @@ impl Enrolment {
         Err(causes.join("; "))
     }
 
-    async fn bootstrap_with(&self, file: &Path, mode: &TokenMode, request: &Request) -> Result<Duration, String> {
+    async fn bootstrap_with(&self, file: &Path, mode: &TokenMode, request: &Request) -> Result<Issued, String> {
         let access = ClusterAccess::read(file).map_err(|problems| problems.join("; "))?;
         let authority = access.authority.as_ref().map(|pem| pem.read("certificate-authority")).transpose()?;
         let credential =
             NodeCredential::load(CredentialSource::Fixed(access)).map_err(|problems| problems.join("; "))?;
+        // Approval depends on who asks, so each credential makes a request of its own.
+        let asker = digest(
+            credential.node_token().as_ref().map_or(file.as_os_str().as_encoded_bytes(), |token| token.as_bytes()),
+        );
         let errand = self.errand(Arc::new(credential)).await?;
-        let lifetime = request.obtain(&errand.0, "bootstrap", |note| self.note(note)).await;
-        let lifetime = lifetime.map_err(|failure| failure.to_string())?;
-        write(&mode.layout.authority(), &authority.unwrap_or_default()).map(|()| lifetime)
+        let issued = timeout(APPROVAL_TURN, request.obtain(&errand.0, &asker, |note| self.note(note))).await;
+        let issued = issued.map_err(|_| "its request has not been approved")?.map_err(|failure| failure.to_string())?;
+        write(mode.layout.authority(), authority.unwrap_or_default()).await.map(|()| issued)
     }
 
     async fn errand(&self, tls: Arc<dyn Tls>) -> Result<Errand, String> {
@@ -248,6 +256,7 @@ impl Enrolment {
             name: "for enrolment, the API server",
             addresses,
             balancing: Balancing::Priority,
+            dialer: Arc::new(Direct),
             tls,
             timing,
         };
@@ -273,13 +282,13 @@ impl Enrolment {
         let errand = self.errand(Arc::new(discovery::Unverified)).await?;
         let authority = discovery::cluster_ca(&errand.0, token, &mode.pins).await?;
         let cluster = json!({"certificate-authority-data": BASE64_STANDARD.encode(authority)});
-        write(&mode.layout.bootstrap(), &self.kubeconfig(cluster, json!({"token": token.expose()})))
+        write(mode.layout.bootstrap(), self.kubeconfig(cluster, json!({"token": token.expose()}))).await
     }
 
-    fn write_kubeconfig(&self, layout: &Layout) {
+    async fn write_kubeconfig(&self, layout: &Layout) {
         let user = json!({"client-certificate": layout.pair().to_str(), "client-key": layout.pair().to_str()});
         let kubeconfig = self.kubeconfig(json!({"certificate-authority": layout.authority().to_str()}), user);
-        write(&layout.kubeconfig(), &kubeconfig).unwrap_or_else(|problem| warn!("{problem}"));
+        write(layout.kubeconfig(), kubeconfig).await.unwrap_or_else(|problem| warn!("{problem}"));
     }
 
     fn kubeconfig(&self, mut cluster: Value, user: Value) -> Vec<u8> {
@@ -288,6 +297,6 @@ impl Enrolment {
     }
 }
 
-fn write(file: &Path, bytes: &[u8]) -> Result<(), String> {
-    files::write_durably(file, bytes).map_err(|error| format!("cannot write {}: {error}", file.display()))
+async fn write(file: PathBuf, bytes: Vec<u8>) -> Result<(), String> {
+    files::write(file.clone(), bytes).await.map_err(|error| format!("cannot write {}: {error}", file.display()))
 }

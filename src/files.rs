@@ -59,3 +59,13 @@ impl Stamp {
         Self(fs::metadata(path).ok().map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec())))
     }
 }
+
+/// Runs work that syncs files where it cannot hold up requests.
+pub async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> io::Result<T> {
+    tokio::task::spawn_blocking(work).await?
+}
+
+pub async fn write(path: PathBuf, bytes: impl Into<Vec<u8>>) -> io::Result<()> {
+    let bytes = bytes.into();
+    off_thread(move || write_durably(&path, &bytes)).await
+}

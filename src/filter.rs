@@ -205,6 +205,11 @@ impl Filters {
         self.update(|inputs| inputs.route = route);
     }
 
+    pub fn points_pods_at_hub(&self) -> bool {
+        let inputs = self.inputs();
+        inputs.hub().is_some() && inputs.is_enabled(&master_service::SPEC)
+    }
+
     /// The filters that change something for some client now.
     pub fn acting(&self) -> BTreeSet<&'static str> {
         let inputs = self.inputs();
@@ -227,7 +232,7 @@ impl Filters {
         let earlier = earlier.iter().map(|inputs| inputs.as_ref().map(|inputs| selector.chain(inputs)));
         let has_filters = selector.chosen(&self.inputs()).next().is_some();
         let earlier = earlier.filter(|chain| chain.as_ref().map_or(has_filters, |chain| !chain.is_like(&present)));
-        let earlier = earlier.map(|chain| chain.map(|chain| chain as _)).collect();
+        let earlier = Vec::from_iter(earlier.map(|chain| chain.map(|chain| chain as _)));
         let (filters, selector, lens) = (Arc::clone(self), selector.clone(), Arc::clone(&present));
         let renew = move || {
             // The live settings may have given this agent a filter whose inputs nobody needed before.
@@ -235,6 +240,6 @@ impl Filters {
             let chain = filters.chain(&selector);
             (!std::mem::replace(&mut present, chain.clone()).is_like(&chain)).then_some(chain as _)
         };
-        Sight { lens, earlier, changes: self.changes.subscribe(), renew: Box::new(renew) }
+        Sight { lens, is_owed: !earlier.is_empty(), earlier, changes: self.changes.subscribe(), renew: Box::new(renew) }
     }
 }

@@ -10,22 +10,23 @@ mod socket_owner;
 mod verdicts;
 
 pub use callers::{Caller, Callers, Identity};
-pub use certificate::{Facts, certificates, certified_key, new_key, provider, read_pair, timeless_params};
+pub use certificate::{Facts, authorities, certificates, certified_key, new_key, provider, read_pair, timeless_params};
 pub use kubeconfig::{ClusterAccess, Pem};
 pub use local::{LocalCallers, Origin};
 pub use node::{CredentialSource, FILE_CHECK, NodeCredential, client_builder};
-pub use pool_trust::PoolTrust;
+pub use pool_trust::{PoolTrust, mutual_tls};
 
 pub use verdicts::{Question, Verdicts};
 
 use std::time::Duration;
+
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 
 /// How long the API server's word on a token or a permission is reused while it is reachable.
 pub const REUSE_FOR: Duration = Duration::from_secs(60);
 
 /// A short stand-in for a secret or a long text, safe to store in a key.
 pub fn digest(bytes: &[u8]) -> String {
-    use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
     BASE64_URL_SAFE_NO_PAD.encode(&ring::digest::digest(&ring::digest::SHA256, bytes).as_ref()[..18])
 }
 
@@ -58,3 +59,9 @@ macro_rules! verify_signatures {
     };
 }
 pub(crate) use verify_signatures;
+
+/// What a JWT says of itself, unverified. Null for any other token.
+pub fn claims_of(token: &[u8]) -> serde_json::Value {
+    let claims = token.split(|&byte| byte == b'.').nth(1).and_then(|claims| BASE64_URL_SAFE_NO_PAD.decode(claims).ok());
+    claims.and_then(|claims| serde_json::from_slice(&claims).ok()).unwrap_or_default()
+}

@@ -14,6 +14,7 @@ mod filter;
 mod identity;
 mod listener;
 mod netlink;
+mod operator;
 mod pods;
 mod pool;
 mod proxy;
@@ -28,23 +29,27 @@ const BAD_CONFIGURATION: u8 = 64;
 
 /// Runs the program with the process's arguments and environment, until it is told to stop.
 pub fn run() -> ExitCode {
-    let config = match cli::read(std::env::args_os(), |name| std::env::var_os(name)) {
-        Ok(config) => config,
-        Err(cli::Stop::Print(text)) => {
-            // A closed pipe is the reader's choice.
-            let _ = std::io::Write::write_all(&mut std::io::stdout(), text.as_bytes());
-            return ExitCode::SUCCESS;
-        }
-        Err(cli::Stop::Problems(problems)) => {
-            problems.iter().for_each(|problem| eprintln!("poolhub: {problem}"));
-            return ExitCode::from(BAD_CONFIGURATION);
-        }
-    };
-    match app::run(config) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(problems) => {
-            problems.iter().for_each(|problem| eprintln!("poolhub: {problem}"));
-            ExitCode::FAILURE
+    match cli::read(std::env::args_os(), |name| std::env::var_os(name)) {
+        Ok(config) => app::run(config).map_or_else(|problems| fail(&problems, 1), |()| ExitCode::SUCCESS),
+        Err(cli::Stop::Print(text)) => print(&text),
+        Err(cli::Stop::Problems(problems)) => fail(&problems, BAD_CONFIGURATION),
+        Err(cli::Stop::Command(invocation)) => {
+            let runtime =
+                tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(|error| error.to_string());
+            runtime
+                .and_then(|runtime| runtime.block_on(invocation.run()))
+                .map_or_else(|problem| fail(&[problem], 1), |text| print(&text))
         }
     }
+}
+
+fn print(text: &str) -> ExitCode {
+    // A closed pipe is the reader's choice.
+    let _ = std::io::Write::write_all(&mut std::io::stdout(), text.as_bytes());
+    ExitCode::SUCCESS
+}
+
+fn fail(problems: &[String], code: u8) -> ExitCode {
+    problems.iter().for_each(|problem| eprintln!("poolhub: {problem}"));
+    code.into()
 }

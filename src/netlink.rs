@@ -74,3 +74,9 @@ pub fn octets(ip: IpAddr) -> Vec<u8> {
         IpAddr::V6(ip) => ip.octets().into(),
     }
 }
+
+pub fn default_route_address() -> Option<IpAddr> {
+    // Connecting a UDP socket only looks up the route. The address is one reserved for documentation.
+    let socket = std::net::UdpSocket::bind("0.0.0.0:0").ok()?;
+    socket.connect("192.0.2.1:9").and_then(|()| socket.local_addr()).ok().map(|address| address.ip())
+}

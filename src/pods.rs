@@ -36,6 +36,7 @@ use certificate::Shown;
 
 /// The link is also checked whenever the kernel reports a change.
 const LINK_CHECK: Duration = Duration::from_secs(60);
+const WRONG_FAMILY: &str = "the cluster has only IPv6; set --dummy-if-ip=fd00::2:1";
 const LEAST_PAUSE: Duration = Duration::from_millis(250);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -66,6 +67,8 @@ struct State {
     /// `None` until it has been tried.
     listening: Option<Result<(), String>>,
     shown: Option<Shown>,
+    /// Pods are given it even while the cluster's certificate is shown, since that may expire offline.
+    local_ca: Option<String>,
     /// Why the cluster has given no certificate.
     request: Option<String>,
 }
@@ -112,11 +115,11 @@ impl Pods {
         json!({
             "address": self.dialled(),
             "listening": state.listening == Some(Ok(())),
-            "problem": state.listening.clone().and_then(Result::err),
+            "problem": state.listening.clone().and_then(Result::err).or(self.has_wrong_family(&state).then(|| WRONG_FAMILY.into())),
             "certificate": state.shown.as_ref().map_or("none", Shown::issuer),
             "expires": state.shown.as_ref().and_then(Shown::expires),
             "request": state.request,
-            "pointedAtHub": self.route(&state).is_some(),
+            "pointedAtHub": self.filters.points_pods_at_hub(),
         })
     }
 
@@ -124,10 +127,15 @@ impl Pods {
         SocketAddr::new(self.config.ip, self.config.address.port())
     }
 
+    fn has_wrong_family(&self, state: &State) -> bool {
+        let own = [&self.config.other_ips[..], &[self.config.ip]].concat();
+        self.config.ip.is_ipv4() && state.shown.as_ref().is_some_and(|shown| shown.is_of_ipv6_cluster(&own))
+    }
+
     fn route(&self, state: &State) -> Option<PodRoute> {
         let is_reachable = state.listening == Some(Ok(())) && !self.config.ip.to_canonical().is_loopback();
-        let shown = state.shown.as_ref().filter(|_| is_reachable)?;
-        Some(PodRoute { address: self.dialled(), local_ca: shown.local_ca.clone() })
+        let shown = state.shown.as_ref().filter(|_| is_reachable && !self.has_wrong_family(state))?;
+        Some(PodRoute { address: self.dialled(), local_ca: state.local_ca.clone(), is_local: shown.local_ca.is_some() })
     }
 
     fn update(&self, change: impl FnOnce(&mut State)) {

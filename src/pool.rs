@@ -5,28 +5,49 @@ mod election;
 mod elector;
 mod members;
 mod mirror;
+mod peers;
 mod readiness;
+mod relay;
 mod server;
+mod service;
 mod upload;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+    path::PathBuf,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+use http::Method;
+use serde_json::{Value, json};
 use tokio::{net::TcpListener, sync::watch, time::timeout};
+use tracing::warn;
 
 use crate::{
     cache::Cache,
     filter::Filters,
-    identity::PoolTrust,
+    identity::{ClusterAccess, PoolTrust},
     listener,
-    store::Table,
+    store::{Store, Table},
     tasks::Tasks,
-    upstream::{Address, Balancing, Link, LinkConfig, Timing},
+    upstream::{Address, Balancing, Call, Link, LinkConfig, Timing, Via},
 };
-use client::Client;
+use client::{Client, READER_PATH};
 pub use elector::{ElectionTiming, Role};
 pub use members::Roster;
 use members::{Members, Membership};
+use peers::{Advertiser, Peer, Peers};
+pub use relay::Class;
+use relay::{Asker, carrier::Carrier};
+pub use server::{EtcdConfig, LONGEST_LIFE};
+use server::{Pass, Readers, SERVER_NAME, Server};
+use service::ServiceDialer;
 
+/// The longest pause between attempts to find a peer with an uplink.
+const RELAY_RETRY: Duration = Duration::from_secs(5);
 /// The Lease by which the leader says that the coordinator's data is current.
 const SYNC_LEASE: LeaseName<&str> = LeaseName { namespace: "kube-system", name: "leader-informer-sync" };
 const SYNC_RENEWAL: Duration = Duration::from_secs(10);
@@ -53,6 +74,14 @@ pub struct PoolConfig {
     pub election: ElectionTiming,
     /// Whether this hub may lead.
     pub campaigns: bool,
+    /// Of a coordinator's Service that is given by its name alone.
+    pub namespace: String,
+    pub relay: Class,
+    /// Where this hub listens for peers, and what it tells them.
+    pub peer_address: SocketAddr,
+    pub advertised: (Option<IpAddr>, u16),
+    pub etcd: Option<EtcdConfig>,
+    pub pki: PathBuf,
     pub timing: Timing,
 }
 
@@ -72,17 +101,25 @@ impl PoolStatus {
 }
 
 /// The hub's view of its pool. Every change goes out on the status channel.
-#[derive(Clone)]
 pub struct Coordinator {
     status: watch::Sender<PoolStatus>,
+    joined: OnceLock<Joined>,
+}
+
+struct Joined {
+    client: Client,
+    asker: Arc<Asker>,
+    carrier: Arc<Carrier>,
 }
 
 /// What the pool needs from the rest of the hub.
 pub struct Wiring {
     pub cloud: Arc<Link>,
+    pub cloud_config: LinkConfig,
     pub cache: Arc<Cache>,
     pub filters: Arc<Filters>,
     pub trust: PoolTrust,
+    pub store: Store,
     pub round_trips: Arc<Table<Duration>>,
     /// The elector's tasks. They stop first, and give up the Lease while the others still run.
     pub election_tasks: Tasks,
@@ -93,56 +130,110 @@ pub struct Wiring {
 impl Coordinator {
     /// Joins the configured coordinators, and serves as one on `listener`. With neither it is the null
     /// coordinator: never healthy, and it offers the cache nothing.
-    pub fn start(config: PoolConfig, listener: Option<TcpListener>, wiring: Wiring) -> Result<Self, rustls::Error> {
-        let coordinator = Self { status: watch::Sender::default() };
-        let server = listener.map(|listener| wiring.trust.server_config().map(|tls| (listener, tls))).transpose()?;
-        if !config.coordinators.is_empty() {
-            wiring.cache.set_offer(readiness::starting_offer());
+    pub fn start(config: PoolConfig, listener: Option<TcpListener>, wiring: Wiring) -> io::Result<Arc<Self>> {
+        let coordinator = Arc::new(Self { status: watch::Sender::default(), joined: OnceLock::new() });
+        let Wiring { cloud, cache, filters, trust, store, tasks, server_tasks, .. } = &wiring;
+        let server = listener.map(|listener| {
+            let readers = Readers::load(&config.pki, trust.clone())?;
+            let tls = readers.server_config().map_err(io::Error::other)?;
+            let stopping = server_tasks.stopping().clone();
+            io::Result::Ok((
+                listener,
+                tls,
+                Arc::new(Server::new(
+                    &config.lease,
+                    config.etcd.clone(),
+                    trust.clone(),
+                    readers,
+                    store,
+                    tasks,
+                    stopping,
+                )),
+            ))
+        });
+        let (server, joins) = (server.transpose()?, !config.coordinators.is_empty());
+        if joins {
+            cache.set_offer(readiness::starting_offer());
         }
-        let (status, tasks, (asked, mut members_asked)) =
-            (coordinator.status.clone(), wiring.tasks.clone(), watch::channel(false));
+        let (asked, mut members_asked) = watch::channel(false);
         let members = Members {
             config: config.clone(),
-            cloud: wiring.cloud.clone(),
-            cache: wiring.cache.clone(),
-            filters: wiring.filters.clone(),
-            trust: wiring.trust.clone(),
-            status: status.clone(),
-            trusts: server.is_some() || !config.coordinators.is_empty(),
+            cloud: cloud.clone(),
+            cache: cache.clone(),
+            filters: filters.clone(),
+            trust: trust.clone(),
+            status: coordinator.status.clone(),
+            trusts: server.is_some() || joins,
             serves: server.is_some(),
             asked,
         };
         tasks.spawn(members.run());
-        tasks.spawn(async move {
+        let this = Arc::clone(&coordinator);
+        tasks.clone().spawn(async move {
             // Nobody can be trusted before the members are known.
             let _ = timeout(wiring.cloud.patience() * 2, members_asked.wait_for(|asked| *asked)).await;
-            if let Some((listener, tls)) = server {
-                let server =
-                    server::Server::new(&config.lease, wiring.trust.clone(), wiring.server_tasks.stopping().clone());
-                listener::serve(listener, Some(tls), Arc::new(server), &wiring.server_tasks);
+            if let Some((listener, tls, server)) = server {
+                wiring.server_tasks.spawn(Arc::clone(&server).keep_tidy(this.status.subscribe()));
+                listener::serve(listener, Some(tls), server, &wiring.server_tasks);
             }
-            if !config.coordinators.is_empty() {
-                join(config, status, wiring);
+            if joins {
+                this.joined.get_or_init(|| join(config, this.status.clone(), wiring));
             }
         });
         Ok(coordinator)
     }
 
-    pub fn status(&self) -> watch::Receiver<PoolStatus> {
-        self.status.subscribe()
+    pub fn status(&self) -> PoolStatus {
+        self.status.borrow().clone()
+    }
+
+    pub fn peers(&self) -> Vec<Peer> {
+        self.joined.get().map(|joined| joined.asker.peers.all()).unwrap_or_default()
+    }
+
+    pub fn relay_status(&self, cloud: &Link) -> Value {
+        let Some(Joined { asker, carrier, .. }) = self.joined.get() else { return Value::Null };
+        let (report, is_used) = (cloud.relay_report(), cloud.heartbeat().state().via == Via::Peer);
+        let (peer, class) = asker.last.lock().clone().filter(|_| is_used).unzip();
+        json!({
+            "mode": asker.class, "healthy": is_used, "peer": peer, "class": class, "carrying": carrier.carried(),
+            "problem": report.as_ref().and_then(|report| report.problem.clone()),
+            "secondsSinceSuccess": report.and_then(|report| report.silent_for).map(|silence| silence.as_secs()),
+        })
+    }
+
+    /// A read-only kubeconfig for the coordinator.
+    pub async fn kubeconfig(&self, life: Duration) -> Result<Value, String> {
+        let client = &self.joined.get().ok_or("this hub is not in a pool: it has no --enable-coordinator")?.client;
+        let reply =
+            client.send(Call::write(Method::POST, &format!("{READER_PATH}?seconds={}", life.as_secs()), "")).await;
+        let reply = reply.map_err(|error| format!("the coordinator does not answer: {error}"))?;
+        let pass: Pass = serde_json::from_slice(&reply.body).map_err(|_| "the coordinator's answer is malformed")?;
+        let [authority, certificate, key] =
+            [pass.authority, pass.certificate, pass.key].map(|pem| BASE64_STANDARD.encode(pem));
+        let cluster =
+            json!({"server": pass.server, "tls-server-name": SERVER_NAME, "certificate-authority-data": authority});
+        Ok(ClusterAccess::kubeconfig(cluster, json!({"client-certificate-data": certificate, "client-key-data": key})))
     }
 }
 
-fn join(config: PoolConfig, status: watch::Sender<PoolStatus>, wiring: Wiring) {
+fn join(config: PoolConfig, status: watch::Sender<PoolStatus>, wiring: Wiring) -> Joined {
+    let (asker, carrier, carried) = start_relay(&config, &wiring);
     let Wiring { cloud, cache, trust, round_trips, election_tasks, tasks, .. } = wiring;
     // On the site's own network bytes are free, so the coordinator is pinged and retried often.
     let timing =
         Timing { interval: config.timing.interval / 2, longest_pause: config.election.retry_period, ..config.timing };
+    let dialer = Arc::new(ServiceDialer {
+        cache: Arc::clone(&cache),
+        trust: trust.clone(),
+        namespace: config.namespace.clone(),
+    });
     let link = LinkConfig {
         name: "the coordinator",
         addresses: config.coordinators.clone(),
         balancing: Balancing::Priority,
         tls: Arc::new(trust.clone()),
+        dialer,
         timing,
     };
     let client = Client::new(Link::start(link, &round_trips, &tasks));
@@ -154,16 +245,51 @@ fn join(config: PoolConfig, status: watch::Sender<PoolStatus>, wiring: Wiring) {
             link.disconnect();
         }
     });
-    let uploaded = watch::Sender::default();
-    let election = election::run(
+    let (uploaded, stopping) = (watch::Sender::default(), election_tasks.stopping());
+    election_tasks.spawn_graceful(election::run(
         config.clone(),
         client.clone(),
         Arc::clone(&cloud),
         status.clone(),
-        election_tasks.stopping().clone(),
-    );
-    election_tasks.spawn_graceful(election);
+        stopping.clone(),
+    ));
+    let advertiser = Advertiser {
+        node: config.node.clone(),
+        address: config.advertised,
+        relay: carried,
+        client: client.clone(),
+        cloud: Arc::clone(&cloud),
+        cache: Arc::clone(&cache),
+    };
+    election_tasks.spawn_graceful(advertiser.run(stopping.clone()));
     election_tasks.spawn(mirror::run(config.node.clone(), client.clone(), Arc::clone(&cache), status.subscribe()));
     tasks.spawn(upload::run(client.clone(), Arc::clone(&cache), uploaded.clone()));
-    tasks.spawn(readiness::run(client, cloud, cache, uploaded.subscribe(), status));
+    tasks.spawn(readiness::run(client.clone(), cloud, cache, Arc::clone(&asker.peers), uploaded.subscribe(), status));
+    Joined { client, asker, carrier }
+}
+
+/// Also returns what this hub carries for others: nothing, if it cannot listen.
+fn start_relay(config: &PoolConfig, wiring: &Wiring) -> (Arc<Asker>, Arc<Carrier>, Class) {
+    let Wiring { cloud, cloud_config, cache, trust, store, round_trips, tasks, .. } = wiring;
+    let peers = Arc::new(Peers::load(&config.node, trust, store));
+    let asker = Arc::new(Asker { class: config.relay, peers, trust: trust.clone(), last: Default::default() });
+    let carrier = Arc::new(Carrier::new(config.relay, cloud, trust, tasks));
+    if config.relay == Class::Off {
+        return (asker, carrier, Class::Off);
+    }
+    let timing = Timing { longest_pause: RELAY_RETRY, healthy_threshold: 1, ..config.timing };
+    cloud.add_relay(
+        &LinkConfig { dialer: asker.clone(), timing, ..cloud_config.clone() },
+        asker.clone(),
+        round_trips,
+        tasks,
+    );
+    tasks.spawn(Arc::clone(&asker).announce(Arc::clone(cloud), Arc::clone(cache)));
+    let listening = trust.server_config().map_err(io::Error::other).and_then(|tls| {
+        listener::serve(listener::bind(config.peer_address)?, Some(tls), Arc::clone(&carrier), tasks);
+        Ok(config.relay)
+    });
+    let carried =
+        listening.inspect_err(|error| warn!(address = %config.peer_address, %error, "cannot listen for peers"));
+    (asker, carrier, carried.unwrap_or(Class::Off))
 }

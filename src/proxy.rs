@@ -25,7 +25,10 @@ use tokio::sync::Semaphore;
 use tracing::debug;
 
 use crate::{
-    api::{Accept, Status, Target, response::Body},
+    api::{
+        Accept, Status, Target,
+        response::{self, Body},
+    },
     cache::{Cache, Hold, Source},
     filter::{Filters, Selector},
     identity::{Callers, LocalCallers, Origin, Verdicts},
@@ -54,12 +57,14 @@ pub struct Proxy {
     /// Bounds the reads that go on after their clients were answered from the cache.
     stragglers: Arc<Semaphore>,
     /// By source.
-    answered: [AtomicU64; 3],
+    answered: [AtomicU64; Source::ALL.len()],
 }
 
 /// One request on its way through the proxy.
 struct Exchange {
     proxy: Arc<Proxy>,
+    /// The way to the cloud for this request.
+    cloud: Arc<Link>,
     head: Parts,
     accept: Accept,
     credential: Credential,
@@ -110,7 +115,7 @@ impl Proxy {
         store: &Store,
         tasks: &Tasks,
     ) -> Arc<Self> {
-        Arc::new(Self {
+        let proxy = Arc::new(Self {
             config,
             cloud: Arc::clone(cloud),
             cache: Arc::clone(cache),
@@ -121,7 +126,10 @@ impl Proxy {
             tasks: tasks.clone(),
             stragglers: Arc::new(Semaphore::new(16)),
             answered: Default::default(),
-        })
+        });
+        let this = Arc::clone(&proxy);
+        tasks.spawn(async move { this.callers.note_time_online().await });
+        proxy
     }
 
     pub fn answered_from(&self, source: Source) -> u64 {
@@ -144,12 +152,21 @@ impl Handler for Proxy {
             None => Credential::None,
         };
         let accept = Accept::of(&head);
-        let mut exchange =
-            Exchange { proxy: self, head, accept, credential, selector: None, stalled: false, holds: Vec::new() };
+        let mut exchange = Exchange {
+            cloud: Arc::clone(&self.cloud),
+            proxy: self,
+            head,
+            accept,
+            credential,
+            selector: None,
+            stalled: false,
+            holds: Vec::new(),
+        };
         let answer = exchange.route(body).await;
         let Answer { mut response, source, confirmed_on, .. } =
             answer.unwrap_or_else(|status| Answer::local(status.response(exchange.accept.status_encoding())));
 
+        let source = source.by(exchange.cloud.state().via);
         response.headers_mut().insert("x-poolhub-source", HeaderValue::from_static(source.name()));
         if let Some(confirmed_on) = confirmed_on {
             response
@@ -170,6 +187,9 @@ impl Exchange {
             return self.upgrade().await;
         }
         let Some(target) = target else { return self.answer(None, body).await };
+        if self.is_heartbeat(&target) {
+            self.cloud = self.cloud.heartbeat();
+        }
         self.select_filters(&target).await;
         let verb = target.verb;
         let answer = self.answer(Some(target), body).await?;
@@ -181,13 +201,13 @@ impl Exchange {
 
     async fn answer(&mut self, target: Option<Target>, body: Incoming) -> Result<Answer, Status> {
         if access::impersonates(&self.head.headers) {
-            return self.pass_through(forward::streaming(body)).await;
+            return self.pass_through(response::incoming(body)).await;
         }
         match target {
             Some(target) if self.head.method != Method::GET => self.write(target, body).await,
             target => match read::Read::of(self, target).await? {
                 Some(read) => self.read(read).await,
-                None => self.pass_through(forward::streaming(body)).await,
+                None => self.pass_through(response::incoming(body)).await,
             },
         }
     }

@@ -3,14 +3,16 @@
 mod connection;
 mod dial;
 mod health;
+mod relay;
 mod reply;
 
 mod server;
 mod timing;
 
 use std::{
+    net::IpAddr,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicUsize, Ordering},
     },
     time::Duration,
@@ -29,8 +31,10 @@ use crate::{
     store::Table,
     tasks::Tasks,
 };
-pub use dial::{Address, HttpProxy, Tls};
+pub use dial::{Address, Dialer, Dialled, Direct, HttpProxy, Io, Tls};
 pub use health::Verdict;
+use relay::Relay;
+pub use relay::Tunnels;
 pub use reply::Reply;
 use server::Server;
 pub use timing::Timing;
@@ -74,8 +78,14 @@ pub enum Error {
     Failed(String),
 }
 
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        Self::from_cause(&error)
+    }
+}
+
 impl Error {
-    fn from_cause(error: &(dyn std::error::Error + 'static)) -> Self {
+    pub fn from_cause(error: &(dyn std::error::Error + 'static)) -> Self {
         let causes = std::iter::successors(Some(error), |error| error.source());
         Self::Failed(Vec::from_iter(causes.map(ToString::to_string)).join(": "))
     }
@@ -83,20 +93,37 @@ impl Error {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct LinkState {
-    /// Up if any server is; Down once all are.
+    /// Up if any server is, directly or through a peer; Down once all are.
     pub verdict: Verdict,
+    pub via: Via,
     /// Rises whenever a server is reached anew. What was learnt of the servers before may be void.
     pub epoch: u64,
     /// Some server is up and does not answer 401 to the node's credential.
     pub accepts_node: bool,
 }
 
+impl LinkState {
+    pub fn is_direct(&self) -> bool {
+        self.via == Via::Direct
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Via {
+    Direct,
+    Peer,
+    None,
+}
+
+#[derive(Clone)]
 pub struct LinkConfig {
     /// What logs call these servers.
     pub name: &'static str,
     pub addresses: Vec<Address>,
     pub balancing: Balancing,
     pub tls: Arc<dyn Tls>,
+    pub dialer: Arc<dyn Dialer>,
     pub timing: Timing,
 }
 
@@ -104,50 +131,122 @@ pub struct ServerReport {
     pub address: String,
     pub healthy: bool,
     pub problem: Option<String>,
+    /// Since it last sent anything.
+    pub silent_for: Option<Duration>,
     pub round_trip: Duration,
     pub bytes_received: u64,
     pub bytes_sent: u64,
 }
 
+/// A handle on the ways to a set of servers.
 pub struct Link {
+    ways: Arc<Ways>,
+    /// Whether a tunnel that carries only heartbeats will do.
+    for_heartbeat: bool,
+}
+
+struct Ways {
     servers: Vec<Arc<Server>>,
+    relay: OnceLock<Relay>,
     balancing: Balancing,
     turn: AtomicUsize,
-    state: watch::Sender<LinkState>,
+    /// The verdict without the relay.
+    direct: watch::Sender<Verdict>,
+    /// For all traffic, and for heartbeats.
+    states: [watch::Sender<LinkState>; 2],
+}
+
+impl Ways {
+    fn relay_for(&self, heartbeat: bool) -> Option<&Arc<Server>> {
+        let is_usable =
+            |relay: &&Relay| heartbeat || relay.server.verdict() != Verdict::Up || relay.tunnels.carries_all();
+        self.relay.get().filter(|_| *self.direct.borrow() == Verdict::Down).filter(is_usable).map(|relay| &relay.server)
+    }
+
+    fn publish(&self, reconnected: bool) {
+        let direct = self.servers.iter().map(|server| server.verdict()).max().unwrap_or(Verdict::Down);
+        let was_up = *self.direct.borrow() == Verdict::Up;
+        self.direct.send_if_modified(|known| std::mem::replace(known, direct) != direct);
+        if let Some(relay) =
+            self.relay.get().filter(|relay| was_up && direct == Verdict::Down && relay.tunnels.expects_a_peer())
+        {
+            relay.server.expect();
+        }
+        for (state, heartbeat) in self.states.iter().zip([false, true]) {
+            let ways = || self.servers.iter().chain(self.relay_for(heartbeat));
+            let verdict = ways().map(|server| server.verdict()).max().unwrap_or(Verdict::Down);
+            let via = match (direct, verdict) {
+                (Verdict::Up, _) => Via::Direct,
+                (_, Verdict::Up) => Via::Peer,
+                _ => Via::None,
+            };
+            let accepts_node = ways().any(|server| server.accepts_node());
+            state.send_if_modified(|state| {
+                let new = LinkState {
+                    verdict,
+                    via,
+                    epoch: state.epoch + u64::from(reconnected && verdict == Verdict::Up),
+                    accepts_node,
+                };
+                std::mem::replace(state, new) != new
+            });
+        }
+    }
 }
 
 impl Link {
     /// Starts judging the servers. `round_trips` remembers each one's across restarts.
     pub fn start(config: LinkConfig, round_trips: &Arc<Table<Duration>>, tasks: &Tasks) -> Arc<Self> {
-        let server =
-            |address| Arc::new(Server::new(config.name, address, &config.tls, config.timing, round_trips, tasks));
-        let link = Arc::new(Self {
-            servers: config.addresses.into_iter().map(server).collect(),
+        let server = |address: &Address| {
+            Arc::new(Server::new(&config, address.to_string(), vec![address.clone()], round_trips, tasks))
+        };
+        let unknown = LinkState { verdict: Verdict::Unknown, via: Via::None, epoch: 0, accepts_node: false };
+        let ways = Arc::new(Ways {
+            servers: config.addresses.iter().map(server).collect(),
+            relay: OnceLock::new(),
             balancing: config.balancing,
             turn: AtomicUsize::new(0),
-            state: watch::Sender::new(LinkState { verdict: Verdict::Unknown, epoch: 0, accepts_node: false }),
+            direct: watch::Sender::new(Verdict::Unknown),
+            states: [unknown; 2].map(watch::Sender::new),
         });
         let network_changes = netlink::changes(tasks);
-        for server in &link.servers {
-            let link = Arc::clone(&link);
+        for server in &ways.servers {
+            let ways = Arc::clone(&ways);
             tasks.spawn(
-                Arc::clone(server).monitor(network_changes.clone(), move |reconnected| link.publish(reconnected)),
+                Arc::clone(server)
+                    .monitor(server.patience(), network_changes.clone(), move |reconnected| ways.publish(reconnected)),
             );
         }
-        link
+        Arc::new(Self { ways, for_heartbeat: false })
     }
 
-    fn publish(&self, reconnected: bool) {
-        let verdict = self.servers.iter().map(|server| server.verdict()).max().unwrap_or(Verdict::Down);
-        self.state.send_if_modified(|state| {
-            let accepts_node = self.servers.iter().any(|server| server.accepts_node());
-            let new = LinkState { verdict, epoch: state.epoch + u64::from(reconnected), accepts_node };
-            std::mem::replace(state, new) != new
-        });
+    /// Goes through `tunnels` while no server is reached directly.
+    pub fn add_relay(
+        &self,
+        config: &LinkConfig,
+        tunnels: Arc<dyn Tunnels>,
+        round_trips: &Arc<Table<Duration>>,
+        tasks: &Tasks,
+    ) {
+        let server =
+            Arc::new(Server::new(config, "through a peer".into(), config.addresses.clone(), round_trips, tasks));
+        server.rest();
+        if self.ways.relay.set(Relay { server, tunnels }).is_ok() {
+            tasks.spawn(Arc::clone(&self.ways).keep_relayed());
+        }
+    }
+
+    /// The same servers, for the node's Lease and Node: a peer may carry those and nothing else.
+    pub fn heartbeat(&self) -> Arc<Self> {
+        Arc::new(Self { ways: Arc::clone(&self.ways), for_heartbeat: true })
+    }
+
+    pub fn leads_to(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.ways, &other.ways)
     }
 
     pub fn state(&self) -> LinkState {
-        *self.state.borrow()
+        *self.ways.states[usize::from(self.for_heartbeat)].borrow()
     }
 
     pub fn is_up(&self) -> bool {
@@ -155,7 +254,7 @@ impl Link {
     }
 
     pub fn watch(&self) -> watch::Receiver<LinkState> {
-        self.state.subscribe()
+        self.ways.states[usize::from(self.for_heartbeat)].subscribe()
     }
 
     /// Whether a server is reachable, waiting for the first verdict after a start.
@@ -177,36 +276,62 @@ impl Link {
 
     /// After a failed request: whether the failure turns out to be an outage.
     pub async fn judged_down(&self) -> bool {
-        let mut state = self.watch();
-        let down = state.wait_for(|state| state.verdict == Verdict::Down);
-        tokio::time::timeout(self.patience(), down).await.is_ok()
+        let (mut state, epoch) = (self.watch(), self.state().epoch);
+        let judged = state.wait_for(|state| state.verdict == Verdict::Down || state.epoch != epoch);
+        tokio::time::timeout(self.patience(), judged)
+            .await
+            .is_ok_and(|state| state.is_ok_and(|state| state.verdict == Verdict::Down))
+    }
+
+    fn servers(&self) -> impl Iterator<Item = &Arc<Server>> {
+        self.ways.servers.iter().chain(self.ways.relay_for(self.for_heartbeat))
     }
 
     /// How long a healthy server may stay silent before something held is served instead.
     pub fn patience(&self) -> Duration {
-        self.servers.iter().map(|server| server.patience()).max().unwrap_or_default()
+        self.servers().map(|server| server.patience()).max().unwrap_or_default()
     }
 
     /// Ends every connection, so that each server must prove itself again.
     pub fn disconnect(&self) {
-        self.servers.iter().for_each(|server| server.disconnect());
+        self.servers().for_each(|server| server.disconnect());
     }
 
+    /// Of the servers as they are reached directly.
     pub fn report(&self) -> Vec<ServerReport> {
-        self.servers.iter().map(|server| server.report()).collect()
+        self.ways.servers.iter().map(|server| server.report()).collect()
     }
 
-    /// The healthy servers, in the order in which to try them.
-    async fn candidates(&self) -> Vec<&Server> {
-        self.judged_up().await;
+    pub fn relay_report(&self) -> Option<ServerReport> {
+        self.ways.relay.get().map(|relay| relay.server.report())
+    }
+
+    /// This node's address on its latest connection to a healthy server.
+    pub fn local_address(&self) -> Option<IpAddr> {
+        self.healthy().first()?.local_address()
+    }
+
+    /// A bare connection to a server, for a peer, and that server's name. It ends when the server is judged down.
+    pub async fn connect_directly(&self) -> Result<(impl Io + use<>, String), Error> {
+        let server = self.state().is_direct().then(|| self.healthy().into_iter().next()).flatten();
+        server.ok_or(Error::Unreachable)?.connect_bare().await
+    }
+
+    /// In the order in which to try them.
+    fn healthy(&self) -> Vec<&Server> {
         let mut healthy =
-            Vec::from_iter(self.servers.iter().map(Arc::as_ref).filter(|server| server.verdict() == Verdict::Up));
-        if self.balancing == Balancing::RoundRobin && !healthy.is_empty() {
-            let turn = self.turn.fetch_add(1, Ordering::Relaxed) % healthy.len();
+            Vec::from_iter(self.servers().map(Arc::as_ref).filter(|server| server.verdict() == Verdict::Up));
+        if self.ways.balancing == Balancing::RoundRobin && !healthy.is_empty() {
+            let turn = self.ways.turn.fetch_add(1, Ordering::Relaxed) % healthy.len();
             healthy.rotate_left(turn);
         }
         healthy.sort_by_key(|server| server.is_shunned());
         healthy
+    }
+
+    async fn candidates(&self) -> Vec<&Server> {
+        self.judged_up().await;
+        self.healthy()
     }
 
     /// Sends a request whose URI is a path and query. It fails when its server is judged down. A GET

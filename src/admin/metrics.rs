@@ -20,7 +20,7 @@ fn collect(hub: &Admin, registry: &Registry) -> prometheus::Result<()> {
         let family = IntCounterVec::new(Opts::new(name, help), labels)?;
         registry.register(Box::new(family.clone())).map(|()| family)
     };
-    let (pool, (collections, bytes)) = (hub.coordinator.borrow().clone(), hub.cache.size());
+    let (pool, (collections, bytes)) = (hub.coordinator.status(), hub.cache.size());
     for (name, help, value) in [
         ("node_yurthub_pool_coordinator_yurthub_role", "0 Init, 1 Leader, 2 Follower, 3 Pending.", pool.role as usize),
         ("node_yurthub_pool_coordinator_healthy_status", "1 if the coordinator is healthy.", pool.is_healthy().into()),
@@ -44,7 +44,7 @@ fn collect(hub: &Admin, registry: &Registry) -> prometheus::Result<()> {
         traffic.with_label_values(&[&server.address, "sent"]).inc_by(server.bytes_sent);
     }
     let requests = counters("poolhub_requests_total", "Requests answered, by source.", &["source"])?;
-    for source in [Source::Cloud, Source::Coordinator, Source::Cache] {
+    for source in Source::ALL {
         requests.with_label_values(&[source.name()]).inc_by(hub.proxy.answered_from(source));
     }
     Ok(())

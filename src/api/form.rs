@@ -36,7 +36,9 @@ impl Format {
                 whole && (encoding == self.encoding || schema::of(&self.kind).is_some())
             }
             Form::Objects(_, Shape::Metadata) => true,
-            Form::Table(_) => table::is_printable(&self.kind),
+            Form::Table(_) => {
+                table::is_printable(&self.kind) && (self.encoding == Encoding::Json || schema::of(&self.kind).is_some())
+            }
         })
     }
 

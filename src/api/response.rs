@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures_util::{Stream, TryStreamExt};
 use http::{HeaderValue, Response, StatusCode, header};
 use http_body_util::{BodyExt, Full, StreamBody, combinators::UnsyncBoxBody};
-use hyper::body::Frame;
+use hyper::body::{Frame, Incoming};
 use serde_json::Value;
 
 use super::{Accept, Status, transcode};
@@ -15,6 +15,10 @@ pub type Body = UnsyncBoxBody<Bytes, io::Error>;
 
 pub fn body(bytes: impl Into<Bytes>) -> Body {
     Full::new(bytes.into()).map_err(|never| match never {}).boxed_unsync()
+}
+
+pub fn incoming(body: Incoming) -> Body {
+    body.map_err(io::Error::other).boxed_unsync()
 }
 
 pub fn streamed(chunks: impl Stream<Item = io::Result<Bytes>> + Send + 'static) -> Body {

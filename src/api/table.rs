@@ -1,4 +1,6 @@
-//! The columns that the API server prints for the kinds that have a field table.
+//! The columns that the API server prints for some kinds.
+
+mod workloads;
 
 use std::collections::BTreeSet;
 
@@ -16,6 +18,7 @@ struct Column {
 
 enum Cell {
     Text(fn(&Value) -> String),
+    Timed(fn(&Value, Timestamp) -> String),
     /// The length of the list at this pointer.
     Count(&'static str),
     Age,
@@ -58,6 +61,8 @@ const CSI_NODE: &[Column] = &[NAME, Column { name: "Drivers", priority: 0, cell:
 fn of(kind: &Kind) -> &'static [Column] {
     match (&*kind.api_version, &*kind.name) {
         ("v1", "Service") => SERVICE,
+        ("v1", "Node") => workloads::NODE,
+        ("v1", "Pod") => workloads::POD,
         ("discovery.k8s.io/v1", "EndpointSlice") => ENDPOINT_SLICE,
         ("coordination.k8s.io/v1", "Lease") => LEASE,
         ("storage.k8s.io/v1", "CSINode") => CSI_NODE,
@@ -81,6 +86,7 @@ pub fn columns(kind: &Kind) -> Value {
 pub fn cells(kind: &Kind, object: &Value, now: Timestamp) -> Value {
     let cell = |column: &Column| match column.cell {
         Cell::Text(cell) => json!(cell(object)),
+        Cell::Timed(cell) => json!(cell(object, now)),
         Cell::Count(pointer) => json!(object.pointer(pointer).map_or(0, |list| elements(list).count())),
         Cell::Age => json!(
             text(&object["metadata"]["creationTimestamp"])

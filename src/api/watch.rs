@@ -173,3 +173,11 @@ pub(super) fn split(encoding: Encoding, frame: &[u8]) -> Result<(&str, &[u8]), M
         }
     })
 }
+
+/// The changes in a body of whole frames.
+pub fn changes(encoding: Encoding, frames: &[u8]) -> Result<Vec<(Change, Object)>, Malformed> {
+    let mut decoder = Decoder::new(encoding);
+    let change = |message| if let Message::Change(change, object) = message { Some((change, object)) } else { None };
+    let changes: Option<_> = decoder.feed(frames)?.into_iter().map(change).collect();
+    changes.filter(|_| decoder.is_between_frames()).ok_or_else(|| Malformed::new("the body is not whole watch events"))
+}

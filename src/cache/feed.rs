@@ -10,7 +10,7 @@ use tokio::{
 use tracing::{debug, warn};
 
 use super::{
-    Cache, Offer, Source,
+    Cache, Key, Offer, Source,
     entry::{Entry, FeedState},
     route::Route,
 };
@@ -39,13 +39,13 @@ pub async fn run(cache: Arc<Cache>, entry: Arc<Entry>) {
         }
     };
     let feed = Feed { cache: &cache, entry: &entry, expired: false, failures: 0, refused_since: None };
-    let shared = cache.is_shared(&entry.key);
+    let may_be_shared = entry.key == Key::shared(&entry.key.scope.resource);
     let router = Router {
         cache: &cache,
         entry: &entry,
-        cloud: cache.cloud.watch(),
+        cloud: cache.link_for(&entry.key).watch(),
         offer: cache.offer.subscribe(),
-        shared,
+        may_be_shared,
         detour_until: None,
     };
     tokio::select! {
@@ -87,7 +87,7 @@ struct Router<'a> {
     entry: &'a Entry,
     cloud: watch::Receiver<LinkState>,
     offer: watch::Receiver<Offer>,
-    shared: bool,
+    may_be_shared: bool,
     detour_until: Option<Instant>,
 }
 
@@ -95,13 +95,14 @@ impl Router<'_> {
     fn route(&mut self) -> Route {
         self.detour_until.take_if(|until| *until <= Instant::now());
         let (cloud, offer) = (self.cloud.borrow_and_update().verdict, self.offer.borrow_and_update().clone());
-        let usable = self.shared && self.detour_until.is_none() && !self.entry.control.lock().void;
+        let usable =
+            self.cache.is_shared(&self.entry.key) && self.detour_until.is_none() && !self.entry.control.lock().void;
         Route::choose(cloud, usable.then_some(&offer), &self.entry.key.scope.resource, self.entry.collection.version())
     }
 
     fn link(&self, route: Route) -> Option<Arc<Link>> {
         match route {
-            Route::Cloud => Some(Arc::clone(&self.cache.cloud)),
+            Route::Cloud => Some(self.cache.link_for(&self.entry.key)),
             Route::Coordinator => self.offer.borrow().link.clone(),
             _ => None,
         }
@@ -114,7 +115,7 @@ impl Router<'_> {
         while self.route() == route && (route != Route::Coordinator || self.offer.borrow().instance == instance) {
             tokio::select! {
                 _ = self.cloud.changed() => {}
-                _ = self.offer.changed(), if self.shared => self.detour_until = None,
+                _ = self.offer.changed(), if self.may_be_shared => self.detour_until = None,
                 () = sleep_until(self.detour_until.unwrap_or_else(Instant::now)), if self.detour_until.is_some() => {}
             }
         }
@@ -227,8 +228,11 @@ impl Feed<'_> {
     }
 
     async fn follow(&mut self, link: &Link, source: Source) -> Result<Infallible, Failure> {
-        if source == Source::Cloud {
+        if source == Source::Cloud && self.cache.cloud.is_up() {
             self.cache.check_history().await?;
+        }
+        if source == Source::Cloud && (self.expired || self.entry.collection.version().is_none()) {
+            self.take_head_start().await;
         }
         if self.expired || self.entry.control.lock().void || self.entry.collection.version().is_none() {
             self.relist(link, source).await?;
@@ -246,6 +250,22 @@ impl Feed<'_> {
         loop {
             self.watch(link, source, fastrand::u64(900..1500)).await?;
         }
+    }
+
+    /// Lists from the coordinator if that is ahead, so that only the changes since cross the WAN.
+    async fn take_head_start(&mut self) -> Option<()> {
+        let (offer, held) = (self.cache.offer.borrow().clone(), self.entry.collection.version());
+        let is_ahead = offer.head_starts.get(&self.entry.key.scope.resource).copied() > held;
+        let link = offer
+            .link
+            .filter(|_| is_ahead && self.cache.is_shared(&self.entry.key) && !self.entry.control.lock().void)?;
+        let list = self.list(&link, &[]).await.ok().filter(|list| Some(list.version) > held)?;
+        // What is ahead of the cloud, or may be from before a restore, is of a history that is gone.
+        let cloud = self.cache.cloud_version().await.ok()??;
+        (list.version <= cloud && list.version > self.cache.void_up_to()).then(|| {
+            self.cache.replace(self.entry, list);
+            self.expired = false;
+        })
     }
 
     async fn relist(&mut self, link: &Link, source: Source) -> Result<(), Failure> {
@@ -294,7 +314,7 @@ impl Feed<'_> {
         if list.version == 0 || list.format.shape() != Some(self.entry.key.shape) {
             return Err(Malformed::new("the list has no numeric resourceVersion, or not the form asked for").into());
         }
-        if std::ptr::eq(link, &*self.cache.cloud) {
+        if link.leads_to(&self.cache.cloud) {
             self.cache.name_kind(&self.credential(), &self.entry.key.scope.resource, &mut list).await?;
         }
         Ok(list)
@@ -384,7 +404,7 @@ impl Feed<'_> {
         if response.status() != StatusCode::OK {
             return Err(response.status().into());
         }
-        if std::ptr::eq(link, &*self.cache.cloud) {
+        if link.leads_to(&self.cache.cloud) {
             self.entry.control.lock().accepted_at = Some(Instant::now());
         }
         Ok(response)

@@ -20,6 +20,8 @@ pub struct Sight {
     pub earlier: Vec<Option<Arc<dyn Lens>>>,
     /// Says when to call `renew`, which gives the new lens if it differs.
     pub changes: watch::Receiver<()>,
+    /// Whether the client has yet to be told of the difference from the earlier lenses.
+    pub is_owed: bool,
     pub renew: Box<dyn FnMut() -> Option<Arc<dyn Lens>> + Send + Sync>,
 }
 
@@ -37,8 +39,9 @@ impl Sight {
             && let Some(lens) = (self.renew)()
         {
             self.earlier.push(Some(std::mem::replace(&mut self.lens, lens)));
+            self.is_owed = true;
         }
-        !self.earlier.is_empty()
+        self.is_owed
     }
 
     /// An event as a client with this filter sees it, if at all. `None` if the lens makes no difference.
@@ -60,12 +63,12 @@ impl Sight {
     }
 
     /// The events that take the client from the earlier lenses to the present one. `items` are
-    /// those at the client's place in the collection.
+    /// those that no waiting event is about.
     pub(super) fn catch_up(&mut self, items: &[Object], filter: &Filter) -> Vec<Event> {
-        let earlier = std::mem::take(&mut self.earlier);
+        self.is_owed = false;
         let event = |item: &Object| {
             let now = self.lens.show(item);
-            let seen = Vec::from_iter(earlier.iter().map(|lens| lens.as_ref().map(|lens| lens.show(item))));
+            let seen = Vec::from_iter(self.earlier.iter().map(|lens| lens.as_ref().map(|lens| lens.show(item))));
             let is_stale = |seen: &Option<Option<Object>>| {
                 seen.as_ref().is_none_or(|seen| seen.as_ref().map(Object::bytes) != now.as_ref().map(Object::bytes))
             };

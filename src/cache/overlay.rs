@@ -10,6 +10,7 @@ use super::{Cache, Rewriter};
 use crate::{
     api::{Encoding, Malformed, Object, Resource},
     store::Urgency,
+    upstream::Via,
 };
 
 /// A whole object that names its kind. There is one at most for each held Pod of this node, for
@@ -63,6 +64,17 @@ impl Cache {
 
     pub(super) fn show_stored_overlay(&self) {
         self.overlaid_resources().iter().for_each(|resource| self.show_overlay_of(resource));
+    }
+
+    /// Where only heartbeats reach the cloud, kubelet reports its Node there, and its Pods here.
+    pub(super) async fn follow_heartbeat(self: Arc<Self>) {
+        let (mut state, nodes) = (self.cloud.heartbeat().watch(), Resource::nodes());
+        while state.changed().await.is_ok() {
+            if state.borrow().via == Via::Peer {
+                self.set_rewriter(&nodes, None);
+                self.overlay.retain(|_, reported| reported.resource != nodes.to_string());
+            }
+        }
     }
 
     pub(super) fn drop_overlay(&self) {

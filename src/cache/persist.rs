@@ -64,14 +64,7 @@ fn read(stored: &Stored) -> Option<Entry> {
 impl Document for Entry {
     fn render(&self) -> Option<Rendered> {
         let list = self.collection.source_list()?;
-        let mut parts = vec![Part::default(); list.size().div_ceil(PART_BYTES).next_power_of_two()];
-        for item in &list.items {
-            let index = crc32fast::hash(item.key().as_bytes()) as usize % parts.len();
-            let (part, mut hasher) = (&mut parts[index], DefaultHasher::new());
-            (part.fingerprint, item.key(), item.version(), crc32fast::hash(item.bytes())).hash(&mut hasher);
-            part.fingerprint = hasher.finish();
-            part.pieces.push(item.bytes().clone());
-        }
+        let parts = stored_parts(&list);
         let Key { owner, scope, shape, encoding } = self.key.clone();
         let (confirmed_on, followed) = (self.confirmed_on(), self.is_followed());
         let (count, version) = (list.items.len(), list.version);
@@ -88,4 +81,16 @@ impl Document for Entry {
         };
         Some(Rendered { head: serde_json::to_vec(&head).ok()?, parts })
     }
+}
+
+pub fn stored_parts(list: &List) -> Vec<Part> {
+    let mut parts = vec![Part::default(); list.size().div_ceil(PART_BYTES).next_power_of_two()];
+    for item in &list.items {
+        let index = crc32fast::hash(item.key().as_bytes()) as usize % parts.len();
+        let (part, mut hasher) = (&mut parts[index], DefaultHasher::new());
+        (part.fingerprint, item.key(), item.version(), crc32fast::hash(item.bytes())).hash(&mut hasher);
+        part.fingerprint = hasher.finish();
+        part.pieces.push(item.bytes().clone());
+    }
+    parts
 }

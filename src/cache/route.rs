@@ -4,21 +4,30 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use crate::{
     api::Resource,
-    upstream::{Link, Verdict},
+    upstream::{Link, Verdict, Via},
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Source {
     Cache,
     Cloud,
+    /// The cloud through a peer. Only for what is shown: to a feed it is the cloud.
+    Peer,
     Coordinator,
 }
 
 impl Source {
+    pub const ALL: [Self; 4] = [Self::Cache, Self::Cloud, Self::Peer, Self::Coordinator];
+
+    pub fn by(self, via: Via) -> Self {
+        if (self, via) == (Self::Cloud, Via::Peer) { Self::Peer } else { self }
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Cache => "cache",
             Self::Cloud => "cloud",
+            Self::Peer => "peer",
             Self::Coordinator => "coordinator",
         }
     }
@@ -36,8 +45,11 @@ pub struct Offer {
     pub current: Vec<Resource>,
     /// The version of everything there, current or not.
     pub versions: BTreeMap<Resource, u64>,
+    /// The same, for a feed that must list: what is there need not cross the WAN again.
+    pub head_starts: BTreeMap<Resource, u64>,
 }
 
+/// A change of `head_starts` alone moves no feed.
 impl PartialEq for Offer {
     fn eq(&self, other: &Self) -> bool {
         (&self.instance, self.awaited, &self.current, &self.versions)

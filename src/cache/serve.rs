@@ -170,9 +170,10 @@ impl Watcher {
                 () = self.life.stopping.cancelled() => Update::Closed,
                 () = self.life.recheck.cancelled() => Update::Closed,
                 () = sleep_until(self.deadline) => Update::Closed,
-                update = self.subscription.next() => update,
                 Some(()) = OptionFuture::from(self.sight.as_mut().map(Sight::changed)) => continue,
+                update = self.subscription.next() => update,
             };
+
             if let Some(frame) = self.begin(update) {
                 break frame;
             }
@@ -220,14 +221,15 @@ impl Watcher {
             if let Some(frame) = self.next_of_batch()? {
                 return Ok(Some(frame));
             }
+            if self.change_lens() {
+                continue;
+            }
             if self.life.stopping.is_cancelled() || self.life.recheck.is_cancelled() || self.deadline <= Instant::now()
             {
                 break;
             }
             let Some(update) = self.subscription.ready() else {
-                if self.change_lens() {
-                    continue;
-                }
+                self.sight.iter_mut().for_each(|sight| sight.earlier.clear());
 
                 return Ok(std::mem::take(&mut self.owes_caught_up).then(|| self.bookmark(false)).flatten());
             };
@@ -238,11 +240,12 @@ impl Watcher {
         Ok(None)
     }
 
-    /// Only with nothing left to read, when the collection stands where this watcher does. Says
-    /// whether there are events to write; a bookmark follows them.
+    /// Before any later version is written: a watch that resumes from one is not told of the change.
+    /// Says whether there are events to write; a bookmark follows them.
     fn change_lens(&mut self) -> bool {
-        let Some((sight, hold)) = self.sight.as_mut().zip(self.life.hold.as_ref()) else { return false };
-        let Some(list) = sight.refresh().then(|| hold.collection.list()).flatten() else { return false };
+        let (Some(sight), hold) = (&mut self.sight, self.life.hold.as_ref()) else { return false };
+        let Some(mut list) = sight.refresh().then(|| hold?.collection.list()).flatten() else { return false };
+        list.items.retain(|item| item.version() <= self.subscription.version());
         self.own_events = sight.catch_up(&list.items, &self.filter).into_iter();
         if self.own_events.len() > 0 {
             self.subscription.note_local_change(list.version);

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use http::HeaderValue;
 use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
@@ -10,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::{
     api::{Resource, Scope, transcode},
-    identity::{Identity, digest},
+    identity::{Identity, claims_of, digest},
     store::{Store, Table, Urgency},
 };
 
@@ -100,8 +99,7 @@ fn key(asker: &Identity, account: &str, request: &Value) -> Option<String> {
 }
 
 fn claims(reply: &Value) -> Option<Value> {
-    serde_json::from_slice(&BASE64_URL_SAFE_NO_PAD.decode(reply["status"]["token"].as_str()?.split('.').nth(1)?).ok()?)
-        .ok()
+    Some(claims_of(reply["status"]["token"].as_str()?.as_bytes()))
 }
 
 /// The token's own expiry, which is usually much later than the one that kubelet is told.

@@ -15,8 +15,6 @@ pub enum Support {
     Full,
     /// YurtHub's, and without meaning here.
     Ignored,
-    /// For a feature that poolhub lacks. The hub runs without it, and says so.
-    Lacking,
     /// For a feature that poolhub lacks and could not do without.
     Refused,
 }
@@ -89,8 +87,17 @@ pub const FLAGS: &[Flag] = &[
     flag("enable-coordinator", Switch, "false", "Join the pool at --coordinator-server-addr"),
     flag("coordinator-server-addr", List("URL"), "https://pool-coordinator-apiserver:443", "Coordinators, in order of preference"),
     flag("serve-coordinator", Switch, "false", "Also run the built-in coordinator"),
-    flag("node-ip", Value("IP"), "", "Address of the built-in coordinator; by default that of the default route"),
+    flag("node-ip", Value("IP"), "", "Address for peers and the built-in coordinator; by default that of the default route"),
     flag("coordinator-port", Value("PORT"), "10270", "Port of the built-in coordinator"),
+    flag("coordinator-storage-addr", List("URL"), "", "An etcd cluster that the pool's coordinators share"),
+    flag("coordinator-storage-prefix", Value("KEY"), "/registry", "What their keys in it begin with"),
+    flag("coordinator-storage-ca-file", Value("FILE"), "", "The CA of an https:// etcd"),
+    flag("coordinator-storage-cert-file", Value("FILE"), "", "The client certificate for it"),
+    flag("coordinator-storage-key-file", Value("FILE"), "", "The key of that certificate"),
+    flag("pool-relay", Value("CLASS"), "all", "What goes through a peer without an uplink, and is carried for peers: all, heartbeat or off"),
+    flag("multiplexer-port", Value("PORT"), "10269", "The port for peers"),
+    flag("peer-advertise-address", Value("IP[:PORT]"), "", "Where peers reach this hub; by default the node's address"),
+    flag("valid-for", Value("DURATION"), "1h", "How long the result of poolhub kubeconfig works"),
     flag("leader-elect", Switch, "true", "Whether this hub may lead its pool"),
     flag("leader-elect-lease-duration", Value("DURATION"), "15s", "How long others wait for a silent leader"),
     flag("leader-elect-renew-deadline", Value("DURATION"), "10s", "A leader that cannot renew gives up after this"),
@@ -101,9 +108,6 @@ pub const FLAGS: &[Flag] = &[
     flag("working-mode", Value("MODE"), "edge", "Must be edge"),
     flag("v", Value("LEVEL"), "0", "From 4 on, log each request and each retry"),
 
-    other(Lacking, "multiplexer-port", ANY, "hubs do not relay for one another yet"),
-    other(Lacking, "coordinator-storage-prefix", ANY, "the coordinator cannot use etcd yet"),
-    other(Refused, "coordinator-storage-addr", ANY, "the coordinator cannot use etcd yet"),
     other(Refused, "host-control-plane-address", ANY, "poolhub has no local mode"),
 
     other(Ignored, "enable-iptables", Switch, ""),

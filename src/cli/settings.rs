@@ -24,6 +24,8 @@ const ADDITIVE: [&str; 5] = [
     "hub-cert-organizations",
 ];
 
+const COMMANDS: [&str; 2] = ["coordinator", "kubeconfig"];
+
 struct Given {
     text: String,
     /// How its user spelt the setting.
@@ -35,7 +37,7 @@ struct Given {
 #[derive(Default)]
 pub struct Settings {
     given: BTreeMap<&'static str, Given>,
-    pub coordinator_only: bool,
+    pub command: Option<&'static str>,
     pub problems: Vec<String>,
     /// What to log about settings that have no effect.
     pub notices: Vec<String>,
@@ -64,7 +66,7 @@ fn command() -> Command {
     Command::new("poolhub")
         .version(env!("CARGO_PKG_VERSION"))
         .about(env!("CARGO_PKG_DESCRIPTION"))
-        .override_usage("poolhub [OPTIONS]               run the hub\n       poolhub coordinator [OPTIONS]   run only a pool's coordinator")
+        .override_usage("poolhub [OPTIONS]               run the hub\n       poolhub coordinator [OPTIONS]   run only a pool's coordinator\n       poolhub kubeconfig [OPTIONS]    print a read-only kubeconfig for the pool's coordinator")
         .after_help("Flags override POOLHUB_* variables (POOLHUB_NODE_NAME for --node-name), which override --config.")
         .args(FLAGS.iter().map(argument))
 }
@@ -111,7 +113,9 @@ impl Settings {
                 argument.split_once('=').map_or((&*argument, None), |(name, value)| (name, Some(value.to_owned())));
             let mut value = || attached.clone().or_else(|| arguments.next_if(|next| !next.starts_with("--")));
             match (name, flags::find(name.trim_start_matches('-')).filter(|_| name.starts_with('-'))) {
-                ("coordinator", _) => self.coordinator_only = true,
+                _ if let Some(command) = COMMANDS.iter().find(|command| **command == name) => {
+                    self.command = Some(command)
+                }
                 ("-h" | "--help" | "help", _) => known.push("--help".into()),
                 ("-V" | "--version", _) => {
                     known.extend((attached.as_deref() != Some("false")).then(|| "--version".into()))
@@ -134,7 +138,7 @@ impl Settings {
                 ("true" | "false", _) => self.problems.push(format!(
                     "{name}: a switch takes its value after an equals sign, as in --serve-coordinator={name}"
                 )),
-                _ => self.problems.push(format!("{name:?}: unknown command; the only one is coordinator")),
+                _ => self.problems.push(format!("{name:?}: unknown command; expected {}", COMMANDS.join(" or "))),
             }
         }
         known

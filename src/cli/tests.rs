@@ -24,6 +24,7 @@ fn try_read(home: &TempDir, line: &str, variables: &[(&str, &str)]) -> Result<Co
     read(line.split_whitespace().map(Into::into), variable).map_err(|stop| match stop {
         Stop::Problems(problems) => problems,
         Stop::Print(text) => vec![text],
+        Stop::Command(_) => Vec::new(),
     })
 }
 

@@ -11,11 +11,18 @@ use crate::identity::Facts;
 const RECHECK: Duration = Duration::from_secs(60);
 const LEAST_LIFE: Duration = Duration::from_secs(2);
 
+#[derive(Debug, Clone, Copy)]
+pub struct Issued {
+    pub not_after: Timestamp,
+    /// What is left of it.
+    pub lifetime: Duration,
+}
+
 pub struct Renewal {
     share: f64,
     /// For a certificate that was issued in this run. The node's clock may be far from the signer's,
     /// and must not make it ask again and again.
-    issued: Option<(Instant, Duration)>,
+    issued: Option<(Instant, Issued)>,
 }
 
 impl Default for Renewal {
@@ -25,19 +32,21 @@ impl Default for Renewal {
 }
 
 impl Renewal {
-    pub fn handle_issued(&mut self, lifetime: Duration) {
-        self.issued = Some((Instant::now(), lifetime.max(LEAST_LIFE)));
+    pub fn handle_issued(&mut self, issued: Issued) {
+        self.issued = Some((Instant::now(), issued));
     }
 
     fn due_in(&self, held: Option<Facts>, wall: Timestamp, now: Instant) -> Duration {
         match (self.issued, held) {
-            (Some((at, lifetime)), _) => lifetime.mul_f64(self.share).saturating_sub(now - at),
-            (None, Some(Facts { not_before, not_after, .. })) => {
+            (Some((at, issued)), Some(held)) if held.not_after == issued.not_after => {
+                issued.lifetime.max(LEAST_LIFE).mul_f64(self.share).saturating_sub(now - at)
+            }
+            (_, Some(Facts { not_before, not_after, .. })) => {
                 let since_start =
                     |time: Timestamp| time.duration_since(not_before).try_into().unwrap_or(Duration::ZERO);
                 since_start(not_after).mul_f64(self.share).saturating_sub(since_start(wall))
             }
-            (None, None) => Duration::ZERO,
+            (_, None) => Duration::ZERO,
         }
     }
 
@@ -64,7 +73,8 @@ mod tests {
             assert_eq!(renewal.due_in(held.clone(), second(wall), now).as_secs(), due_in);
         }
         assert_eq!(renewal.due_in(None, second(0), now), Duration::ZERO);
-        renewal.issued = Some((now, Duration::from_secs(1000)));
+        renewal.issued = Some((now, Issued { not_after: second(2000), lifetime: Duration::from_secs(1000) }));
+        assert_eq!(renewal.due_in(None, second(0), now), Duration::ZERO, "its file has gone");
         assert_eq!(renewal.due_in(held, second(1 << 33), now + Duration::from_secs(50)).as_secs(), 700);
     }
 }

@@ -14,6 +14,7 @@ use rcgen::{KeyPair, PublicKeyData, SigningKey};
 use serde_json::{Value, json};
 use yasna::{DERWriter, Tag, models::ObjectIdentifier};
 
+use super::renewal::Issued;
 use crate::{
     api::{
         Encoding, Malformed, Resource, Scope,
@@ -92,15 +93,15 @@ impl Request {
         self.directory.join(format!("{}-pending.key", self.stem))
     }
 
-    /// Waits for as long as approval takes, and returns how long the certificate will last. The key is
+    /// Waits for as long as approval takes. The key is
     /// kept until then and names the request, so that a restart makes no second one.
-    pub async fn obtain(&self, link: &Link, asker: &str, note: impl Fn(String)) -> Result<Duration, Failure> {
+    pub async fn obtain(&self, link: &Link, asker: &str, note: impl Fn(String)) -> Result<Issued, Failure> {
         let pending = fs::read_to_string(self.pending_file()).ok().and_then(|pem| KeyPair::from_pem(&pem).ok());
         let key = match pending.filter(|key| key.is_compatible(&rcgen::PKCS_ECDSA_P256_SHA256)) {
             Some(key) => key,
             None => {
                 let key = identity::new_key().map_err(io::Error::other)?;
-                files::write_durably(&self.pending_file(), key.serialize_pem().as_bytes())?;
+                files::write(self.pending_file(), key.serialize_pem()).await?;
                 key
             }
         };
@@ -123,7 +124,7 @@ impl Request {
             }
             note(format!("the CertificateSigningRequest {name} waits for approval"));
             if let Some(decided) = decision(link, &Scope::named(resource.clone(), "", &name)).await? {
-                break self.install(&name, &decided, &key);
+                break self.install(&name, &decided, &key).await;
             }
         };
         if !matches!(outcome, Err(Failure::Disk(_))) {
@@ -132,7 +133,7 @@ impl Request {
         outcome
     }
 
-    fn install(&self, name: &str, decided: &Value, key: &KeyPair) -> Result<Duration, Failure> {
+    async fn install(&self, name: &str, decided: &Value, key: &KeyPair) -> Result<Issued, Failure> {
         if let Some(refusal) = conditions(decided).find(|condition| is_refusal(condition)) {
             return Err(Failure::Denied(format!("{name} is {}: {}", refusal["type"], refusal["message"])));
         }
@@ -147,18 +148,21 @@ impl Request {
         let file = self.directory.join(format!("{}-{}.pem", self.stem, Timestamp::now().strftime("%Y-%m-%d-%H-%M-%S")));
         let previous =
             fs::read_link(&current).ok().filter(|previous| *previous != file && previous.starts_with(&self.directory));
-        files::write_durably(&file, &pem)?;
-        files::link_durably(&current, &file)?;
+        files::off_thread(move || {
+            files::write_durably(&file, &pem).and_then(|()| files::link_durably(&current, &file))
+        })
+        .await?;
         previous.into_iter().for_each(|previous| _ = fs::remove_file(previous));
 
         // By the cloud's clock. It may have been issued long ago, while the node was away.
         let approved =
             conditions(decided).filter_map(|condition| condition["lastUpdateTime"].as_str()?.parse().ok()).max();
         let lasts = |from: Timestamp| facts.not_after.duration_since(from).try_into().unwrap_or(Duration::ZERO);
-        Ok(match (lasts(approved.unwrap_or(facts.not_before)), lasts(Timestamp::now())) {
+        let lifetime = match (lasts(approved.unwrap_or(facts.not_before)), lasts(Timestamp::now())) {
             (by_cloud, Duration::ZERO) => by_cloud,
             (by_cloud, by_node) => by_cloud.min(by_node),
-        })
+        };
+        Ok(Issued { not_after: facts.not_after, lifetime })
     }
 
     /// The CertificationRequestInfo of RFC 2986. rcgen's subjects cannot hold several organizations.
@@ -241,11 +245,11 @@ async fn decision(link: &Link, scope: &Scope) -> Result<Option<Value>, Failure> 
         return Err(Failure::Other(Reply::read(response, link.pause_limit(), || {}).await?.message()));
     }
     let (mut body, mut decoder) = (response.into_body(), Decoder::new(Encoding::Json));
-    while let Some(chunk) =
+    'watch: while let Some(chunk) =
         Reply::next_chunk(&mut body, Duration::from_secs(WATCH_SECONDS) + link.stall_limit()).await?
     {
         for message in decoder.feed(&chunk)? {
-            let Message::Change(Change::Added | Change::Modified, request) = message else { break };
+            let Message::Change(Change::Added | Change::Modified, request) = message else { break 'watch };
             let request = request.to_json()?;
             if request["status"]["certificate"].is_string() || conditions(&request).any(is_refusal) {
                 return Ok(Some(request));

@@ -11,7 +11,7 @@ pub const SPEC: Spec = Spec {
     // It also catches pods that were never given the local CA.
     acts: |inputs| {
         inputs.hub().is_some()
-            && (inputs.forward_kube_service || inputs.route.as_ref().is_some_and(|route| route.local_ca.is_none()))
+            && (inputs.forward_kube_service || inputs.route.as_ref().is_some_and(|route| !route.is_local))
     },
     apply,
 };

@@ -18,8 +18,10 @@ const PAST_LIMIT: usize = 8;
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct PodRoute {
     pub address: SocketAddr,
-    /// The CA that pods must be given, in PEM, unless the cluster's own signed the certificate.
+    /// A CA that pods must be given, in PEM.
     pub local_ca: Option<String>,
+    /// Whether that CA, and not the cluster's, has signed what is shown now.
+    pub is_local: bool,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]

@@ -14,7 +14,7 @@ fn inputs() -> Inputs {
         pool: "a".into(),
         members: Arc::new(["n2".into()].into()),
         topology: Arc::new([("default/web".into(), Reach::Pool), ("default/local".into(), Reach::Node)].into()),
-        route: Some(PodRoute { address: "169.254.2.1:10268".parse().unwrap(), local_ca: None }),
+        route: Some(PodRoute { address: "169.254.2.1:10268".parse().unwrap(), local_ca: None, is_local: false }),
         ..Inputs::default()
     }
 }

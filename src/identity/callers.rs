@@ -1,6 +1,6 @@
 //! From a credential to the identity that the API server reports for it, which keys the cache.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, sync::Arc, time::Duration};
 
 use http::{HeaderValue, Method, StatusCode};
 use jiff::Timestamp;
@@ -16,6 +16,8 @@ use crate::{
 
 /// Past this, the tokens that were reviewed longest ago are forgotten.
 const TOKEN_LIMIT: usize = 4096;
+/// Long enough for kubelet to replace a token that expired in an outage.
+const SETTLING: Duration = Duration::from_secs(180);
 const ANONYMOUS: &str = "anonymous";
 
 /// Free of spaces, so that it can begin a key.
@@ -81,11 +83,29 @@ pub struct Callers {
     cloud: Arc<Link>,
     /// By a digest of the token. The token itself is not kept.
     tokens: Table<Reviewed>,
+    /// When the cloud had last been reachable for a while, by the wall clock.
+    settled: Table<i64>,
 }
 
 impl Callers {
     pub fn load(store: &Store, cloud: Arc<Link>) -> Self {
-        Self { cloud, tokens: Table::load(store, "identity") }
+        Self { cloud, tokens: Table::load(store, "identity"), settled: Table::load(store, "online") }
+    }
+
+    pub async fn note_time_online(&self) {
+        loop {
+            self.cloud.until_up().await;
+            let (epoch, since) = (self.cloud.state().epoch, Timestamp::now().as_second());
+            tokio::time::sleep(SETTLING).await;
+            if self.cloud.is_up() && self.cloud.state().epoch == epoch {
+                self.settled.put("since", since, Urgency::Hour);
+            }
+        }
+    }
+
+    /// Whether a token had expired while the cloud could still have said so.
+    pub fn expired_online(&self, claims: &Value) -> bool {
+        claims["exp"].as_i64().zip(self.settled.get("since")).is_some_and(|(expiry, since)| expiry < *since)
     }
 
     /// The caller as last seen, and whether that is recent enough to rely on while online.

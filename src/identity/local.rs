@@ -11,6 +11,7 @@ use crate::listener::Peer;
 
 /// How many processes are tried first, having held earlier connections.
 const RECENT_LIMIT: usize = 8;
+const RUNTIMES: [&str; 4] = ["containerd", "crio", "cri-dockerd", "socat"];
 const CAP_SYS_PTRACE: u64 = 1 << 19;
 const INITIAL_PID_NAMESPACE: &str = "pid:[4026531836]";
 
@@ -100,7 +101,12 @@ impl LocalCallers {
         recent.truncate(RECENT_LIMIT);
         drop(recent);
         let theirs = fs::read_to_string(format!("/proc/{}/cgroup", holder.pid)).ok()?;
-        Some(!is_in_another_pod(&theirs, &fs::read_to_string("/proc/self/cgroup").ok()?))
+        // A runtime dials for `kubectl port-forward`, and for a pod on the host's network it dials here.
+        let name = fs::read_to_string(format!("/proc/{}/comm", holder.pid)).ok()?;
+        Some(
+            !RUNTIMES.contains(&name.trim_end())
+                && !is_in_another_pod(&theirs, &fs::read_to_string("/proc/self/cgroup").ok()?),
+        )
     }
 }
 

@@ -7,7 +7,10 @@ use http::HeaderValue;
 use parking_lot::Mutex;
 use rustls::{
     ClientConfig, DistinguishedName, Error, ServerConfig,
-    client::danger::{ServerCertVerified, ServerCertVerifier},
+    client::{
+        WebPkiServerVerifier,
+        danger::{ServerCertVerified, ServerCertVerifier},
+    },
     pki_types::{CertificateDer, ServerName, UnixTime},
     server::{
         ClientHello, NoServerSessionStorage, ResolvesServerCert, WebPkiClientVerifier,
@@ -20,7 +23,7 @@ use tokio_util::sync::CancellationToken;
 use x509_parser::prelude::{FromDer, X509Certificate};
 
 use super::{NodeCredential, client_builder, provider, verify_signatures};
-use crate::upstream::{LinkState, Tls, Verdict};
+use crate::upstream::{LinkState, Tls};
 
 #[derive(Clone)]
 pub struct PoolTrust {
@@ -59,8 +62,19 @@ impl PoolTrust {
         self.removal.lock().clone()
     }
 
+    pub async fn until_removed(&self, node: &str) {
+        while self.is_member(node) {
+            self.next_removal().cancelled().await;
+        }
+    }
+
+    pub fn is_member(&self, node: &str) -> bool {
+        self.members.lock().contains(node)
+    }
+
+    /// The same, but a stranger makes the hub read the members again.
     pub fn admits(&self, node: &str) -> bool {
-        let member = self.members.lock().contains(node);
+        let member = self.is_member(node);
         if !member {
             self.strangers.notify_one();
         }
@@ -75,15 +89,7 @@ impl PoolTrust {
     /// Admits any node of the cluster. The server checks membership on each request, so that a
     /// removal takes effect on open connections.
     pub fn server_config(&self) -> Result<ServerConfig, Error> {
-        let this = Arc::new(self.clone());
-        let builder = ServerConfig::builder_with_provider(provider());
-        let mut config = builder
-            .with_safe_default_protocol_versions()?
-            .with_client_cert_verifier(this.clone())
-            .with_cert_resolver(this);
-        config.alpn_protocols = crate::listener::protocols();
-        config.session_storage = Arc::new(NoServerSessionStorage {});
-        Ok(config)
+        mutual_tls(Arc::new(self.clone()), Arc::new(self.clone()))
     }
 
     /// Dates count only while the cloud is reachable: a site that boots offline may have neither
@@ -95,13 +101,24 @@ impl PoolTrust {
                 parsed.validity().not_before.timestamp().try_into().ok()?,
             )))
         };
-        let at = if self.cloud.borrow().verdict == Verdict::Up { now } else { issued().unwrap_or(now) };
+        let at = if self.cloud.borrow().is_direct() { now } else { issued().unwrap_or(now) };
         let authorities =
             self.node.authorities().ok_or_else(|| Error::General("the cluster's CA is not known yet".into()))?;
         let issuer = WebPkiClientVerifier::builder_with_provider(authorities, provider()).build();
         issuer.map_err(|error| Error::General(error.to_string()))?.verify_client_cert(certificate, chain, at)?;
         Self::node_of(certificate).ok_or_else(|| Error::General("the peer's certificate is not a node's".into()))
     }
+}
+
+pub fn mutual_tls(
+    verifier: Arc<dyn ClientCertVerifier>,
+    resolver: Arc<dyn ResolvesServerCert>,
+) -> Result<ServerConfig, Error> {
+    let builder = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
+    let mut config = builder.with_client_cert_verifier(verifier).with_cert_resolver(resolver);
+    config.alpn_protocols = crate::listener::protocols();
+    config.session_storage = Arc::new(NoServerSessionStorage {});
+    Ok(config)
 }
 
 impl Tls for PoolTrust {
@@ -135,10 +152,21 @@ impl ServerCertVerifier for PoolTrust {
         &self,
         certificate: &CertificateDer,
         chain: &[CertificateDer],
-        _: &ServerName,
+        name: &ServerName,
         _: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
+        // An API server of the cluster can hold the election's Lease too.
+        if let Some(authorities) = self.node.authorities().filter(|_| Self::node_of(certificate).is_none()) {
+            let verifier = WebPkiServerVerifier::builder_with_provider(authorities, provider()).build();
+            return verifier.map_err(|error| Error::General(error.to_string()))?.verify_server_cert(
+                certificate,
+                chain,
+                name,
+                &[],
+                now,
+            );
+        }
         match self.verify(certificate, chain, now)? {
             node if self.admits(&node) => Ok(ServerCertVerified::assertion()),
             node => Err(Error::General(format!("the node {node:?} is not a member of this pool"))),

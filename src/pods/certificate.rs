@@ -41,6 +41,12 @@ impl Shown {
         if self.local_ca.is_some() { "local" } else { "cluster" }
     }
 
+    /// Whether the cluster IPs that it names are all IPv6.
+    pub fn is_of_ipv6_cluster(&self, own: &[IpAddr]) -> bool {
+        let mut others = self.facts.ips.iter().filter(|ip| !own.contains(ip) && !ip.is_loopback()).peekable();
+        others.peek().is_some() && others.all(IpAddr::is_ipv6)
+    }
+
     pub fn expires(&self) -> Option<String> {
         self.local_ca.is_none().then(|| self.facts.not_after.to_string())
     }
@@ -70,7 +76,13 @@ impl Pods {
             if read.replace(stamps) != Some(stamps) || renewed.is_cancelled() {
                 renewed = self.credential.next_change();
                 // Running pods trust the local CA that they were given, even if its file has gone.
-                (cluster, local) = (self.read_cluster(), self.read_local().or(local));
+                (cluster, local) = (
+                    self.read_cluster()
+                        .inspect_err(|problem| problem.iter().for_each(|problem| warn!("{problem}")))
+                        .ok(),
+                    self.read_local().or(local),
+                );
+                self.update(|state| state.local_ca = local.as_ref().and_then(|local: &Shown| local.local_ca.clone()));
             }
             let is_current =
                 |shown: &&Shown| (shown.facts.not_before..shown.facts.not_after).contains(&Timestamp::now());
@@ -84,17 +96,24 @@ impl Pods {
         }
     }
 
-    fn read_cluster(&self) -> Option<Shown> {
-        let key = identity::read_pair(&self.cluster_file()).filter(|_| self.config.issuer != Issuer::Local)?;
-        let ((leaf, chain), facts) = (key.cert.split_first()?, Facts::of(&key)?);
-        let verifier =
-            WebPkiServerVerifier::builder_with_provider(self.credential.authorities()?, identity::provider());
-        let verified =
-            verifier.build().ok()?.verify_server_cert(leaf, chain, &self.config.ip.into(), &[], facts.midlife());
-        verified
-            .inspect_err(|error| warn!(%error, "pods would not accept the serving certificate from the cluster"))
-            .ok()?;
-        Some(Shown { key, local_ca: None, facts })
+    /// The error is empty if there is none.
+    fn read_cluster(&self) -> Result<Shown, Option<String>> {
+        let key =
+            identity::read_pair(&self.cluster_file()).filter(|_| self.config.issuer != Issuer::Local).ok_or(None)?;
+        let ((leaf, chain), facts) = key.cert.split_first().zip(Facts::of(&key)).ok_or(None)?;
+        let verifier = WebPkiServerVerifier::builder_with_provider(
+            self.credential.authorities().ok_or(None)?,
+            identity::provider(),
+        );
+        let verified = verifier.build().or(Err(None))?.verify_server_cert(
+            leaf,
+            chain,
+            &self.config.ip.into(),
+            &[],
+            facts.midlife(),
+        );
+        verified.map_err(|error| format!("pods would not accept the cluster's serving certificate: {error}"))?;
+        Ok(Shown { key, local_ca: None, facts })
     }
 
     fn read_local(&self) -> Option<Shown> {
@@ -126,10 +145,13 @@ impl Pods {
         let is_adequate = |local: Shown| ips.iter().all(|ip| local.facts.ips.contains(ip));
         while self.config.issuer != Issuer::Cluster && !self.read_local().is_some_and(is_adequate) {
             let created = local_ca::create(&self.config.node, &NAMES, &ips).map_err(std::io::Error::other);
-            let stored = created.and_then(|(authority, serving)| {
-                files::write_durably(&self.config.pki.join(LOCAL_CA_FILE), authority.as_bytes())?;
-                files::write_durably(&self.config.pki.join(LOCAL_FILE), serving.as_bytes())
-            });
+            let pki = self.config.pki.clone();
+            let stored = files::off_thread(move || {
+                let (authority, serving) = created?;
+                files::write_durably(&pki.join(LOCAL_CA_FILE), authority.as_bytes())?;
+                files::write_durably(&pki.join(LOCAL_FILE), serving.as_bytes())
+            })
+            .await;
             match stored {
                 Ok(()) => return written.notify_one(),
                 Err(error) => warn!(%error, directory = %self.config.pki.display(), "cannot make the local CA"),
@@ -145,16 +167,22 @@ impl Pods {
         let request = Request::serving(&self.config.node, &NAMES, ips, &self.config.pki, STEM);
         let (mut renewal, mut pause) = (Renewal::default(), Duration::from_secs(1));
         let held = || {
-            let facts = Facts::of(&*identity::read_pair(&self.cluster_file())?)?;
+            let facts = self.read_cluster().ok()?.facts;
             [&[self.config.ip], cluster_ips].concat().iter().all(|ip| facts.ips.contains(ip)).then_some(facts)
         };
         while self.config.issuer != Issuer::Local {
             renewal.until_due(held).await;
             self.cloud.until_accepted().await;
             let note = |text: String| self.state.lock().request = Some(text);
-            match request.obtain(&self.cloud, "node", note).await {
-                Ok(lifetime) => {
-                    renewal.handle_issued(lifetime);
+            let issued = request.obtain(&self.cloud, "node", note).await;
+            let usable = |issued| {
+                self.read_cluster()
+                    .map(|_| issued)
+                    .map_err(|problem| Failure::Denied(format!("was in vain: {}", problem.unwrap_or_default())))
+            };
+            match issued.and_then(usable) {
+                Ok(issued) => {
+                    renewal.handle_issued(issued);
                     (self.state.lock().request, pause) = (None, Duration::from_secs(1));
                     written.notify_one();
                 }

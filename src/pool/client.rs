@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::{sync::watch, time::timeout};
 
-use super::LeaseName;
+use super::{LeaseName, elector::Record, peers::Advertisement};
 use crate::{
     api::{Malformed, Resource, Scope},
     cache::Reaches,
@@ -18,6 +18,7 @@ pub const STATE_PATH: &str = "/poolhub/v1/state";
 pub const MIRROR_PATH: &str = "/poolhub/v1/mirror";
 pub const UPLOAD_PATH: &str = "/poolhub/v1/upload";
 pub const CORRECTIONS_PATH: &str = "/poolhub/v1/corrections";
+pub const READER_PATH: &str = "/poolhub/v1/reader";
 /// On every reply: which run of which coordinator gave it.
 pub const INSTANCE_HEADER: &str = "x-poolhub-instance";
 
@@ -32,6 +33,11 @@ pub struct State {
     /// The other nodes' corrections, unless the asker named their digest.
     pub corrections: Option<Reaches>,
     pub corrections_digest: u32,
+    /// By node, unless the asker named their digest.
+    #[serde(default)]
+    pub peers: Option<BTreeMap<String, Advertisement>>,
+    #[serde(default)]
+    pub peers_digest: u32,
 }
 
 /// What a hub says of itself when it asks for the state.
@@ -40,6 +46,7 @@ pub struct Asker {
     pub online: bool,
     /// Of the corrections that it has.
     pub digest: Option<u32>,
+    pub peers_digest: Option<u32>,
 }
 
 #[derive(Clone)]
@@ -73,8 +80,9 @@ impl Client {
     }
 
     pub async fn state(&self, asker: &Asker) -> Result<State, Error> {
-        let digest = asker.digest.map(|digest| digest.to_string()).unwrap_or_default();
-        let uri = format!("{STATE_PATH}?online={}&digest={digest}", asker.online);
+        let [digest, peers] = [asker.digest, asker.peers_digest]
+            .map(|digest| digest.map(|digest| digest.to_string()).unwrap_or_default());
+        let uri = format!("{STATE_PATH}?online={}&digest={digest}&peers={peers}", asker.online);
         Ok(serde_json::from_slice(&self.promptly(self.send(Call::get(&uri))).await?.body).map_err(Malformed::from)?)
     }
 
@@ -101,6 +109,20 @@ impl Client {
             _ => (Method::PUT, Resource::leases().path_of(namespace, name)),
         };
         self.lease_call(Call::write(method, &uri, body.to_string())).await
+    }
+
+    /// Writes a Lease that has one writer, creating it if need be.
+    pub async fn renew_lease(&self, lease: &LeaseName<&str>, annotations: &Value, spec: &Value) -> Result<(), Error> {
+        for _ in 0..5 {
+            let version = match self.read_lease(lease).await? {
+                LeaseReply::Stands(lease) => Record::of(&lease).version,
+                _ => String::new(),
+            };
+            if let LeaseReply::Stands(_) = self.write_lease(lease, &version, annotations.clone(), spec.clone()).await? {
+                return Ok(());
+            }
+        }
+        Err(Error::Failed("the Lease keeps changing".into()))
     }
 
     async fn lease_call(&self, call: Call<'_>) -> Result<LeaseReply, Error> {

@@ -1,6 +1,6 @@
 //! Drives the elector: makes its calls, and publishes its role.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
@@ -33,7 +33,8 @@ pub async fn run(
         if stopping.is_cancelled() && !std::mem::replace(&mut stopped, true) {
             elector.handle_stop(now);
         }
-        elector.handle_eligible(now, config.campaigns && cloud.borrow_and_update().accepts_node);
+        let uplink = *cloud.borrow_and_update();
+        elector.handle_eligible(now, config.campaigns && uplink.is_direct() && uplink.accepts_node);
         elector.handle_link(now, link.borrow_and_update().verdict);
         let action = elector.poll(now);
         publish(&mut elector, &status, now);
@@ -60,7 +61,7 @@ pub async fn run(
         let outcome = match reply {
             Ok(LeaseReply::Stands(stands)) => {
                 lease = stands;
-                Outcome::Stands(record(&lease))
+                Outcome::Stands(Record::of(&lease))
             }
             Ok(LeaseReply::Missing) => Outcome::Missing,
             Ok(LeaseReply::Conflict) => Outcome::Conflict,
@@ -79,16 +80,6 @@ fn publish(elector: &mut HubElector, status: &watch::Sender<PoolStatus>, now: In
             status.role = role;
             status.ready &= status.is_healthy();
         });
-    }
-}
-
-fn record(lease: &Value) -> Record {
-    let spec = &lease["spec"];
-    Record {
-        holder: spec["holderIdentity"].as_str().unwrap_or_default().into(),
-        duration: Duration::from_secs(spec["leaseDurationSeconds"].as_u64().unwrap_or(0).min(i32::MAX as u64)),
-        transitions: spec["leaseTransitions"].as_u64().unwrap_or(0),
-        version: lease["metadata"]["resourceVersion"].as_str().unwrap_or_default().into(),
     }
 }
 

@@ -5,6 +5,8 @@
 //! an action other than `Wait` it must call `handle_outcome` before it polls again.
 
 #[cfg(test)]
+mod model;
+#[cfg(test)]
 mod tests;
 
 use std::{collections::VecDeque, time::Duration};
@@ -14,7 +16,7 @@ use tokio::time::Instant;
 use crate::upstream::Verdict;
 
 /// The discriminants are the values of the role gauge.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub enum Role {
     #[default]
     Init = 0,
@@ -23,7 +25,7 @@ pub enum Role {
     Pending = 3,
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Hash)]
 pub struct ElectionTiming {
     pub lease_duration: Duration,
     /// A leader that has not renewed for this long stops leading.
@@ -31,7 +33,7 @@ pub struct ElectionTiming {
     pub retry_period: Duration,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Record {
     /// Empty if the Lease is free.
     pub holder: String,
@@ -41,7 +43,24 @@ pub struct Record {
     pub version: String,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+impl Record {
+    pub fn of(lease: &serde_json::Value) -> Self {
+        let spec = &lease["spec"];
+        Self {
+            holder: spec["holderIdentity"].as_str().unwrap_or_default().into(),
+            duration: Duration::from_secs(spec["leaseDurationSeconds"].as_u64().unwrap_or(0).min(i32::MAX as u64)),
+            transitions: spec["leaseTransitions"].as_u64().unwrap_or(0),
+            version: lease["metadata"]["resourceVersion"].as_str().unwrap_or_default().into(),
+        }
+    }
+}
+
+/// The coordinator's fence. `age` is the time since the Lease was written, by its own clock.
+pub fn may_write(node: &str, holder: &str, duration: Duration, age: Duration) -> bool {
+    node == holder && age < duration
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum Action {
     Read,
     Write(Record),
@@ -49,7 +68,7 @@ pub enum Action {
     Stopped,
 }
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq, Hash)]
 pub enum Outcome {
     /// The Lease as it stands after the read or the write.
     Stands(Record),
@@ -58,6 +77,7 @@ pub enum Outcome {
     Failed,
 }
 
+#[derive(Debug, Clone, PartialEq, Hash)]
 enum Knowledge {
     /// The next step must be a read.
     Stale,
@@ -65,6 +85,7 @@ enum Knowledge {
     Current,
 }
 
+#[derive(Debug, Clone, PartialEq, Hash)]
 pub struct HubElector {
     identity: String,
     timing: ElectionTiming,

@@ -86,6 +86,12 @@ pub struct Membership {
     pub state: &'static str,
 }
 
+impl Membership {
+    pub fn is_current(&self) -> bool {
+        self.state == "current" && self.source.is_some()
+    }
+}
+
 impl Default for Membership {
     fn default() -> Self {
         Self { source: None, state: "unused" }

@@ -14,7 +14,7 @@ use tracing::{debug, warn};
 
 use super::{
     PoolStatus, Role, SYNC_LEASE, SYNC_RENEWAL, SYNC_RESOURCES, SYNC_STALE_AFTER,
-    client::{self, Asker, Client, LeaseReply, MIRROR_PATH},
+    client::{self, Asker, Client, MIRROR_PATH},
 };
 use crate::{
     api::{Resource, list::List, transcode::micro_time, watch::change_frame},
@@ -31,16 +31,31 @@ type Progress = watch::Sender<BTreeMap<Resource, bool>>;
 
 /// Every hub of a pool keeps the pool-scoped collections fed, so that any can take over at once.
 pub async fn run(node: String, client: Client, cache: Arc<Cache>, mut status: watch::Receiver<PoolStatus>) {
-    let holds = join_all(cache.pool_scoped().iter().map(|resource| cache.pin(Key::shared(resource)))).await;
-    let mut instance = client.instance.subscribe();
-    while status.wait_for(|status| status.role == Role::Leader).await.is_ok() {
-        instance.mark_unchanged();
+    let (mut instance, mut pool_scoped) = (client.instance.subscribe(), cache.watch_pool_scoped());
+    loop {
+        let resources = pool_scoped.borrow_and_update().clone();
+        let holds = join_all(resources.iter().map(|resource| cache.pin(Key::shared(resource)))).await;
+        // A server that names no instance is not poolhub's, and holds only the election's Lease.
+        let is_known = instance.borrow_and_update().is_some();
+        let leads = is_known && status.borrow().role == Role::Leader;
         let progress = Progress::default();
+        let tidy = async {
+            while drop_stale(&client, &holds).await.is_err() {
+                sleep(RETRY).await;
+            }
+        };
+        let lead = async {
+            tokio::join!(
+                join_all(holds.iter().map(|hold| keep_mirrored(&client, &cache, hold, &progress))),
+                vouch(&node, &client, &holds, &progress),
+                tidy
+            )
+        };
         tokio::select! {
-            _ = join_all(holds.iter().map(|hold| keep_mirrored(&client, &cache, hold, &progress))) => {}
-            _ = vouch(&node, &client, &holds, &progress) => {}
-            _ = async { status.wait_for(|status| status.role != Role::Leader).await.is_ok() } => {}
+            _ = lead, if leads => {}
+            _ = async { status.wait_for(|status| (status.role == Role::Leader) != leads).await.is_ok() }, if is_known => {}
             _ = instance.changed() => {}
+            _ = pool_scoped.changed() => {}
         }
     }
 }
@@ -153,17 +168,17 @@ async fn vouch(node: &str, client: &Client, holds: &[Hold], progress: &Progress)
 }
 
 async fn renew(node: &str, client: &Client, resources: &str) -> Result<(), Error> {
-    for _ in 0..5 {
-        let version = match client.read_lease(&SYNC_LEASE).await? {
-            LeaseReply::Stands(lease) => lease["metadata"]["resourceVersion"].as_str().unwrap_or_default().to_owned(),
-            _ => String::new(),
-        };
-        let spec = json!({"holderIdentity": node, "leaseDurationSeconds": SYNC_STALE_AFTER.as_secs(), "renewTime": micro_time(Timestamp::now())});
-        if let LeaseReply::Stands(_) =
-            client.write_lease(&SYNC_LEASE, &version, json!({SYNC_RESOURCES: resources}), spec).await?
-        {
-            return Ok(());
+    let spec = json!({"holderIdentity": node, "leaseDurationSeconds": SYNC_STALE_AFTER.as_secs(), "renewTime": micro_time(Timestamp::now())});
+    client.renew_lease(&SYNC_LEASE, &json!({SYNC_RESOURCES: resources}), &spec).await
+}
+
+/// Removes what an earlier leader mirrored and is not pool-scoped any more.
+async fn drop_stale(client: &Client, holds: &[Hold]) -> Result<(), Error> {
+    for resource in client.state(&Asker::default()).await?.versions.keys().filter_map(|resource| resource.parse().ok())
+    {
+        if !holds.iter().any(|hold| hold.key.scope.resource == resource) {
+            client.call(Call::write(Method::DELETE, &client::uri(MIRROR_PATH, &resource, &[]), "")).await?;
         }
     }
-    Err(Error::Failed("the Lease keeps changing".into()))
+    Ok(())
 }

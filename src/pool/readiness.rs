@@ -11,6 +11,7 @@ use tracing::info;
 use super::{
     PoolStatus, Role, SYNC_STALE_AFTER,
     client::{Asker, Client, State},
+    peers::Peers,
 };
 use crate::{
     api::Resource,
@@ -43,8 +44,10 @@ impl Readiness {
 
     /// `asked` is from before the call, so that the Lease never seems younger than it is.
     fn handle_state(&mut self, asked: Instant, state: State) {
+        // A server that has just started has the Lease, but not its age.
+        let known = self.fresh_until.filter(|_| !state.synced.is_empty());
         self.fresh_until =
-            state.sync_age_ms.map(|age| asked + SYNC_STALE_AFTER.saturating_sub(Duration::from_millis(age)));
+            state.sync_age_ms.map(|age| asked + SYNC_STALE_AFTER.saturating_sub(Duration::from_millis(age))).or(known);
         self.synced = state.synced.iter().filter_map(|resource| resource.parse().ok()).collect();
         self.versions =
             state.versions.iter().filter_map(|(resource, &version)| Some((resource.parse().ok()?, version))).collect();
@@ -56,6 +59,9 @@ impl Readiness {
         let ready = healthy && uploaded && self.fresh_until > Some(now);
         self.awaited_until.take_if(|until| ready || matches!(role, Role::Leader | Role::Pending) || *until <= now);
         let mut offer = Offer { awaited: self.awaited_until.is_some(), ..Offer::default() };
+        if healthy {
+            offer.head_starts.clone_from(&self.versions);
+        }
         if role == Role::Follower && ready {
             offer.current.clone_from(&self.synced);
         } else if role == Role::Follower && !cloud_up {
@@ -70,17 +76,20 @@ pub async fn run(
     client: Client,
     cloud: Arc<Link>,
     cache: Arc<Cache>,
+    peers: Arc<Peers>,
     mut uploaded: watch::Receiver<Option<String>>,
     status: watch::Sender<PoolStatus>,
 ) {
     let (mut readiness, mut changes) = (Readiness::new(Instant::now()), status.subscribe());
-    let (mut uplink, mut digest) = (cloud.watch(), None);
+    let (mut uplink, mut digest, mut peers_digest) = (cloud.watch(), None, None);
     loop {
-        let asked = Instant::now();
-        if !changes.borrow().is_healthy() {
-            digest = None;
+        let (asked, asked_as) = (Instant::now(), changes.borrow().role);
+        if !changes.borrow().is_healthy() || client.instance.borrow().is_none() {
+            (digest, peers_digest) = (None, None);
             cache.set_peer_corrections(&Reaches::new());
-        } else if let Ok(state) = client.state(&Asker { online: cloud.is_up(), digest }).await {
+        } else if let Ok(state) = client.state(&Asker { online: cloud.is_up(), digest, peers_digest }).await {
+            peers_digest = Some(state.peers_digest);
+            state.peers.iter().for_each(|leased| peers.set_leased(leased.clone()));
             digest = Some(state.corrections_digest);
             state.corrections.iter().for_each(|reaches| cache.set_peer_corrections(reaches));
             readiness.handle_state(asked, state);
@@ -88,6 +97,9 @@ pub async fn run(
         let is_uploaded =
             uploaded.borrow_and_update().as_ref().is_some_and(|to| Some(to) == client.instance.borrow().as_ref());
         let role = changes.borrow_and_update().role;
+        if role != asked_as {
+            continue;
+        }
         let (ready, offer) = readiness.judge(Instant::now(), role, is_uploaded, cloud.is_up());
         cache.set_offer(Offer {
             link: Some(Arc::clone(&client.link)),

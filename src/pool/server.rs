@@ -1,134 +1,197 @@
 //! The built-in coordinator: the Kubernetes API for Leases and for reading the pool's data, and the
 //! routes by which hubs write that data. Only members are served.
 
+mod backend;
 mod data;
 mod discovery;
+mod embedded;
+mod etcd;
 mod leases;
+mod readers;
+mod state;
+mod writes;
 
-use std::{sync::Arc, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use http::{HeaderValue, Method, Request, Response, StatusCode, request::Parts};
 use hyper::body::Incoming;
+use jiff::Timestamp;
+use serde::Serialize;
 use serde_json::json;
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    LeaseName, SYNC_LEASE,
-    client::{CORRECTIONS_PATH, INSTANCE_HEADER, MIRROR_PATH, STATE_PATH, State, UPLOAD_PATH},
+    LeaseName, PoolStatus,
+    client::{self, CORRECTIONS_PATH, INSTANCE_HEADER, MIRROR_PATH, READER_PATH, STATE_PATH, UPLOAD_PATH},
 };
 use crate::{
     api::{
-        Accept, Encoding, Malformed, Object, Resource, Scope, Shape, Status, Target, Verb,
-        list::List,
+        Accept, Malformed, Object, Resource, Scope, Shape, Status, Target, Verb,
         response::{self, Body},
-        transcode,
     },
     cache::{
         Collection,
         serve::{FEED_PARAMETER, View, WatchLife},
     },
     identity::PoolTrust,
-    listener::{Handler, Peer, read_whole},
-    upstream::Reply,
+    listener::{Handler, Peer},
+    store::Store,
+    tasks::Tasks,
 };
+use backend::{Backend, Change};
+pub use etcd::EtcdConfig;
+pub use readers::{LONGEST_LIFE, Pass, Readers, SERVER_NAME};
+use state::State;
 
-const LEASE_LIMIT: usize = 64 << 10;
-const CORRECTIONS_LIMIT: usize = 1 << 20;
-const UPLOAD_LIMIT: usize = 32 << 20;
 const WATCH_TIMEOUT: Duration = Duration::from_secs(1800);
+const REVIEW: Duration = Duration::from_secs(1);
 
 pub struct Server {
     trust: PoolTrust,
-    /// The key of the Lease whose holder may write pool-scoped data.
-    election: String,
-    leases: leases::Leases,
-    data: data::Data,
-    instance: u64,
+    readers: Arc<Readers>,
+    state: Arc<State>,
+    backend: Arc<dyn Backend>,
     stopping: CancellationToken,
 }
 
-impl Handler for Server {
-    /// The node that the client's certificate names.
-    type Client = Option<Arc<str>>;
+#[derive(Clone)]
+pub struct Visitor {
+    /// The node that the certificate names, or that asked for a reader's.
+    node: Arc<str>,
+    /// The expiry of a reader's certificate.
+    reads_until: Option<Timestamp>,
+    local: SocketAddr,
+}
 
-    fn identify(&self, peer: &Peer) -> Self::Client {
-        peer.certificate.as_ref().and_then(PoolTrust::node_of).map(Into::into)
+impl Handler for Server {
+    type Client = Option<Visitor>;
+
+    fn identify(&self, peer: &Peer) -> Option<Visitor> {
+        let certificate = peer.certificate.as_ref()?;
+        let reader = Readers::sponsor_of(certificate).map(|(node, expiry)| (node, Some(expiry)));
+        let (node, reads_until) = reader.or_else(|| Some((PoolTrust::node_of(certificate)?, None)))?;
+        Some(Visitor { node: node.into(), reads_until, local: peer.local })
     }
 
-    async fn handle(self: Arc<Self>, node: Self::Client, request: Request<Incoming>) -> Response<Body> {
+    async fn handle(self: Arc<Self>, visitor: Option<Visitor>, request: Request<Incoming>) -> Response<Body> {
         let (head, body) = request.into_parts();
-        let answer = match node.filter(|node| self.trust.admits(node)) {
-            Some(node) => self.route(&node, &head, body).await,
+        let answer = match visitor.filter(|visitor| self.trust.admits(&visitor.node)) {
             None => Err(Status::forbidden("this node is not a member of the pool")),
+            Some(Visitor { reads_until: Some(expiry), .. }) if expiry < Timestamp::now() => {
+                Err(Status::forbidden("this kubeconfig has expired; run poolhub kubeconfig again"))
+            }
+            Some(Visitor { reads_until: Some(_), .. })
+                if head.method != Method::GET || head.uri.path() == STATE_PATH =>
+            {
+                Err(Status::forbidden("this kubeconfig is read-only"))
+            }
+            Some(visitor) => self.route(&visitor, &head, body).await,
         };
         let mut response = answer.unwrap_or_else(|status| status.response(Accept::of(&head).status_encoding()));
-        response.headers_mut().insert(INSTANCE_HEADER, HeaderValue::from(self.instance));
+        self.backend
+            .instance()
+            .into_iter()
+            .for_each(|instance| drop(response.headers_mut().insert(INSTANCE_HEADER, HeaderValue::from(instance))));
         response
     }
 }
 
 impl Server {
-    pub fn new(election: &LeaseName, trust: PoolTrust, stopping: CancellationToken) -> Self {
-        let election = Object::key_of(&election.namespace, &election.name);
-        Self {
-            trust,
-            election,
-            leases: leases::Leases::new(),
-            data: data::Data::new(),
-            instance: fastrand::u64(..),
-            stopping,
+    /// With `etcd` its data is kept there, and otherwise in `store`.
+    pub fn new(
+        election: &LeaseName,
+        etcd: Option<EtcdConfig>,
+        trust: PoolTrust,
+        readers: Arc<Readers>,
+        store: &Store,
+        tasks: &Tasks,
+        stopping: CancellationToken,
+    ) -> Self {
+        let state = Arc::new(State::new(Object::key_of(&election.namespace, &election.name)));
+        let backend: Arc<dyn Backend> = match etcd {
+            Some(config) => etcd::Etcd::start(config, &state, tasks),
+            None => Arc::new(embedded::Embedded::load(&state, store)),
+        };
+        Self { trust, readers, state, backend, stopping }
+    }
+
+    /// Expires peer Leases, shows silent nodes as dead, and forgets those that have left.
+    pub async fn keep_tidy(self: Arc<Self>, status: watch::Receiver<PoolStatus>) {
+        let State { leases, data } = &*self.state;
+        loop {
+            let peers = leases.peers();
+            data.judge_nodes(|node| peers.get(node).is_some_and(|peer| peer.kubelet_silent));
+            // Only on the cloud's present word: a server that knows less must not wipe what others hold.
+            let is_sure = status.borrow().membership.is_current();
+            let has_left = |node: &str| is_sure && !self.trust.is_member(node);
+            if !leases.lapsed_peers(has_left).is_empty() && self.backend.catch_up().await.is_ok() {
+                for (guard, removal) in
+                    Vec::from_iter(leases.lapsed_peers(has_left).iter().map(|key| leases.removal(key)))
+                {
+                    let _ = self.backend.commit(vec![guard], removal).await;
+                }
+            }
+            for node in data.nodes().into_iter().filter(|node| has_left(node)) {
+                let _ = self.backend.commit(Vec::new(), Change::Forget { node }).await;
+            }
+            tokio::time::sleep(REVIEW).await;
         }
     }
 
-    async fn route(&self, node: &str, head: &Parts, body: Incoming) -> Result<Response<Body>, Status> {
-        let accept = Accept::of(head);
+    async fn route(&self, visitor: &Visitor, head: &Parts, body: Incoming) -> Result<Response<Body>, Status> {
+        let (accept, node, State { leases, data }) = (Accept::of(head), &*visitor.node, &*self.state);
+        if head.method == Method::GET {
+            self.backend.catch_up().await?;
+        }
         match (Target::parse(&head.method, &head.uri)?, &head.method, head.uri.path()) {
             (Some(target), ..) if !target.subresource.is_empty() => Err(Status::no_such_path()),
             (Some(target), &Method::GET, _) if target.resource == Resource::leases() => {
-                self.read(self.leases.collection(), &target, &accept)
+                self.read(leases.collection(), &target, &accept)
             }
             (Some(target), &Method::GET, _) => {
                 let unknown =
                     || Status::unavailable(format!("the coordinator does not hold {}", target.resource.qualified()));
-                self.read(&*self.data.collection(&target.resource).ok_or_else(unknown)?, &target, &accept)
+                self.read(&*data.collection(&target.resource).ok_or_else(unknown)?, &target, &accept)
             }
             (Some(target), ..) if target.resource == Resource::leases() => {
                 self.write_lease(node, &target, head, body).await
             }
             (Some(_), ..) => Err(Status::method_not_allowed()),
-            (None, _, MIRROR_PATH | UPLOAD_PATH) => {
+            (None, _, MIRROR_PATH | UPLOAD_PATH | CORRECTIONS_PATH) => {
                 self.write_data(node, head, body).await.map(|()| response::json(&json!({})))
             }
-            (None, &Method::PUT, CORRECTIONS_PATH) => {
-                self.data.correct(
-                    node,
-                    serde_json::from_slice(&read_whole(body, CORRECTIONS_LIMIT).await?).map_err(Malformed::from)?,
+            (None, &Method::POST, READER_PATH) => {
+                let life = Duration::from_secs(
+                    parameter(head, "seconds").parse().map_err(|_| Status::bad_request("seconds must be a number"))?,
                 );
-                Ok(response::json(&json!({})))
+                let pass = self.readers.issue(node, life, format!("https://{}", visitor.local));
+                as_json(&pass.map_err(|error| Status::unavailable(error.to_string()))?)
             }
-            (None, &Method::GET, STATE_PATH) => {
-                Ok(response::json(&serde_json::to_value(self.state(node, head)).map_err(Malformed::from)?))
-            }
+            (None, &Method::GET, STATE_PATH) => as_json(&self.report(node, head)),
             (None, &Method::GET, "/readyz" | "/livez" | "/healthz") => {
                 Ok(response::whole(StatusCode::OK, "text/plain", "ok"))
             }
-            (None, &Method::GET, path) => discovery::describe(path, &self.data.served())
+            (None, &Method::GET, path) => discovery::describe(path, &data.served())
                 .map(|found| response::json(&found))
                 .ok_or_else(Status::no_such_path),
             (None, ..) => Err(Status::method_not_allowed()),
         }
     }
 
-    fn state(&self, node: &str, head: &Parts) -> State {
-        let corrections = self.data.corrections_for(node, parameter(head, "online") == "true");
-        let digest = crc32fast::hash(&serde_json::to_vec(&corrections).unwrap_or_default());
-        let (age, synced) = self.leases.sync().unzip();
-        State {
-            corrections: (parameter(head, "digest") != digest.to_string()).then_some(corrections),
-            corrections_digest: digest,
-            versions: self.data.versions(),
+    fn report(&self, node: &str, head: &Parts) -> client::State {
+        let State { leases, data } = &*self.state;
+        data.hear(node);
+        let (corrections, peers) = (data.corrections_for(node, parameter(head, "online") == "true"), leases.peers());
+        let (corrections_digest, peers_digest, (age, synced)) = (digest(&corrections), digest(&peers), leases.sync());
+        client::State {
+            corrections: (parameter(head, "digest") != corrections_digest.to_string()).then_some(corrections),
+            corrections_digest,
+            peers: (parameter(head, "peers") != peers_digest.to_string()).then_some(peers),
+            peers_digest,
+            versions: data.versions(),
             sync_age_ms: age.map(|age| age.as_millis().try_into().unwrap_or(u64::MAX)),
-            synced: synced.unwrap_or_default(),
+            synced,
         }
     }
 
@@ -159,73 +222,17 @@ impl Server {
         options.limit = None;
         View { collection, filter, form, options: &options, sight: None }.list()
     }
+}
 
-    fn check_leads(&self, node: &str) -> Result<(), Status> {
-        if self.leases.holder(&self.election).as_deref() == Some(node) {
-            return Ok(());
-        }
-        Err(Status::forbidden(format!("only the holder of the Lease {} may write this", self.election)))
-    }
+fn as_json(value: &impl Serialize) -> Result<Response<Body>, Status> {
+    Ok(response::json(&serde_json::to_value(value).map_err(Malformed::from)?))
+}
 
-    async fn write_lease(
-        &self,
-        node: &str,
-        target: &Target,
-        head: &Parts,
-        body: Incoming,
-    ) -> Result<Response<Body>, Status> {
-        let body = read_whole(body, LEASE_LIMIT).await?;
-        let lease = match (target.verb, target.name.is_empty(), target.namespace.is_empty()) {
-            (Verb::Create, true, false) | (Verb::Update, false, false) => {
-                Some(transcode::decode(encoding(head)?, &body)?)
-            }
-            (Verb::Delete, false, false) => None,
-            _ => return Err(Status::method_not_allowed()),
-        };
-        if target.parameter("dryRun").is_some() {
-            return Err(Status::bad_request("the coordinator does not support dryRun"));
-        }
-        let name = lease.as_ref().and_then(|lease| lease["metadata"]["name"].as_str()).unwrap_or(&target.name);
-        if (&*target.namespace, name) == (SYNC_LEASE.namespace, SYNC_LEASE.name) {
-            self.check_leads(node)?;
-        }
-        let (code, stands) = match lease {
-            Some(lease) => self.leases.put(target, lease)?,
-            None => (StatusCode::OK, self.leases.delete(target)?),
-        };
-        response::object(code, &stands, &Accept::of(head))
-    }
-
-    async fn write_data(&self, node: &str, head: &Parts, body: Incoming) -> Result<(), Status> {
-        let parameter = |name| parameter(head, name);
-        let version = |name| {
-            parameter(name).parse().map_err(|_| Status::bad_request(format!("{name} must be a resourceVersion")))
-        };
-        let (resource, encoding): (Resource, _) = (parameter("resource").parse()?, encoding(head)?);
-        if (&head.method, head.uri.path()) == (&Method::PUT, UPLOAD_PATH) {
-            return self.data.upload(node, &resource, List::parse(encoding, &read_whole(body, UPLOAD_LIMIT).await?)?);
-        }
-        self.check_leads(node)?;
-        let body = read_whole(body, Reply::LIMIT).await?;
-        // Again, since the Lease may have passed on while the body came.
-        self.check_leads(node)?;
-        match (&head.method, head.uri.path()) {
-            (&Method::PUT, MIRROR_PATH) => {
-                self.data.replace(&resource, List::parse(encoding, &body)?, parameter("rewind") == "true")
-            }
-            (&Method::POST, MIRROR_PATH) => {
-                self.data.append(&resource, version("from")?, version("to")?, encoding, &body)
-            }
-            _ => Err(Status::method_not_allowed()),
-        }
-    }
+fn digest(value: &impl Serialize) -> u32 {
+    crc32fast::hash(&serde_json::to_vec(value).unwrap_or_default())
 }
 
 fn parameter(head: &Parts, name: &str) -> String {
     let mut query = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
     query.find(|(key, _)| key == name).map(|(_, value)| value.into()).unwrap_or_default()
-}
-
-fn encoding(head: &Parts) -> Result<Encoding, Status> {
-    Encoding::of(&head.headers).ok_or_else(|| Status::bad_request("the body must be JSON or protobuf"))
 }

@@ -1,11 +1,11 @@
 //! Who is calling, and whether the API server would let them.
 
-use http::{HeaderMap, header};
+use http::{HeaderMap, HeaderValue, header};
 
 use super::{Exchange, read::Read};
 use crate::{
     api::Status,
-    identity::{Caller, Question},
+    identity::{Caller, Question, claims_of},
     upstream::{self, Credential},
 };
 
@@ -35,7 +35,7 @@ impl Exchange {
                 let issued = || {
                     Some(Caller { identity: proxy.cache.tokens.identity_of(token)?, credential: credential.clone() })
                 };
-                (remembered.map(|(caller, _)| caller).or_else(issued), token)
+                (remembered.map(|(caller, _)| caller).or_else(issued).filter(|_| !self.is_dead(token)), token)
             }
             (remembered, _) => return Ok(remembered.map(|(caller, _)| caller)),
         };
@@ -50,6 +50,17 @@ impl Exchange {
             (Err(_), None) if proxy.cloud.is_up() => Ok(None),
             (Err(error), None) => Err(error.into()),
         }
+    }
+
+    /// Whether the API server would have refused a token before the outage, had it been asked again.
+    fn is_dead(&self, token: &HeaderValue) -> bool {
+        let (claims, cache) = (claims_of(token.as_bytes()), &self.proxy.cache);
+        let bound = &claims["kubernetes.io"];
+        let own_pods = cache.entry(&cache.own_pods()).and_then(|pods| pods.collection.list());
+        let has_lost_its_pod = bound["node"]["name"] == *self.proxy.config.node
+            && bound["pod"].is_object()
+            && own_pods.is_some_and(|pods| !pods.items.iter().any(|pod| bound["pod"]["uid"] == pod.uid()));
+        has_lost_its_pod || self.proxy.callers.expired_online(&claims)
     }
 
     /// The API server has answered 401 to this request's credential.
@@ -85,8 +96,8 @@ impl Exchange {
         if !has_fallback {
             return call.await;
         }
-        if !self.stalled && self.proxy.cloud.judged_up().await {
-            match tokio::time::timeout(self.proxy.cloud.patience(), call).await {
+        if !self.stalled && self.cloud.judged_up().await {
+            match tokio::time::timeout(self.cloud.patience(), call).await {
                 Ok(outcome) => return outcome,
                 Err(_) => self.stalled = true,
             }

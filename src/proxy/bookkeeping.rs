@@ -42,6 +42,14 @@ impl Exchange {
             && target.name == self.proxy.config.node
     }
 
+    /// Whether the request is one that keeps the node Ready.
+    pub(super) fn is_heartbeat(&self, target: &Target) -> bool {
+        let is_own_node = self.credential == Credential::Node
+            && target.resource == Resource::nodes()
+            && target.name == self.proxy.config.node;
+        is_own_node || (target.resource.is_leases() && (self.is_own_lease(target) || self.chore(target).is_some()))
+    }
+
     pub(super) fn chore(&self, target: &Target) -> Option<Chore> {
         let (resource, this_node) = (&target.resource, target.name == self.proxy.config.node);
         let creates = target.verb == Verb::Create && target.name.is_empty();

@@ -40,7 +40,7 @@ pub fn refresh_urgency(resource: &Resource) -> Urgency {
 
 impl Exchange {
     pub(super) async fn consistent_read(&mut self, read: Read) -> Result<Answer, Status> {
-        let (read, cloud) = (Arc::new(read), self.proxy.cloud.clone());
+        let (read, cloud) = (Arc::new(read), self.cloud.clone());
         // While the cloud is healthy, no Lease is ever read from the cache.
         let is_lease = read.objects.as_ref().is_some_and(|objects| objects.scope.resource.is_leases());
         cloud.judged_up().await;
@@ -74,6 +74,7 @@ impl Exchange {
     fn duplicate(&self) -> Self {
         Self {
             proxy: self.proxy.clone(),
+            cloud: self.cloud.clone(),
             head: self.head.clone(),
             accept: self.accept.clone(),
             credential: self.credential.clone(),
@@ -84,7 +85,7 @@ impl Exchange {
     }
 
     async fn fetch(self, read: Arc<Read>, progress: Arc<Mutex<Instant>>) -> Result<Response<Body>, Error> {
-        let cloud = &self.proxy.cloud;
+        let cloud = &self.cloud;
         let newest =
             read.objects.as_ref().map_or(0, |objects| self.proxy.cache.newest_version(&objects.scope.resource));
         let mut request = self.upstream_request(response::body(""));
@@ -208,7 +209,7 @@ impl Exchange {
 
     async fn seed(&self, read: &Read, objects: &Objects, mut page: List) {
         let named = self.proxy.cache.name_kind(&self.credential, &objects.scope.resource, &mut page);
-        if !timeout(self.proxy.cloud.patience() / 2, named).await.is_ok_and(|named| named.is_ok()) {
+        if !timeout(self.cloud.patience() / 2, named).await.is_ok_and(|named| named.is_ok()) {
             return;
         }
         let (Some((encoding, _)), Some(shape)) = (self.accept.preferred(), page.format.shape()) else { return };

@@ -25,7 +25,7 @@ impl Exchange {
         self.selector = Selector::new(agent, &target.resource, target.verb)
             .filter(|_| matches!(&*target.subresource, "" | "status"));
         if let Some(selector) = &self.selector {
-            self.proxy.filters.prepare(selector, self.proxy.cloud.patience()).await;
+            self.proxy.filters.prepare(selector, self.cloud.patience()).await;
             if target.verb == Verb::Watch {
                 self.head.headers.remove(header::ACCEPT_ENCODING);
             }
@@ -44,7 +44,7 @@ impl Exchange {
         if filters.chain(selector).is_empty() {
             return Ok(response);
         }
-        let mut reply = Reply::read(response, self.proxy.cloud.pause_limit(), || {}).await?;
+        let mut reply = Reply::read(response, self.cloud.pause_limit(), || {}).await?;
         let chain = filters.chain(selector);
         let show = |object: &_| chain.show(object);
         let edited = match verb {

@@ -4,8 +4,8 @@ use std::io;
 
 use futures_util::{TryStreamExt, stream};
 use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, header};
-use http_body_util::{BodyDataStream, BodyExt};
-use hyper::{body::Incoming, upgrade::OnUpgrade};
+use http_body_util::BodyDataStream;
+use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tracing::debug;
 
@@ -17,10 +17,6 @@ use crate::{
     },
     upstream,
 };
-
-pub fn streaming(body: Incoming) -> Body {
-    body.map_err(io::Error::other).boxed_unsync()
-}
 
 pub fn asks_for_upgrade(headers: &HeaderMap) -> bool {
     // curl offers h2c on plain connections. That is between it and the hub, which declines.
@@ -60,7 +56,7 @@ impl Exchange {
     }
 
     pub(super) async fn send(&self, body: Body) -> Result<Response<Body>, upstream::Error> {
-        let mut response = self.proxy.cloud.send(&self.credential, self.upstream_request(body)).await?;
+        let mut response = self.cloud.send(&self.credential, self.upstream_request(body)).await?;
         self.received(&mut response);
         Ok(response)
     }
@@ -102,7 +98,7 @@ impl Exchange {
         request
             .headers_mut()
             .extend(self.head.headers.get(header::UPGRADE).map(|protocol| (header::UPGRADE, protocol.clone())));
-        let mut response = self.proxy.cloud.upgrade(&self.credential, request).await?;
+        let mut response = self.cloud.upgrade(&self.credential, request).await?;
         if response.status() != StatusCode::SWITCHING_PROTOCOLS {
             self.received(&mut response);
             return Ok(Answer::cloud(response));

@@ -65,7 +65,7 @@ impl Read {
             Some(target) if exchange.may_hold(&target) => match (target.scope(), target.read_options()) {
                 (Ok(scope), Ok(options)) => Some(Objects { target, scope, options }),
                 // The API server says best what is wrong, or understands what the hub does not.
-                _ if exchange.proxy.cloud.judged_up().await => return Ok(None),
+                _ if exchange.cloud.judged_up().await => return Ok(None),
                 (Err(malformed), _) => return Err(malformed.into()),
                 (_, Err(status)) => return Err(status),
             },

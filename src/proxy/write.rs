@@ -5,7 +5,7 @@ use bytes::Bytes;
 use http::{Response, StatusCode, header};
 use hyper::body::Incoming;
 
-use super::{Answer, Exchange, bookkeeping::Chore, consistent::refresh_urgency, forward};
+use super::{Answer, Exchange, bookkeeping::Chore, consistent::refresh_urgency};
 use crate::{
     api::{
         Object, Resource, Scope, Status, Target, Verb,
@@ -24,13 +24,16 @@ const CHORE_LIMIT: usize = 4 << 20;
 impl Exchange {
     pub(super) async fn write(&mut self, target: Target, body: Incoming) -> Result<Answer, Status> {
         if target.parameter("dryRun").is_some() || target.verb == Verb::Other {
-            return self.pass_through(forward::streaming(body)).await;
+            return self.pass_through(response::incoming(body)).await;
         }
         let Some(chore) = self.chore(&target) else {
-            let response = self.send(forward::streaming(body)).await?;
+            let response = self.send(response::incoming(body)).await?;
             let writer = self.proxy.callers.remembered(&self.credential).map(|(caller, _)| caller);
             return self.learn(writer, &target, None, response).await;
         };
+        if chore == Chore::Lease {
+            self.proxy.cache.hear_kubelet();
+        }
         let body = read_whole(body, CHORE_LIMIT).await?;
         let Some(writer) = self.caller().await? else { return self.pass_through(response::body(body)).await };
         if self.is_excluded(&writer, &target) {
@@ -48,7 +51,7 @@ impl Exchange {
             Ok(response) => return self.learn(Some(writer), &target, Some((chore, body)), response).await,
             Err(error) => error,
         };
-        if !self.proxy.cloud.judged_down().await {
+        if !self.cloud.judged_down().await {
             return Err(error.into());
         }
         self.do_offline(chore, &writer, &target, body)?.map(Answer::local).ok_or_else(|| error.into())
@@ -91,7 +94,7 @@ impl Exchange {
             _ if !status.is_success() => {}
             (_, Verb::Delete) if about_the_object => cache.replies.forget(&writer.identity, &target.object_path()),
             _ if chore == Some(Chore::Token) || about_the_object => {
-                let reply = Reply::read(response, self.proxy.cloud.pause_limit(), || {}).await?;
+                let reply = Reply::read(response, self.cloud.pause_limit(), || {}).await?;
                 match (chore, request.and_then(|request| self.decode(&request).ok())) {
                     (Some(Chore::Token), Some(request)) => {
                         let is_caller = |identity: &Identity| self.proxy.callers.knows(identity);

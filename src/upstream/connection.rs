@@ -22,13 +22,12 @@ use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use parking_lot::Mutex;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
-    net::TcpStream,
     time::Instant,
 };
 use tokio_rustls::client::TlsStream;
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
-use super::Error;
+use super::{Error, Io};
 use crate::{api::response::Body, tasks::Tasks};
 
 /// What one stream may have in flight: 350 kB/s at a round trip of 1.5 s.
@@ -40,6 +39,7 @@ const CONNECTION_WINDOW: u32 = 1 << 30;
 pub struct Traffic {
     pub received: AtomicU64,
     pub sent: AtomicU64,
+    pub last_read: Mutex<Option<Instant>>,
 }
 
 /// What a socket shares with those who watch over it.
@@ -62,9 +62,9 @@ impl Pulse {
     }
 }
 
-/// A TCP stream that counts its bytes and can be ended from outside.
+/// A stream that counts its bytes and can be ended from outside.
 pub struct Socket {
-    stream: TcpStream,
+    stream: Box<dyn Io>,
     traffic: Arc<Traffic>,
     pub pulse: Arc<Pulse>,
     /// One for each direction, since each may be polled by another task.
@@ -72,7 +72,7 @@ pub struct Socket {
 }
 
 impl Socket {
-    pub fn new(stream: TcpStream, traffic: &Arc<Traffic>, ended: CancellationToken) -> Self {
+    pub fn new(stream: Box<dyn Io>, traffic: &Arc<Traffic>, ended: CancellationToken) -> Self {
         let waits = [(); 2].map(|()| Box::pin(ended.clone().cancelled_owned()));
         let pulse = Arc::new(Pulse { last_read: Instant::now().into(), last_taken: Instant::now().into(), ended });
         Self { stream, traffic: Arc::clone(traffic), pulse, ended: waits }
@@ -98,7 +98,11 @@ impl AsyncRead for Socket {
         let before = buf.filled().len();
         ready!(Pin::new(&mut self.stream).poll_read(cx, buf))?;
         self.traffic.received.fetch_add((buf.filled().len() - before) as u64, Relaxed);
-        *self.pulse.last_read.lock() = Instant::now();
+        let now = Instant::now();
+        *self.pulse.last_read.lock() = now;
+        if buf.filled().len() > before {
+            *self.traffic.last_read.lock() = Some(now);
+        }
         Poll::Ready(Ok(()))
     }
 }

@@ -1,14 +1,18 @@
 //! From a server's address to a TLS stream, directly or through an HTTP proxy.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, net::IpAddr, sync::Arc};
 
+use futures_util::{FutureExt, TryFutureExt, future::BoxFuture};
 use http::{HeaderValue, Uri, uri::Authority};
 use hyper_util::client::{
     legacy::connect::{HttpConnector, proxy::Tunnel},
     proxy::matcher::Matcher,
 };
 use rustls::{ClientConfig, pki_types::ServerName};
-use tokio::net::TcpStream;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpStream,
+};
 use tokio_util::sync::CancellationToken;
 use tower_service::Service;
 
@@ -27,6 +31,37 @@ pub trait Tls: Send + Sync {
 
     /// Cancelled when it next changes.
     fn next_change(&self) -> CancellationToken;
+}
+
+pub trait Io: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Io for T {}
+
+pub struct Dialled {
+    pub stream: Box<dyn Io>,
+    pub local: Option<IpAddr>,
+    /// The name of the server at the other end, if another machine chose it.
+    pub server: Option<String>,
+}
+
+impl From<TcpStream> for Dialled {
+    fn from(stream: TcpStream) -> Self {
+        let _ = stream.set_nodelay(true);
+        Self { local: stream.local_addr().ok().map(|local| local.ip()), stream: Box::new(stream), server: None }
+    }
+}
+
+pub trait Dialer: Send + Sync {
+    fn dial<'a>(&'a self, address: &'a Address) -> BoxFuture<'a, Result<Dialled, Error>>;
+}
+
+/// By DNS, or through the address's HTTP proxy.
+pub struct Direct;
+
+impl Dialer for Direct {
+    fn dial<'a>(&'a self, address: &'a Address) -> BoxFuture<'a, Result<Dialled, Error>> {
+        address.connect().map_ok(Dialled::from).boxed()
+    }
 }
 
 #[derive(Clone)]
@@ -104,10 +139,10 @@ impl Address {
         uri.path_and_query(path).build().map_err(|error| Error::from_cause(&error))
     }
 
-    pub(super) async fn connect(&self) -> Result<TcpStream, Error> {
+    async fn connect(&self) -> Result<TcpStream, Error> {
         let mut connector = HttpConnector::new();
         connector.enforce_http(false);
-        connector.set_nodelay(true);
+
         let stream = match &self.proxy {
             None => connector.call(self.origin.clone()).await.map_err(|error| Error::from_cause(&error))?,
             Some(proxy) => {

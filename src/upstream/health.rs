@@ -12,7 +12,7 @@ const EARLY_PAUSE: Duration = Duration::from_secs(3);
 const LEAST_PAUSE: Duration = Duration::from_millis(200);
 
 /// Ordered so that the best of several servers is the greatest.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Verdict {
     Down,
     Unknown,

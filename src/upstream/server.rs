@@ -3,12 +3,14 @@
 mod monitor;
 
 use std::{
+    net::IpAddr,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use parking_lot::Mutex;
+use rustls::pki_types::ServerName;
 use tokio::{
     sync::Notify,
     time::{Instant, sleep_until, timeout},
@@ -16,7 +18,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Address, Credential, Error, ServerReport, Timing, Tls, Verdict,
+    Address, Credential, Dialer, Error, LinkConfig, ServerReport, Timing, Tls, Verdict,
     connection::{Connection, Socket, Traffic},
     dial,
     timing::RoundTrip,
@@ -51,7 +53,12 @@ type Pool = Arc<Mutex<Vec<Arc<Connection>>>>;
 
 pub struct Server {
     name: &'static str,
+    label: String,
     address: Address,
+    /// The only names that its certificate is checked against. A peer may choose among them, and add none.
+    names: Vec<ServerName<'static>>,
+    local_address: Mutex<Option<IpAddr>>,
+    dialer: Arc<dyn Dialer>,
     tls: Arc<dyn Tls>,
     timing: Timing,
     tasks: Tasks,
@@ -76,23 +83,27 @@ pub struct Server {
 }
 
 impl Server {
+    /// `addresses` is one, unless the dialer may lead to any of several.
     pub fn new(
-        name: &'static str,
-        address: Address,
-        tls: &Arc<dyn Tls>,
-        timing: Timing,
+        config: &LinkConfig,
+        label: String,
+        addresses: Vec<Address>,
         remembered: &Arc<Table<Duration>>,
         tasks: &Tasks,
     ) -> Self {
         let mut round_trip = RoundTrip::default();
-        if let Some(known) = remembered.get(&address.to_string()) {
+        if let Some(known) = remembered.get(&label) {
             round_trip.record(*known);
         }
         Self {
-            name,
-            address,
-            tls: Arc::clone(tls),
-            timing,
+            name: config.name,
+            label,
+            address: addresses[0].clone(),
+            names: addresses.into_iter().map(|address| address.server_name).collect(),
+            local_address: Mutex::default(),
+            tls: Arc::clone(&config.tls),
+            dialer: Arc::clone(&config.dialer),
+            timing: config.timing,
             tasks: tasks.clone(),
             verdict: Mutex::new(Verdict::Unknown),
             round_trip: Arc::new(Mutex::new(round_trip)),
@@ -111,6 +122,32 @@ impl Server {
 
     pub fn verdict(&self) -> Verdict {
         *self.verdict.lock()
+    }
+
+    /// While no monitor runs, it counts as down.
+    pub fn rest(&self) {
+        (*self.verdict.lock(), *self.problem.lock()) = (Verdict::Down, None);
+    }
+
+    /// A monitor is about to run.
+    pub fn expect(&self) {
+        *self.verdict.lock() = Verdict::Unknown;
+    }
+
+    pub fn local_address(&self) -> Option<IpAddr> {
+        *self.local_address.lock()
+    }
+
+    pub fn stretch(&self, deadline: Duration) -> Duration {
+        self.round_trip.lock().stretch(deadline)
+    }
+
+    pub async fn connect_bare(&self) -> Result<(Socket, String), Error> {
+        let dialled = self.until_outage(self.dialer.dial(&self.address)).await?;
+        Ok((
+            Socket::new(dialled.stream, &self.traffic, self.current_outage().child_token()),
+            self.address.server_name.to_str().into(),
+        ))
     }
 
     pub fn accepts_node(&self) -> bool {
@@ -135,14 +172,15 @@ impl Server {
     }
 
     pub fn patience(&self) -> Duration {
-        self.round_trip.lock().stretch(self.timing.timeout)
+        self.stretch(self.timing.timeout)
     }
 
     pub fn report(&self) -> ServerReport {
         ServerReport {
-            address: self.address.to_string(),
+            address: self.label.clone(),
             healthy: self.verdict() == Verdict::Up,
             problem: self.problem.lock().clone(),
+            silent_for: self.traffic.last_read.lock().map(|at| at.elapsed()),
             round_trip: self.round_trip.lock().estimate(),
             bytes_received: self.traffic.received.load(Relaxed),
             bytes_sent: self.traffic.sent.load(Relaxed),
@@ -203,7 +241,7 @@ impl Server {
     }
 
     fn record_round_trip(&self, sample: Duration) {
-        let (key, mut round_trip) = (self.address.to_string(), self.round_trip.lock());
+        let (key, mut round_trip) = (self.label.clone(), self.round_trip.lock());
         round_trip.record(sample);
         if round_trip.differs_from(self.remembered.get(&key).map_or(Duration::ZERO, |known| *known)) {
             self.remembered.put(&key, round_trip.estimate(), Urgency::Minute);
@@ -270,9 +308,15 @@ impl Server {
         let as_node = *credential == Credential::Node;
         let outdated = if as_node { self.tls.next_change() } else { CancellationToken::new() };
         let connector = dial::connector(&*self.tls, as_node, protocols)?;
-        let socket = Socket::new(self.address.connect().await?, &self.traffic, ended_by.child_token());
-        let stream =
-            connector.connect(self.address.server_name.clone(), socket).await.map_err(|error| dial::explain(&error))?;
+        let dialled = self.dialer.dial(&self.address).await?;
+        *self.local_address.lock() = dialled.local;
+        let name = self
+            .names
+            .iter()
+            .find(|name| dialled.server.as_deref() == Some(&name.to_str()))
+            .unwrap_or(&self.address.server_name);
+        let socket = Socket::new(dialled.stream, &self.traffic, ended_by.child_token());
+        let stream = connector.connect(name.clone(), socket).await.map_err(|error| dial::explain(&error))?;
         Connection::handshake(stream, self.timing.ping_after(), &outdated, &self.tasks).await
     }
 

@@ -22,7 +22,7 @@ async fn show(hubs: &[Hub; 3]) {
         let text = |pointer| {
             status.pointer(pointer).and_then(|value| value.as_str()).filter(|text| !text.is_empty()).unwrap_or("-")
         };
-        let cloud = if status["cloud"]["healthy"] == true { "up" } else { "down" };
+        let cloud = text("/cloud/via");
         let coordinator =
             ["ready", "healthy"].into_iter().find(|state| status["coordinator"][state] == true).unwrap_or("down");
         println!(
@@ -51,6 +51,7 @@ async fn play(keep: bool) {
     let lab = Lab::start().await;
     let mut hubs = lab.pool(3).await;
     for hub in hubs.iter_mut().rev() {
+        hub.flags.push("--pool-relay=all".into());
         hub.start().await;
     }
 
@@ -64,7 +65,10 @@ async fn play(keep: bool) {
     scene(&format!("The uplink of the leader, {}, becomes a black hole", hubs[leader].name));
     let watch = hubs[leader].client.inform(ALL_SERVICES).await;
     println!("   A client of that hub has a watch open.");
-    println!("   The hub notices after {:.1?}, and steps down.", hubs[leader].cut(Cut::BlackHole).await);
+    println!(
+        "   The hub notices after {:.1?}, steps down, and goes on through a peer.",
+        hubs[leader].cut(Cut::BlackHole).await
+    );
     until_settled(&hubs.each_ref()).await;
     show(&hubs).await;
     create(&lab, "db").await;
@@ -74,7 +78,7 @@ async fn play(keep: bool) {
     scene("The whole site is cut off");
     kubectl(&hubs[follower], "get services").await;
     for hub in &mut hubs {
-        hub.cut(Cut::Refused).await;
+        hub.link.cut(Cut::Refused).await;
     }
     println!("   Waiting up to 30 s for the leader's word on the coordinator's data to lapse.");
     for hub in &hubs {
@@ -93,7 +97,7 @@ async fn play(keep: bool) {
     scene("The links heal");
     hubs.iter_mut().for_each(|hub| hub.link.heal());
     for hub in &hubs {
-        hub.until_status("/cloud/healthy", true).await;
+        hub.until_status("/cloud/via", "direct").await;
     }
     until_settled(&hubs.each_ref()).await;
     show(&hubs).await;

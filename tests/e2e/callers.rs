@@ -116,14 +116,14 @@ async fn a_token_that_kubelet_fetched_works_offline_before_its_pod_has_used_it()
     let source = json!({"serviceAccountToken": {"audience": "vault", "path": "token"}});
     with_audience["spec"]["volumes"] = json!([{"name": "v", "projected": {"sources": [source]}}]);
     let uid = lab.admin.create(PODS, &with_audience).await["metadata"]["uid"].take();
+    let node = hub.client.clone();
     let issue = async |audiences: &[&str]| {
         let bound = json!({"kind": "Pod", "apiVersion": "v1", "name": "p", "uid": uid});
         let request = json!({"spec": {"audiences": audiences, "boundObjectRef": bound}});
         let uri = "/api/v1/namespaces/default/serviceaccounts/default/token";
-        let issued = until("a token is issued", async || {
-            Some(hub.client.post(uri, &request).await).filter(|reply| reply.code == 201)
-        });
-        hub.client.bearer(issued.await.json()["status"]["token"].as_str().unwrap())
+        let issued =
+            until("a token is issued", async || Some(node.post(uri, &request).await).filter(|reply| reply.code == 201));
+        node.bearer(issued.await.json()["status"]["token"].as_str().unwrap())
     };
     issue(&[]).await.get(CONFIG_MAPS).await.ok();
     let (rotated, for_another_service) = (issue(&[]).await, issue(&["vault"]).await);
@@ -132,6 +132,24 @@ async fn a_token_that_kubelet_fetched_works_offline_before_its_pod_has_used_it()
     hub.restart().await;
     assert_eq!(rotated.get(CONFIG_MAPS).await.names(), ["a"]);
     assert_eq!([rotated.get(SERVICES).await.code, for_another_service.get(CONFIG_MAPS).await.code], [503, 503]);
+
+    // A token goes with its pod, though nobody has asked the API server about it since.
+    hub.heal().await;
+    let uid = lab.admin.create(PODS, &pod("gone", "n1")).await["metadata"]["uid"].take();
+    let (pods, bound) =
+        (hub.client.inform(PODS_OF_N1).await, json!({"kind": "Pod", "apiVersion": "v1", "name": "gone", "uid": uid}));
+    let issued = lab
+        .admin
+        .create("/api/v1/namespaces/default/serviceaccounts/default/token", &json!({"spec": {"boundObjectRef": bound}}))
+        .await;
+    let orphan = hub.client.bearer(issued["status"]["token"].as_str().unwrap());
+    orphan.get(CONFIG_MAPS).await.ok();
+    lab.admin.delete(&at(PODS, "gone")).await;
+    pods.until_equal_to(&lab.admin).await;
+    hub.cut(Cut::Refused).await;
+    hub.restart().await;
+    // Before 1.30 a token does not name its node.
+    assert_eq!(orphan.get(CONFIG_MAPS).await.code, if lab.minor().await >= 30 { 503 } else { 200 });
 
     // Once the API server has refused it, that is the verdict which stands.
     hub.heal().await;

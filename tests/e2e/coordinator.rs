@@ -83,17 +83,17 @@ async fn only_members_are_served_by_the_strongest_source_of_membership() {
     assert!(outsider.log().contains("is not a member"));
 }
 
-#[tokio::test]
-async fn leases_compare_and_swap_and_data_is_written_only_by_its_owner() {
-    let lab = Lab::start().await;
+/// Run on each back end.
+pub async fn leases_compare_and_swap_and_data_is_written_only_by_its_owner(lab: &Lab, storage: Vec<String>) {
     let [mut leader, mut follower, _] = lab.pool(1).await;
+    leader.flags.extend(storage);
     lab.admin.create(PODS, &pod("p", "n2")).await;
     lab.admin.create(SERVICES, &service("web")).await;
     leader.start().await;
     until_settled(&[&leader]).await;
     follower.start().await;
     until_settled(&[&leader, &follower]).await;
-    let member = as_node(&lab, "n3");
+    let member = as_node(lab, "n3");
 
     assert_eq!(member.get(LEASES).await.names(), ["leader-informer-sync", "yurthub"]);
     let (lock, watch) = (at(LEASES, "lock"), member.watch(&with(LEASES, "fieldSelector=metadata.name%3Dlock")).await);
@@ -120,7 +120,7 @@ async fn leases_compare_and_swap_and_data_is_written_only_by_its_owner() {
     let sync = at(LEASES, "leader-informer-sync");
     assert_eq!(member.send("DELETE", &sync, "").await.code, 403);
     let renewals = member.inform(&with(LEASES, "fieldSelector=metadata.name%3Dleader-informer-sync")).await;
-    as_node(&lab, "n1").delete(&sync).await;
+    as_node(lab, "n1").delete(&sync).await;
     until_eq("the sync Lease is back and renewed", true, async || {
         renewals.story().ends_with(&["ADDED", "MODIFIED"].map(|change| format!("{change} leader-informer-sync")))
     })

@@ -4,6 +4,7 @@
 mod lab;
 
 mod apis;
+mod backends;
 mod bad_links;
 mod callers;
 mod collections;
@@ -19,4 +20,6 @@ mod health;
 mod informers;
 mod offline;
 mod pool;
+mod relay;
 mod retention;
+mod site;

@@ -64,7 +64,7 @@ async fn one_leader_watches_for_the_whole_pool() {
         assert!(hub.admin.get("/metrics").await.text().contains(&role));
     }
 
-    // The coordinator's host restarts, and the coordinator comes back empty.
+    // The coordinator's host restarts.
     hubs[0].restart().await;
     let leader = until_settled(&hubs.each_ref()).await;
     churn(&lab, "b").await;

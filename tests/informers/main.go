@@ -67,6 +67,8 @@ func main() {
 	switch os.Args[1] {
 	case "decode":
 		decode()
+	case "campaign":
+		campaign(os.Args[2], os.Args[3])
 	case "in-cluster":
 		inCluster(os.Args[2])
 	default:

@@ -17,6 +17,10 @@ const CLUSTER_INFO: &str = "/api/v1/namespaces/kube-public/configmaps/cluster-in
 impl Lab {
     /// Runs these controllers, with signers whose certificates last for `lifetime`.
     pub async fn controllers(&self, controllers: &str, lifetime: &str) -> Process {
+        self.controllers_with(controllers, lifetime, &[]).await
+    }
+
+    pub async fn controllers_with(&self, controllers: &str, lifetime: &str, flags: &[&str]) -> Process {
         let mut manager = command(program("kube-controller-manager"));
         manager.current_dir(self.path("")).args([
             "--kubeconfig=admin.conf",
@@ -30,7 +34,7 @@ impl Lab {
             &format!("--cluster-signing-duration={lifetime}"),
             &format!("--controllers={controllers}"),
         ]);
-        let manager = Process::spawn(&mut manager, &self.path("controllers.log"));
+        let manager = Process::spawn(manager.args(flags), &self.path("controllers.log"));
         let approve = "system:certificates.k8s.io:certificatesigningrequests";
         for (role, group) in [
             ("system:node-bootstrapper".into(), "system:bootstrappers"),

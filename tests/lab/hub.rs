@@ -58,9 +58,13 @@ impl Hub {
         }
     }
 
-    /// Joins the coordinator at `ip`, and runs it if that is this hub's address.
+    /// Joins the coordinator at `ip`, and runs it if that is this hub's address. A cut is a cut: no peer relays.
     pub fn join(&mut self, ip: IpAddr) {
-        self.flags.extend(["--enable-coordinator".into(), format!("--coordinator-server-addr=https://{ip}:10270")]);
+        self.flags.extend([
+            "--enable-coordinator".into(),
+            "--pool-relay=off".into(),
+            format!("--coordinator-server-addr=https://{ip}:10270"),
+        ]);
         self.flags.extend((ip == self.ip).then(|| "--serve-coordinator".into()));
     }
 
@@ -109,6 +113,14 @@ impl Hub {
         assert!(self.process.take().unwrap().terminate().await.success());
     }
 
+    pub fn pid(&self) -> u32 {
+        self.process.as_ref().unwrap().id()
+    }
+
+    pub fn signal(&self, signal: rustix::process::Signal) {
+        rustix::process::kill_process(rustix::process::Pid::from_raw(self.pid() as i32).unwrap(), signal).unwrap();
+    }
+
     pub fn kill(&mut self) {
         self.process = None;
     }
@@ -125,7 +137,8 @@ impl Hub {
     /// Waits until a field of the status, named by a JSON pointer, has a value.
     pub async fn until_status(&self, pointer: &str, expected: impl Into<Value>) -> Duration {
         let what = format!("{} has this {pointer}", self.name);
-        until_eq(&what, expected.into(), async || self.status().await.pointer(pointer).unwrap().clone()).await
+        until_eq(&what, expected.into(), async || self.status().await.pointer(pointer).cloned().unwrap_or_default())
+            .await
     }
 
     /// Waits until a field of the status holds some text.
@@ -140,13 +153,13 @@ impl Hub {
     /// Cuts the link, and returns how long the hub took to notice.
     pub async fn cut(&mut self, cut: Cut) -> Duration {
         self.link.cut(cut).await;
-        self.until_status("/cloud/healthy", false).await
+        until_eq("the hub has lost its uplink", false, async || self.status().await["cloud"]["via"] == "direct").await
     }
 
     /// Heals the link, and returns how long the hub took to notice.
     pub async fn heal(&mut self) -> Duration {
         self.link.heal();
-        self.until_status("/cloud/healthy", true).await
+        self.until_status("/cloud/via", "direct").await
     }
 
     pub async fn kubectl(&self, arguments: &[&str]) -> Result<String, String> {

@@ -7,6 +7,7 @@
 pub mod bootstrap;
 pub mod client;
 pub mod cloud;
+pub mod etcd;
 pub mod go;
 pub mod hub;
 pub mod link;

@@ -5,6 +5,7 @@
 mod lab;
 mod node;
 mod pods;
+mod relay;
 
 use std::time::Instant;
 

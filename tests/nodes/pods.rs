@@ -243,6 +243,17 @@ async fn every_caller_gets_the_api_servers_answer_or_a_refusal() {
     for (place, code) in [("root", 200), ("nobody", 403), ("host", 403)] {
         assert_eq!(codes(&node, place, &post).await, [code], "{place}");
     }
+    node.heal().await;
+    node.until_hub("/cloud/healthy", true).await;
+    let forward = format!(
+        "exec {:?} --kubeconfig {:?} --cache-dir=/run/k port-forward host 9000:10261",
+        program("kubectl"),
+        lab.path("admin.conf")
+    );
+    let _forward = Process::spawn(&mut node.command(&forward).unwrap(), &node.disk.join("forward.log"));
+    let forwarded = [format!("http://127.0.0.1:9000{}", at(SECRETS, "s"))];
+    until_eq("a forwarded port is anonymous", [403], async || codes(&node, "root", &forwarded).await).await;
+
     // A second hub on the node, with YurtHub's way.
     let flags = "--trust-host-network-pods --proxy-port=11261 --serve-port=11267 --enable-dummy-if=false --disk-cache-path=/run/c --root-dir=/run/r";
     let line = format!("exec {:?} --kubeconfig {:?} {flags}", process::poolhub(), lab.path("n1.conf"));
@@ -368,7 +379,14 @@ async fn pods_are_pointed_at_the_hub_only_while_they_can_reach_and_trust_it() {
     let slices = proxy.inform(SLICES).await;
     until("a serving certificate is asked for", async || lab.approve("kubelet-serving").await.pop()).await;
     slices.until_story(&["MODIFIED kubernetes"]).await;
-    (expected["slice"], expected["authorities"]) = (json!(["fd00::2:1", 10268]), json!(1));
+    expected["slice"] = json!(["fd00::2:1", 10268]);
     assert_eq!(seen().await, expected);
-    assert_eq!(as_pod().get("/version").await.outcome(), (200, "cloud"));
+    Client::verifying(as_pod().address, &lab.path("ca.crt")).get("/version").await.ok();
+
+    // A pod that started meanwhile goes on trusting the hub when that certificate is no longer valid.
+    let running = as_pod();
+    fs::copy(lab.pki.future_server("early", running.address.ip()), lab.path("n1/root/pki/yurthub-server-current.pem"))
+        .unwrap();
+    hub.until_status("/pods/certificate", "local").await;
+    running.get("/version").await.ok();
 }

@@ -7,53 +7,92 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use serde_json::json;
 use tokio::time::Instant;
 
 use crate::{
     api::{
-        Encoding, Format, Kind, Object, Resource, Scope, Shape, Status,
-        endpoints::Reach,
-        list::List,
-        watch::{Decoder, Message},
+        Encoding, Format, Kind, Object, Resource, Scope, Shape, Status, endpoints::Reach, list::List, watch::Change,
     },
     cache::{Collection, Reaches},
-    upstream::Reply,
 };
 
-const RESOURCE_LIMIT: usize = 64;
-/// A hub asks for the state every few seconds. After this its corrected pods count as unready.
+/// A hub is heard from every few seconds. After this its node counts as dead.
 const SILENCE: Duration = Duration::from_secs(40);
 
 pub struct Data {
     mirrored: Mutex<BTreeMap<Resource, Arc<Collection>>>,
-    uploaded: BTreeMap<Resource, Uploads>,
-    /// By node, with when it was last heard from.
-    corrections: Mutex<BTreeMap<String, (Reaches, Instant)>>,
+    /// What is served of the uploads, and the field that names an object's node.
+    gathered: BTreeMap<Resource, (Arc<Collection>, &'static str)>,
+    nodes: Mutex<BTreeMap<String, Node>>,
 }
 
-struct Uploads {
-    collection: Arc<Collection>,
-    by_node: Mutex<BTreeMap<String, Vec<Object>>>,
-    /// The field that names an object's node.
-    owner_field: &'static str,
+#[derive(Default)]
+struct Node {
+    uploads: BTreeMap<Resource, List>,
+    corrections: Option<Reaches>,
+    heard: Option<Instant>,
+    /// Why it counts as dead, and its uploads as they are then shown.
+    dead: Option<(&'static str, BTreeMap<Resource, Vec<Object>>)>,
+}
+
+impl Node {
+    fn is_silent(&self) -> bool {
+        self.heard.is_none_or(|heard| heard.elapsed() >= SILENCE)
+    }
+
+    fn set_dead(&mut self, reason: Option<&'static str>) {
+        let shown = |reason| {
+            let of = |resource: &Resource, list: &List| {
+                Vec::from_iter(
+                    list.items.iter().map(|item| unready(resource, item, reason).unwrap_or_else(|| item.clone())),
+                )
+            };
+            (reason, self.uploads.iter().map(|(resource, list)| (resource.clone(), of(resource, list))).collect())
+        };
+        self.dead = reason.map(shown);
+    }
+
+    fn shown(&self, resource: &Resource) -> Option<&Vec<Object>> {
+        self.dead.as_ref().map_or(self.uploads.get(resource).map(|list| &list.items), |(_, shown)| shown.get(resource))
+    }
+}
+
+/// As the node lifecycle controller would mark it.
+fn unready(resource: &Resource, object: &Object, message: &str) -> Option<Object> {
+    let mut json = object.to_json().ok()?;
+    let conditions = json.pointer_mut("/status/conditions")?.as_array_mut()?;
+    let ready = conditions.iter_mut().find(|condition| condition["type"] == "Ready")?;
+    ready["status"] = json!(if *resource == Resource::nodes() { "Unknown" } else { "False" });
+    (ready["reason"], ready["message"]) = (json!("NodeStatusUnknown"), json!(message));
+    Object::from_json(&json).ok()
 }
 
 impl Data {
     pub fn new() -> Self {
-        let uploads = |kind, owner_field| {
+        let gathered = |kind, owner_field| {
             let collection = Arc::new(Collection::default());
             collection.reset(Some(List::new(Format::new(Encoding::Json, Kind::new("v1", kind)), 1, Vec::new())));
-            Uploads { collection, by_node: Mutex::default(), owner_field }
+            (collection, owner_field)
         };
-        let uploaded = [
-            (Resource::nodes(), uploads("Node", "metadata.name")),
-            (Resource::pods(), uploads("Pod", "spec.nodeName")),
+        let gathered = [
+            (Resource::nodes(), gathered("Node", "metadata.name")),
+            (Resource::pods(), gathered("Pod", "spec.nodeName")),
         ];
-        Self { mirrored: Mutex::default(), uploaded: uploaded.into(), corrections: Mutex::default() }
+        Self { mirrored: Mutex::default(), gathered: gathered.into(), nodes: Mutex::default() }
+    }
+
+    pub fn clear(&self) {
+        std::mem::take(&mut *self.mirrored.lock()).values().for_each(|collection| drop(collection.reset(None)));
+        self.change_nodes(|nodes| nodes.clear());
     }
 
     pub fn collection(&self, resource: &Resource) -> Option<Arc<Collection>> {
-        self.mirrored.lock().get(resource).or_else(|| Some(&self.uploaded.get(resource)?.collection)).cloned()
+        self.mirrored.lock().get(resource).or_else(|| Some(&self.gathered.get(resource)?.0)).cloned()
+    }
+
+    pub fn version_of(&self, resource: &Resource) -> Option<u64> {
+        self.mirrored.lock().get(resource)?.version()
     }
 
     pub fn versions(&self) -> BTreeMap<String, u64> {
@@ -66,7 +105,7 @@ impl Data {
 
     /// Each readable resource, its kind, and whether it is namespaced.
     pub fn served(&self) -> Vec<(Resource, String, bool)> {
-        let resources = BTreeSet::from_iter(self.mirrored.lock().keys().chain(self.uploaded.keys()).cloned());
+        let resources = BTreeSet::from_iter(self.mirrored.lock().keys().chain(self.gathered.keys()).cloned());
         let describe = |resource: Resource| {
             let list = self.collection(&resource)?.list()?;
             let namespaced =
@@ -76,109 +115,116 @@ impl Data {
         resources.into_iter().filter_map(describe).collect()
     }
 
-    /// Takes a whole list. One that is behind is refused, unless the leader says that it is the cloud
-    /// that has gone back.
-    pub fn replace(&self, resource: &Resource, list: List, rewind: bool) -> Result<(), Status> {
-        let mut mirrored = self.mirrored.lock();
-        if list.version == 0 || !resource.may_be_pool_scoped() {
-            return Err(Status::bad_request(
-                "the list has no resourceVersion, or is of a resource that a pool never shares",
-            ));
-        }
-        if mirrored.len() >= RESOURCE_LIMIT && !mirrored.contains_key(resource) {
-            return Err(Status::forbidden(format!("the coordinator holds {RESOURCE_LIMIT} resources already")));
-        }
-        let collection = mirrored.entry(resource.clone()).or_default();
-        match Some(list.version) < collection.version() {
-            _ if rewind => drop(collection.reset(Some(list))),
-            true => return Err(out_of_step(resource)),
-            false => drop(collection.replace(list)),
+    pub fn replace(&self, resource: &Resource, list: List, rewind: bool) {
+        let collection = Arc::clone(self.mirrored.lock().entry(resource.clone()).or_default());
+        if rewind { drop(collection.reset(Some(list))) } else { drop(collection.replace(list)) }
+    }
+
+    pub fn append(&self, resource: &Resource, changes: Vec<(Change, Object)>, to: u64) {
+        self.mirrored.lock().get(resource).map(|collection| collection.append(changes, to));
+    }
+
+    pub fn drop_mirror(&self, resource: &Resource) {
+        self.mirrored.lock().remove(resource).map(|collection| collection.reset(None));
+    }
+
+    /// Every item must be that node's own.
+    pub fn check_upload(&self, node: &str, resource: &Resource, list: &List) -> Result<(), Status> {
+        let gathered =
+            self.gathered.get(resource).filter(|(collection, _)| collection.format().as_deref() == Some(&list.format));
+        let (_, owner_field) =
+            gathered.ok_or_else(|| Status::bad_request("a hub uploads only its Node and its Pods, as JSON lists"))?;
+        let all = Scope::all(resource.clone());
+        let own = all.narrow_to(&all.clone().with_field(owner_field, node), Shape::Whole);
+        if !own.is_some_and(|own| list.items.iter().all(|item| own.matches(item))) {
+            return Err(Status::forbidden(format!("the node {node:?} may upload only its own objects")));
         }
         Ok(())
     }
 
-    /// Takes every event between two versions, as watch frames.
-    pub fn append(
-        &self,
-        resource: &Resource,
-        from: u64,
-        to: u64,
-        encoding: Encoding,
-        frames: &[u8],
-    ) -> Result<(), Status> {
-        let mut decoder = Decoder::new(encoding);
-        let change = |message| match message {
-            Message::Change(change, object) if object.version() > from && object.version() <= to => {
-                Some((change, object))
-            }
-            _ => None,
-        };
-        let changes = decoder
-            .feed(frames)?
-            .into_iter()
-            .map(change)
-            .collect::<Option<Vec<_>>>()
-            .filter(|_| decoder.is_between_frames());
-        let changes =
-            changes.ok_or_else(|| Status::bad_request("the body is not the whole changes between the two versions"))?;
-        let mirrored = self.mirrored.lock();
-        let continues = |collection: &&Arc<Collection>| {
-            collection.version() == Some(from) && collection.format().is_some_and(|format| format.encoding == encoding)
-        };
-        let collection = mirrored.get(resource).filter(continues).ok_or_else(|| out_of_step(resource))?;
-        if collection.size() > Some(Reply::LIMIT) {
-            return Err(Status::too_large(Reply::LIMIT));
-        }
-        collection.append(changes, to);
-        Ok(())
+    pub fn upload(&self, node: &str, resource: &Resource, list: List) {
+        let mut nodes = self.nodes.lock();
+        let node = nodes.entry(node.into()).or_default();
+        node.uploads.insert(resource.clone(), list);
+        node.set_dead(node.dead.as_ref().map(|(reason, _)| *reason));
+        self.gather(&nodes, resource);
+    }
+
+    pub fn upload_of(&self, node: &str, resource: &Resource) -> Option<List> {
+        self.nodes.lock().get(node)?.uploads.get(resource).cloned()
+    }
+
+    fn change_nodes(&self, change: impl FnOnce(&mut BTreeMap<String, Node>)) {
+        let mut nodes = self.nodes.lock();
+        change(&mut nodes);
+        self.gathered.keys().for_each(|resource| self.gather(&nodes, resource));
+    }
+
+    fn gather(&self, nodes: &BTreeMap<String, Node>, resource: &Resource) {
+        // Two nodes name the same pod while it moves between them. The newer wins.
+        let (mut items, mut gathered) =
+            (Vec::from_iter(nodes.values().filter_map(|node| node.shown(resource)).flatten()), BTreeSet::new());
+        items.sort_by_key(|item| item.version());
+        items.into_iter().for_each(|item| drop(gathered.replace(item.clone())));
+        let version = nodes.values().filter_map(|node| Some(node.uploads.get(resource)?.version)).max().unwrap_or(0);
+        self.gathered.get(resource).inspect(|(collection, _)| collection.gather(gathered, version));
     }
 
     pub fn correct(&self, node: &str, reaches: Reaches) {
-        self.corrections.lock().insert(node.into(), (reaches, Instant::now()));
+        self.nodes.lock().entry(node.into()).or_default().corrections = Some(reaches);
     }
 
-    /// Notes that `asker` is alive, and gives it the other nodes' corrections of their own pods. On a
-    /// silent node's pods, an asker that is online has the cloud's word instead.
+    pub fn corrections_of(&self, node: &str) -> Option<Reaches> {
+        self.nodes.lock().get(node)?.corrections.clone()
+    }
+
+    pub fn hear(&self, node: &str) {
+        self.nodes.lock().entry(node.into()).or_default().heard = Some(Instant::now());
+    }
+
+    pub fn nodes(&self) -> Vec<String> {
+        self.nodes.lock().keys().cloned().collect()
+    }
+
+    pub fn forget(&self, node: &str) {
+        self.change_nodes(|nodes| drop(nodes.remove(node)));
+    }
+
+    /// Shows as dead the nodes whose hubs are silent, or say that their kubelet is.
+    pub fn judge_nodes(&self, has_lost_kubelet: impl Fn(&str) -> bool) {
+        let reason = |name: &str, node: &Node| match node.is_silent() {
+            true => Some("The node's hub has stopped reporting to the pool's coordinator."),
+            false => has_lost_kubelet(name).then_some("kubelet has stopped renewing its Lease at the node's hub."),
+        };
+        let differs = |name: &str, node: &Node| reason(name, node) != node.dead.as_ref().map(|(reason, _)| *reason);
+        if self.nodes.lock().iter().any(|(name, node)| differs(name, node)) {
+            self.change_nodes(|nodes| {
+                nodes
+                    .iter_mut()
+                    .filter(|(name, node)| differs(name, node))
+                    .for_each(|(name, node)| node.set_dead(reason(name, node)))
+            });
+        }
+    }
+
+    /// The other nodes' corrections of their own pods. On a silent node's pods, an asker that is
+    /// online has the cloud's word instead.
     pub fn corrections_for(&self, asker: &str, online: bool) -> Reaches {
-        let (mut corrections, mut found) = (self.corrections.lock(), Reaches::new());
-        corrections.get_mut(asker).into_iter().for_each(|(_, heard)| *heard = Instant::now());
-        let Some(pods) = self.uploaded.get(&Resource::pods()).map(|pods| pods.by_node.lock()) else { return found };
-        for (node, (reaches, heard)) in
-            corrections.iter().filter(|(node, (_, heard))| *node != asker && !(online && heard.elapsed() >= SILENCE))
+        let mut found = Reaches::new();
+        for (_, node) in self.nodes.lock().iter().filter(|(name, node)| *name != asker && !(online && node.is_silent()))
         {
-            for (uid, reach) in pods.get(node).into_iter().flatten().filter_map(|pod| reaches.get_key_value(pod.uid()))
-            {
-                found.insert(
-                    uid.clone(),
-                    Reach { ready: reach.ready && heard.elapsed() < SILENCE, ips: reach.ips.clone() },
-                );
+            let Some((reaches, pods)) = node
+                .corrections
+                .as_ref()
+                .filter(|reaches| !reaches.is_empty())
+                .and_then(|reaches| Some((reaches, node.uploads.get(&Resource::pods())?)))
+            else {
+                continue;
+            };
+            for (uid, reach) in pods.items.iter().filter_map(|pod| reaches.get_key_value(pod.uid())) {
+                found.insert(uid.clone(), Reach { ready: reach.ready && !node.is_silent(), ips: reach.ips.clone() });
             }
         }
         found
     }
-
-    /// Replaces what `node` has uploaded of a resource. Every item must be that node's own.
-    pub fn upload(&self, node: &str, resource: &Resource, list: List) -> Result<(), Status> {
-        let uploads =
-            self.uploaded.get(resource).filter(|uploads| uploads.collection.format().as_deref() == Some(&list.format));
-        let uploads =
-            uploads.ok_or_else(|| Status::bad_request("a hub uploads only its Node and its Pods, as JSON lists"))?;
-        let all = Scope::all(resource.clone());
-        let own = all.narrow_to(&all.clone().with_field(uploads.owner_field, node), Shape::Whole);
-        if !own.is_some_and(|own| list.items.iter().all(|item| own.matches(item))) {
-            return Err(Status::forbidden(format!("the node {node:?} may upload only its own objects")));
-        }
-        let mut by_node = uploads.by_node.lock();
-        by_node.insert(node.into(), list.items);
-        // Two nodes name the same pod while it moves between them. The newer wins.
-        let (mut items, mut gathered) = (Vec::from_iter(by_node.values().flatten()), BTreeSet::new());
-        items.sort_by_key(|item| item.version());
-        items.into_iter().for_each(|item| drop(gathered.replace(item.clone())));
-        uploads.collection.gather(gathered, list.version);
-        Ok(())
-    }
-}
-
-fn out_of_step(resource: &Resource) -> Status {
-    Status::conflict(resource, "the mirror")
 }

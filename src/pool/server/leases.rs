@@ -1,66 +1,118 @@
-//! The coordinator's Leases, with compare-and-swap on their resourceVersions.
+//! The coordinator's Leases. Their ages are by this server's monotonic clock, never by their own times.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
-use http::StatusCode;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
+use super::backend::{Change, Guard};
 use crate::{
-    api::{
-        Encoding, Format, Kind, Object, Resource, Status, Target, Verb, is_subdomain, list::List, transcode,
-        watch::Change,
-    },
+    api::{Encoding, Format, Kind, Object, Resource, Status, Target, Verb, is_subdomain, list::List, transcode, watch},
     cache::Collection,
-    pool::{SYNC_LEASE, SYNC_RESOURCES},
+    pool::{
+        SYNC_LEASE, SYNC_RESOURCES, elector,
+        peers::{Advertisement, PEER_NAMESPACE},
+    },
 };
 
 const BYTE_LIMIT: usize = 4 << 20;
 
+struct Written {
+    at: Instant,
+    /// It was written at some time before `at`.
+    restored: bool,
+    holder: String,
+    duration: Duration,
+    peer: Option<Advertisement>,
+}
+
 pub struct Leases {
+    /// The key of the Lease whose holder may write pool-scoped data.
+    election: String,
     collection: Collection,
-    /// When the sync Lease was last written. Its lock also orders all writes.
-    sync_written: Mutex<Option<Instant>>,
+    written: Mutex<BTreeMap<String, Written>>,
 }
 
 impl Leases {
-    pub fn new() -> Self {
-        // Versions start at the time, so that one from before a restart never matches by chance.
-        let version = Timestamp::now().as_microsecond().max(1).cast_unsigned();
-        let collection = Collection::default();
-        collection.reset(Some(List::new(
-            Format::new(Encoding::Json, Kind::new("coordination.k8s.io/v1", "Lease")),
-            version,
-            Vec::new(),
-        )));
-        Self { collection, sync_written: Mutex::default() }
+    pub fn new(election: String) -> Self {
+        let leases = Self { election, collection: Collection::default(), written: Mutex::default() };
+        leases.clear();
+        leases
+    }
+
+    pub fn clear(&self) {
+        let format = Format::new(Encoding::Json, Kind::new("coordination.k8s.io/v1", "Lease"));
+        self.collection.reset(Some(List::new(format, 1, Vec::new())));
+        self.written.lock().clear();
     }
 
     pub fn collection(&self) -> &Collection {
         &self.collection
     }
 
-    fn get(&self, key: &str) -> Option<Value> {
+    pub fn is_election(&self, key: &str) -> bool {
+        key == self.election
+    }
+
+    pub fn peer_named_by(key: &str) -> Option<&str> {
+        key.strip_prefix(PEER_NAMESPACE)?.strip_prefix('/')
+    }
+
+    pub fn get(&self, key: &str) -> Option<Value> {
         let mut lease = self.collection.get(key)?.to_json().ok()?;
         (lease["kind"], lease["apiVersion"]) = (json!("Lease"), json!("coordination.k8s.io/v1"));
         Some(lease)
     }
 
-    pub fn holder(&self, key: &str) -> Option<String> {
-        Some(self.get(key)?["spec"]["holderIdentity"].as_str()?.into())
+    /// 0 if it does not exist.
+    pub fn version_of(&self, key: &str) -> u64 {
+        self.collection.get(key).map_or(0, |lease| lease.version())
     }
 
-    /// The sync Lease's age, and the resources that it vouches for.
-    pub fn sync(&self) -> Option<(Duration, Vec<String>)> {
-        let lease = self.get(&Object::key_of(SYNC_LEASE.namespace, SYNC_LEASE.name))?;
+    pub fn is_led_by(&self, node: &str) -> bool {
+        let written = self.written.lock();
+        written
+            .get(&self.election)
+            .is_some_and(|lease| elector::may_write(node, &lease.holder, lease.duration, lease.at.elapsed()))
+    }
+
+    /// The sync Lease's age, if that is known, and the resources that it vouches for.
+    pub fn sync(&self) -> (Option<Duration>, Vec<String>) {
+        let key = Object::key_of(SYNC_LEASE.namespace, SYNC_LEASE.name);
+        let lease = self.get(&key).unwrap_or_default();
         let resources = lease["metadata"]["annotations"][SYNC_RESOURCES].as_str().unwrap_or_default();
-        Some((self.sync_written.lock().as_ref()?.elapsed(), resources.split(',').map(Into::into).collect()))
+        let age = self.written.lock().get(&key).filter(|lease| !lease.restored).map(|lease| lease.at.elapsed());
+        (age, resources.split_terminator(',').map(Into::into).collect())
     }
 
-    /// Creates or updates a Lease, and returns it as it then stands.
-    pub fn put(&self, target: &Target, mut lease: Value) -> Result<(StatusCode, Value), Status> {
+    /// By node.
+    pub fn peers(&self) -> BTreeMap<String, Advertisement> {
+        let written = self.written.lock();
+        written
+            .iter()
+            .filter_map(|(key, lease)| Some((Self::peer_named_by(key)?.into(), lease.peer.clone()?)))
+            .collect()
+    }
+
+    /// The keys of the peer Leases that have run out, or whose node `has_left`.
+    pub fn lapsed_peers(&self, has_left: impl Fn(&str) -> bool) -> Vec<String> {
+        let is_lapsed = |(key, lease): &(&String, &Written)| {
+            Self::peer_named_by(key).is_some_and(|node| lease.at.elapsed() > lease.duration || has_left(node))
+        };
+        self.written.lock().iter().filter(is_lapsed).map(|(key, _)| key.clone()).collect()
+    }
+
+    pub fn removal(&self, key: &str) -> (Guard, Change) {
+        (
+            Guard::LeaseAt { key: key.into(), version: self.version_of(key) },
+            Change::Lease { key: key.into(), lease: None },
+        )
+    }
+
+    /// Checks a create or an update. Returns the Lease to store, and the version that it replaces.
+    pub fn prepare(&self, target: &Target, mut lease: Value) -> Result<(Value, u64), Status> {
         (lease["kind"], lease["apiVersion"]) = (json!("Lease"), json!("coordination.k8s.io/v1"));
         // By way of the field table, which drops unknown fields and refuses wrong types.
         let mut lease = transcode::decode(Encoding::Protobuf, &transcode::encode(Encoding::Protobuf, &lease)?)?;
@@ -73,10 +125,9 @@ impl Leases {
         {
             return Err(Status::bad_request("the Lease's name or namespace differs from the path's"));
         }
-        let mut sync_written = self.sync_written.lock();
-        let held = self.get(&Object::key_of(&target.namespace, given.name()));
-        let (metadata, leases) = (&mut lease["metadata"], Resource::leases());
-        match &held {
+        let (key, metadata, leases) =
+            (Object::key_of(&target.namespace, given.name()), &mut lease["metadata"], Resource::leases());
+        match self.get(&key) {
             Some(_) if target.verb == Verb::Create => return Err(Status::already_exists(&leases, given.name())),
             Some(held) if held["metadata"]["resourceVersion"] != metadata["resourceVersion"] => {
                 return Err(Status::conflict(&leases, given.name()));
@@ -94,25 +145,27 @@ impl Leases {
             }
         }
         metadata["namespace"] = json!(target.namespace);
-        self.commit(Change::Modified, &mut lease)?;
-        if (&*target.namespace, given.name()) == (SYNC_LEASE.namespace, SYNC_LEASE.name) {
-            *sync_written = Some(Instant::now());
-        }
-        Ok((if held.is_some() { StatusCode::OK } else { StatusCode::CREATED }, lease))
+        Ok((lease, self.version_of(&key)))
     }
 
-    pub fn delete(&self, target: &Target) -> Result<Value, Status> {
-        let _ordered = self.sync_written.lock();
-        let mut lease = self.get(&target.key()).ok_or_else(|| Status::not_found(&target.resource, &target.name))?;
-        self.commit(Change::Deleted, &mut lease)?;
-        Ok(lease)
-    }
-
-    fn commit(&self, change: Change, lease: &mut Value) -> Result<(), Status> {
-        lease["metadata"]["resourceVersion"] = json!((self.collection.version().unwrap_or(0) + 1).to_string());
-        let (_, object) = Object::from_standalone(Encoding::Json, &transcode::encode(Encoding::Json, lease)?)?;
+    pub fn apply(&self, key: &str, lease: Option<Value>, revision: u64, restored: bool) {
+        let change = if lease.is_some() { watch::Change::Modified } else { watch::Change::Deleted };
+        let Some(lease) = lease.or_else(|| self.get(key)) else { return };
+        let object = Object::from_standalone(Encoding::Json, lease.to_string().as_bytes());
+        let Ok(object) = object.and_then(|(_, object)| object.at_version(revision)) else { return };
         self.collection.append(vec![(change, object)], 0);
-        Ok(())
+        let record = elector::Record::of(&lease);
+        let written = Written {
+            at: Instant::now(),
+            restored,
+            holder: record.holder,
+            duration: record.duration,
+            peer: Advertisement::of(&lease),
+        };
+        match change {
+            watch::Change::Deleted => self.written.lock().remove(key),
+            _ => self.written.lock().insert(key.into(), written),
+        };
     }
 }
 

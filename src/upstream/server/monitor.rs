@@ -26,8 +26,14 @@ const KEEP_IN_USE: Duration = Duration::from_secs(40);
 
 impl Server {
     /// Calls `publish` after every change, saying whether the server has been reached anew.
-    pub async fn monitor(self: Arc<Self>, mut network_changes: watch::Receiver<()>, publish: impl Fn(bool)) {
-        let mut health = Health::new(Instant::now(), self.patience(), self.timing.longest_pause);
+    /// The first verdict comes within `deadline`.
+    pub async fn monitor(
+        self: Arc<Self>,
+        deadline: Duration,
+        mut network_changes: watch::Receiver<()>,
+        publish: impl Fn(bool),
+    ) {
+        let mut health = Health::new(Instant::now(), deadline, self.timing.longest_pause);
         let (mut attempts, mut by_age) = (JoinSet::new(), Vec::<AbortHandle>::new());
         let mut cause = Error::Stalled;
         loop {
@@ -58,7 +64,7 @@ impl Server {
             let (connection, answer) = match outcome {
                 Ok(reached) => reached,
                 Err(error) => {
-                    debug!(server = %self.address, %error, "an attempt to connect failed");
+                    debug!(server = %self.label, %error, "an attempt to connect failed");
                     cause = error;
                     health.handle_failed();
                     continue;
@@ -90,9 +96,9 @@ impl Server {
             return;
         }
         if verdict == Verdict::Up {
-            info!(server = %self.address, "{} is reachable", self.name);
+            info!(server = %self.label, "{} is reachable", self.name);
         } else {
-            warn!(server = %self.address, %cause, "{} is unreachable", self.name);
+            warn!(server = %self.label, %cause, "{} is unreachable", self.name);
             *self.last_silence.lock() = None;
             self.disconnect();
         }

@@ -1,6 +1,10 @@
-//! Keeps what the rules exclude out of the cache, and follows the rules in `yurt-hub-cfg`.
+//! Follows the live settings in `yurt-hub-cfg`: what is never cached, and what is pool-scoped.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use tokio::sync::watch;
 use tracing::{info, warn};
@@ -13,6 +17,7 @@ use crate::{
 };
 
 const CONFIG_MAP: &str = "yurt-hub-cfg";
+const POOL_SCOPED_KEY: &str = "pool_scope_resources";
 const RULES_KEY: &str = "never_cache";
 
 impl Cache {
@@ -42,25 +47,46 @@ impl Cache {
         let hold = self.pin(self.settings()).await;
         loop {
             let changed = hold.next_change();
-            self.apply_rules();
+            self.apply_settings();
             changed.await;
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
     }
 
-    /// Puts the configured and the live rules in force, and drops what they exclude.
-    pub(super) fn apply_rules(&self) {
+    pub(super) fn apply_settings(&self) {
         let settings = self
             .entry(&self.settings())
             .and_then(|entry| entry.collection.list()?.items.pop()?.to_json().ok())
             .unwrap_or_default();
         let data: BTreeMap<String, String> = serde_json::from_value(settings["data"].clone()).unwrap_or_default();
         self.live_settings.send_if_modified(|known| std::mem::replace(known, data.clone()) != data);
-        let live = settings["data"][RULES_KEY]
-            .as_str()
-            .unwrap_or_default()
-            .split([',', '\n'])
-            .filter(|text| !text.trim().is_empty());
+        self.apply_pool_scoped(data.get(POOL_SCOPED_KEY).map_or("", String::as_str));
+        self.apply_rules(data.get(RULES_KEY).map_or("", String::as_str));
+    }
+
+    fn apply_pool_scoped(&self, live: &str) {
+        let parse = |text: String| {
+            let resource = text.trim().parse::<Resource>().ok().filter(Resource::may_be_pool_scoped);
+            if resource.is_none() {
+                warn!(
+                    resource = text,
+                    "ignoring a resource in {CONFIG_MAP} that is malformed or cannot be pool-scoped"
+                );
+            }
+            resource
+        };
+        let all = BTreeSet::from_iter(
+            listed_resources(live).into_iter().filter_map(parse).chain(self.config.pool_scoped.iter().cloned()),
+        );
+        let all: Arc<[Resource]> = all.into_iter().collect();
+        if self.pool_scoped.send_if_modified(|known| std::mem::replace(known, all.clone()) != all) {
+            self.offer.send_modify(|_| {});
+        }
+    }
+
+    /// Puts the configured and the live rules in force, and drops what they exclude.
+    fn apply_rules(&self, live: &str) {
+        let live = live.split([',', '\n']).filter(|text| !text.trim().is_empty());
         let parse = |text: &str| {
             text.parse().inspect_err(|error| warn!(rule = text, %error, "ignoring a rule in {CONFIG_MAP}")).ok()
         };
@@ -84,4 +110,15 @@ impl Cache {
         self.replies.retain(|reply| !self.excludes(&reply.reader, Scope::from_uri(&reply.uri).as_ref()));
         self.tokens.retain(|_, account| !self.excludes(&Identity::node(), Some(account)));
     }
+}
+
+/// As `group/version/resource`, from a list of those or from YurtHub's JSON.
+fn listed_resources(text: &str) -> Vec<String> {
+    let Ok(entries) = serde_json::from_str::<Vec<BTreeMap<String, String>>>(text) else {
+        return text.split([',', '\n']).filter(|entry| !entry.trim().is_empty()).map(Into::into).collect();
+    };
+    let field = |entry: &BTreeMap<String, String>, name| {
+        entry.iter().find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value.clone()).unwrap_or_default()
+    };
+    entries.iter().map(|entry| ["group", "version", "resource"].map(|name| field(entry, name)).join("/")).collect()
 }

@@ -1,0 +1,160 @@
+//! Each hub advertises its address in a peer Lease, and remembers the others' on disk.
+
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
+
+use http::Method;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tokio::{sync::watch, time::timeout};
+use tokio_util::sync::CancellationToken;
+use tracing::debug;
+
+use super::{LeaseName, client::Client, relay::Class};
+use crate::{
+    api::{Resource, transcode::micro_time},
+    cache::Cache,
+    identity::PoolTrust,
+    netlink,
+    store::{Store, Table, Urgency},
+    upstream::{Call, Link},
+};
+
+pub const PEER_NAMESPACE: &str = "poolhub-peers";
+const RENEWAL: Duration = Duration::from_secs(10);
+const RETRY: Duration = Duration::from_secs(1);
+const DURATION_SECONDS: u64 = 40;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Advertisement {
+    pub address: SocketAddr,
+    /// What it carries for others.
+    pub relay: Class,
+    pub uplink: bool,
+    pub kubelet_silent: bool,
+}
+
+impl Advertisement {
+    pub fn of(lease: &Value) -> Option<Self> {
+        let text = |name| lease["metadata"]["annotations"][format!("poolhub.io/{name}")].as_str();
+        Some(Self {
+            address: text("address")?.parse().ok()?,
+            relay: text("relay").and_then(Class::named).unwrap_or(Class::Off),
+            uplink: text("uplink") == Some("true"),
+            kubelet_silent: text("kubelet") == Some("silent"),
+        })
+    }
+
+    fn annotations(&self) -> Value {
+        json!({
+            "poolhub.io/address": self.address, "poolhub.io/relay": self.relay, "poolhub.io/uplink": self.uplink.to_string(),
+            "poolhub.io/kubelet": if self.kubelet_silent { "silent" } else { "ok" },
+        })
+    }
+}
+
+#[derive(Clone, Serialize)]
+pub struct Peer {
+    pub node: String,
+    #[serde(flatten)]
+    pub advertisement: Advertisement,
+    /// Whether the coordinator had its Lease when last asked. If not, it is only remembered.
+    pub leased: bool,
+}
+
+pub struct Peers {
+    node: String,
+    trust: PoolTrust,
+    remembered: Table<Advertisement>,
+    leased: watch::Sender<BTreeMap<String, Advertisement>>,
+    pub changes: watch::Sender<()>,
+}
+
+impl Peers {
+    pub fn load(node: &str, trust: &PoolTrust, store: &Store) -> Self {
+        let remembered = Table::load(store, "peer");
+        Self {
+            node: node.into(),
+            trust: trust.clone(),
+            remembered,
+            leased: watch::Sender::default(),
+            changes: watch::Sender::default(),
+        }
+    }
+
+    /// Takes what the coordinator has. A peer without a Lease stays remembered while it is a member:
+    /// the coordinator may have just lost them all.
+    pub fn set_leased(&self, mut leased: BTreeMap<String, Advertisement>) {
+        leased.remove(&self.node);
+        self.remembered.retain(|node, _| leased.contains_key(node) || self.trust.is_member(node));
+        for (node, new) in &leased {
+            if self.remembered.get(node).is_none_or(|old| (old.address, old.relay) != (new.address, new.relay)) {
+                self.remembered.put(node, new.clone(), Urgency::Second);
+            }
+        }
+        if self.leased.send_replace(leased.clone()) != leased {
+            self.changes.send_replace(());
+        }
+    }
+
+    pub fn all(&self) -> Vec<Peer> {
+        let leased = self.leased.borrow();
+        let peer = |(node, remembered): (String, Arc<Advertisement>)| Peer {
+            advertisement: leased.get(&node).cloned().unwrap_or(Advertisement { uplink: false, ..*remembered }),
+            leased: leased.contains_key(&node),
+            node,
+        };
+        self.remembered.scan("").into_iter().filter(|(node, _)| self.trust.is_member(node)).map(peer).collect()
+    }
+}
+
+pub struct Advertiser {
+    pub node: String,
+    /// Without an IP address, the one from which this node reaches the coordinator.
+    pub address: (Option<IpAddr>, u16),
+    pub relay: Class,
+    pub client: Client,
+    pub cloud: Arc<Link>,
+    pub cache: Arc<Cache>,
+}
+
+impl Advertiser {
+    pub async fn run(self, stopping: CancellationToken) {
+        let lease = LeaseName { namespace: PEER_NAMESPACE, name: &*self.node };
+        stopping.run_until_cancelled(self.keep_renewed(&lease)).await;
+        if self.client.link.is_up() && self.client.instance.borrow().is_some() {
+            let path = Resource::leases().path_of(lease.namespace, lease.name);
+            let _ =
+                timeout(self.client.link.patience(), self.client.call(Call::write(Method::DELETE, &path, ""))).await;
+        }
+    }
+
+    async fn keep_renewed(&self, lease: &LeaseName<&str>) {
+        let (mut cloud, mut instance) = (self.cloud.watch(), self.client.instance.subscribe());
+        while instance.wait_for(Option::is_some).await.is_ok() {
+            self.client.link.until_up().await;
+            let uplink = cloud.borrow_and_update().is_direct();
+            let on_site = self.client.link.local_address().filter(|ip| !ip.is_loopback());
+            let renewed = match self.address.0.or(on_site).or_else(netlink::default_route_address) {
+                Some(ip) => {
+                    let (address, kubelet_silent) = ((ip, self.address.1).into(), self.cache.is_kubelet_silent());
+                    let advertisement = Advertisement { address, relay: self.relay, uplink, kubelet_silent };
+                    let spec = json!({"holderIdentity": self.node, "leaseDurationSeconds": DURATION_SECONDS, "renewTime": micro_time(Timestamp::now())});
+                    let renewal = self.client.renew_lease(lease, &advertisement.annotations(), &spec).await;
+                    renewal.inspect_err(|error| debug!(%error, "cannot renew the peer Lease")).is_ok()
+                }
+                None => false,
+            };
+            tokio::select! {
+                _ = timeout(if renewed { RENEWAL } else { RETRY }, cloud.changed()) => {}
+                _ = instance.changed() => {}
+            }
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! Tunnels through a peer, for a hub that has lost its uplink. The asker runs its own TLS session to
+//! the API server inside one, so the peer sees no plaintext and lends no credential.
+
+pub mod carrier;
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, select_ok},
+};
+use http::{Request, StatusCode, header};
+use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::{
+    net::TcpStream,
+    sync::watch,
+    time::{sleep, timeout},
+};
+
+use super::peers::{Peer, Peers};
+use crate::{
+    api::response,
+    cache::Cache,
+    identity::PoolTrust,
+    upstream::{Address, Dialer, Dialled, Error, Link, LinkState, Reply, Tls, Tunnels, Via},
+};
+
+const PATH: &str = "/poolhub/v1/tunnel";
+const PROTOCOL: &str = "poolhub-tunnel";
+/// The class that is asked for; in the reply, the one that is granted.
+const CLASS_HEADER: &str = "x-poolhub-class";
+/// The name of the API server that the peer has dialled.
+const SERVER_HEADER: &str = "x-poolhub-server";
+/// So many peers are asked in one attempt, each this long after the last.
+const PEERS_AT_ONCE: usize = 3;
+const STAGGER: Duration = Duration::from_millis(150);
+/// For a peer to answer. It includes the peer's own TCP handshake over its uplink.
+const OPEN_LIMIT: Duration = Duration::from_secs(10);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Class {
+    Off,
+    /// This node's Lease and Node.
+    Heartbeat,
+    All,
+}
+
+impl Class {
+    pub const NAMES: [(&str, Self); 3] = [("off", Self::Off), ("heartbeat", Self::Heartbeat), ("all", Self::All)];
+
+    pub fn name(self) -> &'static str {
+        Self::NAMES[self as usize].0
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        Self::NAMES.iter().find(|(known, _)| *known == name).map(|&(_, class)| class)
+    }
+}
+
+pub struct Asker {
+    pub class: Class,
+    pub peers: Arc<Peers>,
+    pub trust: PoolTrust,
+    /// The peer of the last tunnel, and what it granted.
+    pub last: Mutex<Option<(String, Class)>>,
+}
+
+impl Asker {
+    /// Best first. What peers advertise may be out of date, so the rest are tried too, in random order.
+    fn candidates(&self) -> Vec<Peer> {
+        let (mut peers, last) = (self.peers.all(), self.last.lock().clone());
+        peers.retain(|peer| peer.advertisement.relay != Class::Off);
+        fastrand::shuffle(&mut peers);
+        peers.sort_by_key(|Peer { node, advertisement, .. }| {
+            let is_last = last.as_ref().is_some_and(|(last, _)| last == node);
+            std::cmp::Reverse((advertisement.uplink, is_last, advertisement.uplink.then_some(advertisement.relay)))
+        });
+        if peers.len() > PEERS_AT_ONCE {
+            let any = fastrand::usize(PEERS_AT_ONCE - 1..peers.len());
+            peers.swap(PEERS_AT_ONCE - 1, any);
+        }
+        peers.truncate(PEERS_AT_ONCE);
+        peers
+    }
+
+    async fn open(&self, address: SocketAddr) -> Result<(Dialled, Class), Error> {
+        let failed = |error: hyper::Error| Error::from_cause(&error);
+        let stream = TcpStream::connect(address).await?;
+        stream.set_nodelay(true)?;
+        let tls = tokio_rustls::TlsConnector::from(Arc::new(self.trust.client_config(true).map_err(Error::Failed)?));
+        let stream = tls.connect(address.ip().into(), stream).await?;
+        let (mut sender, connection) =
+            hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.map_err(failed)?;
+        let request = Request::get(PATH)
+            .header(header::HOST, address.to_string())
+            .header(header::CONNECTION, "upgrade")
+            .header(header::UPGRADE, PROTOCOL)
+            .header(CLASS_HEADER, self.class.name());
+        let request = request.body(response::body("")).map_err(|error| Error::from_cause(&error))?;
+        let ask = async move {
+            let reply = sender.send_request(request).await.map_err(failed)?;
+            if reply.status() != StatusCode::SWITCHING_PROTOCOLS {
+                let refusal = Reply::read(reply.map(response::incoming), OPEN_LIMIT, || {}).await?;
+                return Err(Error::Failed(refusal.message()));
+            }
+            let text = |name| reply.headers().get(name).and_then(|value| value.to_str().ok());
+            let (class, server) = (text(CLASS_HEADER).and_then(Class::named), text(SERVER_HEADER).map(String::from));
+            let stream = Box::new(TokioIo::new(hyper::upgrade::on(reply).await.map_err(failed)?));
+            Ok((Dialled { stream, server, local: None }, class.unwrap_or(Class::Heartbeat).min(self.class)))
+        };
+        tokio::join!(ask, connection.with_upgrades()).0
+    }
+}
+
+impl Dialer for Asker {
+    fn dial<'a>(&'a self, _: &'a Address) -> BoxFuture<'a, Result<Dialled, Error>> {
+        let attempt = async |(index, peer): (usize, Peer)| {
+            sleep(STAGGER * index as u32).await;
+            match timeout(OPEN_LIMIT, self.open(peer.advertisement.address)).await.unwrap_or(Err(Error::Stalled)) {
+                Ok((dialled, class)) => Ok((dialled, (peer.node, class))),
+                Err(error) => Err(Error::Failed(format!("{}: {error}", peer.node))),
+            }
+        };
+        let attempts = Vec::from_iter(self.candidates().into_iter().enumerate().map(|peer| Box::pin(attempt(peer))));
+        async move {
+            if attempts.is_empty() {
+                return Err(Error::Failed("no peer that relays is known".into()));
+            }
+            let ((dialled, granted), _) = select_ok(attempts).await?;
+            *self.last.lock() = Some(granted);
+            Ok(dialled)
+        }
+        .boxed()
+    }
+}
+
+impl Tunnels for Asker {
+    fn expects_a_peer(&self) -> bool {
+        self.peers.all().iter().any(|peer| peer.advertisement.uplink && peer.advertisement.relay != Class::Off)
+    }
+
+    fn carries_all(&self) -> bool {
+        self.last.lock().as_ref().is_some_and(|(_, class)| *class == Class::All)
+    }
+
+    fn changes(&self) -> watch::Receiver<()> {
+        self.peers.changes.subscribe()
+    }
+}
+
+impl Asker {
+    /// Records on the Node when relaying starts and ends.
+    pub async fn announce(self: Arc<Self>, cloud: Arc<Link>, cache: Arc<Cache>) {
+        let mut state = cloud.heartbeat().watch();
+        while state.wait_for(|state| state.via == Via::Peer).await.is_ok() {
+            let (peer, class) = self.last.lock().clone().unwrap_or((String::new(), Class::Off));
+            let what = if class == Class::All { "its traffic" } else { "its heartbeat" };
+            cache.announce(true, "RelayStarted", &format!("The node's uplink is down; {peer} carries {what}.")).await;
+            // A change of peer is not an end.
+            let is_over = |state: &LinkState| state.via != Via::Peer;
+            let Ok(direct) = state.wait_for(is_over).await.map(|state| state.is_direct()) else { return };
+            let message =
+                if direct { "The node's own uplink is back." } else { "No peer carries the node's traffic any more." };
+            cache.announce(!direct, "RelayEnded", message).await;
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! The default back end: changes are ordered in this process, and kept in the hub's own store.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use futures_util::{FutureExt, future::BoxFuture};
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{
+    backend::{Backend, Change, Guard},
+    state::State,
+};
+use crate::{
+    api::{Format, Object, Resource, Status, list::List},
+    cache::{self, Reaches},
+    store::{Document, Rendered, Store, Stored, Urgency},
+};
+
+const PREFIX: &str = "coordinator/";
+/// More than the revisions that a crash can lose, for when the clock has gone back too.
+const REVISION_GAP: u64 = 1 << 24;
+
+#[derive(Clone, Serialize, Deserialize)]
+enum Slot {
+    Lease { key: String },
+    Mirror { resource: String },
+    Upload { node: String, resource: String },
+    Corrections { node: String },
+}
+
+impl Slot {
+    fn name(&self) -> String {
+        match self {
+            Self::Lease { key } => format!("{PREFIX}lease/{key}"),
+            Self::Mirror { resource } => format!("{PREFIX}mirror/{resource}"),
+            Self::Upload { node, resource } => format!("{PREFIX}node/{node}/{resource}"),
+            Self::Corrections { node } => format!("{PREFIX}node/{node}/corrections"),
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Head {
+    slot: Slot,
+    version: u64,
+    format: Option<Format>,
+    value: Value,
+}
+
+/// One slot as the state has it when it is committed.
+struct Kept(Arc<State>, Slot);
+
+impl Document for Kept {
+    fn render(&self) -> Option<Rendered> {
+        let Self(state, slot) = self;
+        let (list, value, version) = match slot {
+            Slot::Lease { key } => (None, state.leases.get(key)?, state.leases.version_of(key)),
+            Slot::Mirror { resource } => {
+                (Some(state.data.collection(&resource.parse().ok()?)?.source_list()?), Value::Null, 0)
+            }
+            Slot::Upload { node, resource } => {
+                (Some(state.data.upload_of(node, &resource.parse().ok()?)?), Value::Null, 0)
+            }
+            Slot::Corrections { node } => (None, serde_json::to_value(state.data.corrections_of(node)?).ok()?, 0),
+        };
+        let parts = list.as_ref().map(cache::stored_parts).unwrap_or_default();
+        let version = list.as_ref().map_or(version, |list| list.version);
+        let head = Head { slot: slot.clone(), version, format: list.map(|list| list.format), value };
+        Some(Rendered { head: serde_json::to_vec(&head).ok()?, parts })
+    }
+}
+
+fn read(stored: &Stored) -> Option<(Slot, u64, Change)> {
+    let Head { slot, version, format, value } = serde_json::from_slice(&stored.head).ok()?;
+    let list = || {
+        let format = format?;
+        let items = stored.pieces(|item| Object::from_item(format.encoding, item).ok())?;
+        Some(List::new(format, version, items))
+    };
+    let change = match slot.clone() {
+        Slot::Lease { key } => Change::Lease { key, lease: Some(value) },
+        Slot::Mirror { resource } => Change::Replace { resource: resource.parse().ok()?, list: list()?, rewind: true },
+        Slot::Upload { node, resource } => Change::Upload { node, resource: resource.parse().ok()?, list: list()? },
+        Slot::Corrections { node } => Change::Correct { node, reaches: serde_json::from_value::<Reaches>(value).ok()? },
+    };
+    Some((slot, version, change))
+}
+
+pub struct Embedded {
+    state: Arc<State>,
+    store: Store,
+    instance: u64,
+    /// The last revision, and every slot that is stored. The lock orders all changes.
+    log: Mutex<(u64, BTreeMap<String, Arc<dyn Document>>)>,
+}
+
+impl Embedded {
+    pub fn load(state: &Arc<State>, store: &Store) -> Self {
+        let (mut revision, mut kept) = (Timestamp::now().as_microsecond().max(1).cast_unsigned(), BTreeMap::new());
+        // Leases get new versions, so that one from before a crash never matches by chance.
+        for (slot, version, change) in store.take(PREFIX).into_iter().filter_map(|stored| read(&stored)) {
+            if matches!(slot, Slot::Lease { .. }) {
+                revision = (revision + 1).max(version.saturating_add(REVISION_GAP));
+            }
+            state.apply(change, revision, true);
+            let document: Arc<dyn Document> = Arc::new(Kept(Arc::clone(state), slot.clone()));
+            store.track(&slot.name(), &document);
+            kept.insert(slot.name(), document);
+        }
+        Self {
+            state: Arc::clone(state),
+            store: store.clone(),
+            instance: fastrand::u64(..),
+            log: Mutex::new((revision, kept)),
+        }
+    }
+
+    /// The slots that a change touches, and how soon that must be durable. Hubs send everything
+    /// again after a restart, so only what a dead node or a dead leader left depends on this.
+    fn touched(&self, change: &Change) -> (Vec<Slot>, Urgency) {
+        let mirror = |resource: &Resource| vec![Slot::Mirror { resource: resource.to_string() }];
+        let upload =
+            |node: &str, resource: &Resource| Slot::Upload { node: node.into(), resource: resource.to_string() };
+        let routine_if = |same| if same { Urgency::Hour } else { Urgency::Minute };
+        match change {
+            Change::Lease { key, lease } => {
+                let holder = |lease: &Value| lease["spec"]["holderIdentity"].clone();
+                let renews = self.state.leases.get(key).as_ref().map(holder) == lease.as_ref().map(holder);
+                (vec![Slot::Lease { key: key.clone() }], routine_if(renews))
+            }
+            Change::Replace { resource, .. } | Change::Drop { resource } => (mirror(resource), Urgency::Second),
+            Change::Append { resource, changes, .. } => (mirror(resource), routine_if(changes.is_empty())),
+            Change::Upload { node, resource, list } => {
+                let same = |old: List| old.items.iter().map(Object::uid).eq(list.items.iter().map(Object::uid));
+                (vec![upload(node, resource)], routine_if(self.state.data.upload_of(node, resource).is_some_and(same)))
+            }
+            Change::Correct { node, reaches } => {
+                let same = self.state.data.corrections_of(node).unwrap_or_default() == *reaches;
+                (vec![Slot::Corrections { node: node.clone() }], routine_if(same))
+            }
+            Change::Forget { node } => {
+                let uploads = [Resource::nodes(), Resource::pods()].map(|resource| upload(node, &resource));
+                ([&uploads[..], &[Slot::Corrections { node: node.clone() }]].concat(), Urgency::Minute)
+            }
+        }
+    }
+}
+
+impl Backend for Embedded {
+    fn instance(&self) -> Option<u64> {
+        Some(self.instance)
+    }
+
+    fn catch_up(&self) -> BoxFuture<'_, Result<(), Status>> {
+        std::future::ready(Ok(())).boxed()
+    }
+
+    fn commit(&self, guards: Vec<Guard>, change: Change) -> BoxFuture<'_, Result<Option<u64>, Status>> {
+        let (revision, kept) = &mut *self.log.lock();
+        let committed = guards.iter().all(|guard| self.state.holds(guard)).then(|| {
+            let (slots, urgency) = self.touched(&change);
+            let removes =
+                matches!(change, Change::Lease { lease: None, .. } | Change::Drop { .. } | Change::Forget { .. });
+            *revision += 1;
+            self.state.apply(change, *revision, false);
+            for slot in slots {
+                let name = slot.name();
+                if removes {
+                    kept.remove(&name);
+                    self.store.remove(&name, urgency);
+                } else {
+                    let document =
+                        kept.entry(name.clone()).or_insert_with(|| Arc::new(Kept(Arc::clone(&self.state), slot)));
+                    self.store.save(&name, urgency, Arc::clone(document));
+                }
+            }
+            *revision
+        });
+        std::future::ready(Ok(committed)).boxed()
+    }
+}
