@@ -50,6 +50,10 @@ impl Handler for Admin {
         Arc::new(Origin::of(peer))
     }
 
+    async fn is_node(&self, origin: &Arc<Origin>) -> bool {
+        self.local_callers.is_node(origin).await
+    }
+
     async fn handle(self: Arc<Self>, origin: Arc<Origin>, request: Request<Incoming>) -> Response<Body> {
         let mut pending = Vec::from_iter(self.pending.lock().iter().copied());
         pending.extend((!self.enrolment.credential.is_complete()).then_some("the node's client certificate"));
@@ -121,6 +125,7 @@ impl Admin {
     }
 
     fn status(&self) -> Value {
+        let store = self.store.watch_health().borrow().clone();
         let (pod_check, reason) = self.local_callers.pod_check();
         let (pool, cloud, (collections, bytes)) = (self.coordinator.status(), self.cloud.state(), self.cache.size());
         let servers = self.cloud.report().into_iter().map(|server| {
@@ -143,7 +148,8 @@ impl Admin {
             "peers": self.coordinator.peers(),
             "coordinator": {"healthy": pool.is_healthy(), "ready": pool.ready},
             "poolScopedSource": self.cache.pool_scoped_source().name(),
-            "cache": {"collections": collections, "bytes": bytes, "correctedPods": self.cache.corrected_pods(), "spooledEvents": self.cache.spool.count(), "unsaved": self.store.unsaved(), "storeHealthy": self.store.is_healthy()},
+            "cache": {"collections": collections, "bytes": bytes, "correctedPods": self.cache.corrected_pods(), "spooledEvents": self.cache.spool.count(), "unsaved": self.store.unsaved(), "storeHealthy": store.problem.is_none(),
+                      "storeProblem": store.problem, "storeRecoveries": store.recoveries},
             "version": env!("CARGO_PKG_VERSION"),
         })
     }

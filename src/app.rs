@@ -3,6 +3,7 @@
 use std::{io, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use tokio::{
     net::TcpListener,
@@ -41,10 +42,12 @@ pub fn run(config: Config) -> Result<(), Vec<String>> {
     info!(node = config.proxy.node, version = env!("CARGO_PKG_VERSION"), "starting");
     config.notices.iter().for_each(|notice| warn!("{notice}"));
 
+    let descriptors = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: descriptors.maximum, ..descriptors });
     // For the files that sled makes.
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o077));
-    let store = Store::open(&config.store_directory, config.store_key.clone())
-        .map_err(|error| vec![format!("--disk-cache-path or --root-dir: {error}")])?;
+    let store =
+        Store::open(config.store.clone()).map_err(|error| vec![format!("--disk-cache-path or --root-dir: {error}")])?;
     // One thread is enough for a node's traffic, and the least memory.
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(|error| vec![error.to_string()])?;

@@ -2,6 +2,7 @@
 
 mod announce;
 mod apis;
+mod autonomy;
 mod collection;
 mod corrections;
 mod durability;
@@ -9,10 +10,12 @@ mod entry;
 
 mod feed;
 mod history;
+mod inbox;
 mod janitor;
 mod lens;
 mod overlay;
 mod persist;
+mod quota;
 mod replies;
 mod route;
 mod rules;
@@ -48,6 +51,7 @@ pub use corrections::Reaches;
 pub use entry::{Entry, Hold, Key, Settled};
 pub use lens::{Lens, Sight};
 pub use persist::stored_parts;
+pub use quota::NoRoom;
 pub use replies::{Kept, Replies};
 use route::Route;
 pub use route::{Offer, Source};
@@ -55,11 +59,6 @@ pub use rules::Rule;
 pub use spool::Spool;
 pub use subscription::{Batch, BatchKind, Start, Subscription, Update};
 pub use tokens::Tokens;
-
-/// Past either limit, unused collections are dropped to make room. If none can be, new ones are
-/// not made and their requests are forwarded.
-const COLLECTION_LIMIT: usize = 4096;
-const BYTE_LIMIT: usize = 1 << 30;
 
 /// How long the cloud waits for a heartbeat, by default.
 const NODE_GRACE: Duration = Duration::from_secs(40);
@@ -72,6 +71,9 @@ pub struct CacheConfig {
     /// What has not been read for this long may be collected.
     pub unused_for: Duration,
     pub gc_period: Duration,
+    /// Of the objects in all collections, and in those of one caller other than the node.
+    pub max_bytes: usize,
+    pub caller_bytes: usize,
 }
 
 pub struct Cache {
@@ -138,7 +140,7 @@ impl Cache {
     /// kubelet would wait for one after another.
     pub fn start(self: &Arc<Self>) {
         for entry in self.all().iter().filter(|entry| entry.key.owner.is_node() && entry.is_followed()) {
-            self.hold(entry.key.clone(), &Credential::Node, None);
+            let _ = self.hold(entry.key.clone(), &Credential::Node, None);
         }
         self.tasks.spawn(Arc::clone(self).follow_link());
         self.tasks.spawn(Arc::clone(self).follow_heartbeat());
@@ -146,7 +148,9 @@ impl Cache {
         self.tasks.spawn(Arc::clone(self).follow_apis(self.config.gc_period));
         self.tasks.spawn(Arc::clone(self).review_corrections());
         self.tasks.spawn(Arc::clone(self).collect_garbage());
+        self.tasks.spawn(Arc::clone(self).keep_within_quota());
         self.tasks.spawn(Arc::clone(self).deliver_events());
+        self.tasks.spawn(Arc::clone(self).report_store());
     }
 
     async fn follow_link(self: Arc<Self>) {
@@ -269,7 +273,7 @@ impl Cache {
 
     /// Keeps a collection fed for as long as the hold lives, and a while after. An unknown one is
     /// first listed at `wanted`, so that a watch from that version misses nothing.
-    pub fn hold(self: &Arc<Self>, key: Key, credential: &Credential, wanted: Option<u64>) -> Option<Hold> {
+    pub fn hold(self: &Arc<Self>, key: Key, credential: &Credential, wanted: Option<u64>) -> Result<Hold, NoRoom> {
         let mut entries = self.entries.lock();
         let entry = self.find_or_make(&mut entries, key)?;
         let credential = if entry.key.owner.is_node() { &Credential::Node } else { credential };
@@ -279,52 +283,30 @@ impl Cache {
             self.save_if_known(&entry, Urgency::Minute);
             self.tasks.spawn(feed::run(Arc::clone(self), entry));
         }
-        Some(hold)
+        Ok(hold)
     }
 
     /// A hold for the hub's own use, waiting for room if there is none.
     pub async fn pin(self: &Arc<Self>, key: Key) -> Hold {
         loop {
             match self.hold(key.clone(), &Credential::Node, None) {
-                Some(hold) => return hold,
-                None => tokio::time::sleep(entry::LINGER).await,
+                Ok(hold) => return hold,
+                Err(_) => tokio::time::sleep(entry::LINGER).await,
             }
         }
     }
 
-    fn find_or_make(&self, entries: &mut BTreeMap<String, Arc<Entry>>, key: Key) -> Option<Arc<Entry>> {
+    fn find_or_make(&self, entries: &mut BTreeMap<String, Arc<Entry>>, key: Key) -> Result<Arc<Entry>, NoRoom> {
         if let Some(entry) = entries.get(&key.to_string()) {
-            return Some(Arc::clone(entry));
+            return Ok(Arc::clone(entry));
         }
-        let bytes = |entries: &BTreeMap<_, Arc<Entry>>| {
-            entries.values().filter_map(|entry| entry.collection.size()).sum::<usize>()
-        };
-        while entries.len() >= COLLECTION_LIMIT || bytes(entries) >= BYTE_LIMIT {
-            // Offline nothing could be fetched again. A pod's reads never push out the node's.
-            let needs = self.needs(&Vec::from_iter(entries.values().cloned()));
-            let is_needed = |key: &Key| {
-                needs.as_ref().map_or(key.owner.is_node(), |needs| needs.include(&key.owner, Some(&key.scope)))
-            };
-            let may_go = |entry: &&Arc<Entry>| match entry.key.owner.is_node() {
-                _ if entry.is_fed() || !self.cloud.is_up() => false,
-                true => key.owner.is_node() && !is_needed(&entry.key),
-                false => key.owner.is_node() || !is_needed(&entry.key),
-            };
-            let victim = entries
-                .values()
-                .filter(may_go)
-                .min_by_key(|entry| (entry.key.owner.is_node(), entry.confirmed_on()))?
-                .id
-                .clone();
-            entries.remove(&victim);
-            self.store.remove(&persist::name(&victim), Urgency::Minute);
-        }
+        self.make_room(entries, &key)?;
         let entry = Arc::new(Entry::new(key));
         entry
             .collection
             .set_rewriter(self.rewriter(&entry.key.scope.resource).filter(|_| entry.key.shape == Shape::Whole));
         entries.insert(entry.id.clone(), Arc::clone(&entry));
-        Some(entry)
+        Ok(entry)
     }
 
     /// Stops a feed that nobody has used for a while, and says whether it did.
@@ -412,9 +394,13 @@ impl Cache {
     /// Makes a collection unknown. Its watchers expire, and its feed lists again.
     fn forget(&self, entry: &Arc<Entry>) {
         if entry.collection.version().is_some() {
-            self.changed(entry, &entry.collection.reset(None));
+            self.drop_contents(entry);
             entry.restart_feed(self.cloud.patience());
         }
+    }
+
+    fn drop_contents(&self, entry: &Arc<Entry>) {
+        self.changed(entry, &entry.collection.reset(None));
     }
 
     fn changed(&self, entry: &Arc<Entry>, batch: &Batch) {

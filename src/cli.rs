@@ -27,8 +27,8 @@ use crate::{
     operator::{Command, Invocation},
     pods::PodsConfig,
     pool::{LONGEST_LIFE, PoolConfig},
-    proxy::ProxyConfig,
-    store::{KEY_LENGTH, StoreKey},
+    proxy::{Limits, ProxyConfig},
+    store::{KEY_LENGTH, StoreConfig, StoreKey},
     upstream::{Address, Balancing, Timing},
 };
 use flags::{FLAGS, Form, Support};
@@ -47,8 +47,7 @@ pub struct Config {
     pub servers: Vec<Address>,
     pub balancing: Balancing,
     pub timing: Timing,
-    pub store_directory: PathBuf,
-    pub store_key: StoreKey,
+    pub store: StoreConfig,
     pub token_mode: Option<TokenMode>,
     pub local_callers: LocalCallers,
     pub filters: FilterConfig,
@@ -100,6 +99,13 @@ fn resolve(s: &mut Settings, variable: &impl Fn(&str) -> Option<OsString>) -> Op
     let timing = timing(s);
     let store_key = root.as_deref().and_then(|root| store_key(s, root, variable));
     let caching = caching(s);
+    let free_floor = s.parse("disk-free-floor", |text| (text != "auto").then(|| values::bytes(text)).transpose());
+    // As for the API server, 0 means no limit.
+    let [requests, caller_requests, caller_watches] =
+        ["max-requests-in-flight", "caller-max-requests", "caller-max-watches"].map(|name| {
+            s.parse(name, values::number(0..=u32::MAX))
+                .map(|limit| if limit == 0 { usize::MAX } else { limit as usize })
+        });
     let node_uids =
         [s.list("node-uids", values::number(0..=u32::MAX)), vec![0, rustix::process::geteuid().as_raw()]].concat();
     let default_watch_timeout = s.parse("min-request-timeout", values::duration);
@@ -136,14 +142,21 @@ fn resolve(s: &mut Settings, variable: &impl Fn(&str) -> Option<OsString>) -> Op
         balancing: balancing?,
         timing: timing?,
         // YurtHub ignores _internal, so a node can be rolled back to it.
-        store_directory: cache?.join("_internal/poolhub"),
-        store_key: store_key?,
+        store: StoreConfig {
+            directory: cache?.join("_internal/poolhub"),
+            key: store_key?,
+            free_floor: free_floor?.map(|bytes| bytes as u64),
+        },
         token_mode,
         local_callers: LocalCallers::new(node_uids, trusts_pods?),
         filters: filters?,
         pods,
         cache: caching?,
-        proxy: ProxyConfig { node: node?, default_watch_timeout: default_watch_timeout? },
+        proxy: ProxyConfig {
+            node: node?,
+            limits: Limits { requests: requests?, caller_requests: caller_requests?, caller_watches: caller_watches? },
+            default_watch_timeout: default_watch_timeout?,
+        },
         pool: pool?,
         proxy_address,
         admin_address: admin_address?,
@@ -175,9 +188,18 @@ fn caching(s: &mut Settings) -> Option<CacheConfig> {
     pool_scoped.dedup();
     let never_cache = s.list("never-cache", |rule| rule.parse().map_err(|error| format!("{error}")));
     let (namespace, unused_for) = (s.parse("namespace", values::name), s.parse("cache-unused-for", values::duration));
+    let [max_bytes, caller_bytes] = ["cache-max-bytes", "caller-max-bytes"].map(|name| s.parse(name, values::bytes));
     let minutes = s.parse("gc-frequency", values::number(0..=100_000))?;
     let gc_period = Duration::from_secs(60) * if minutes == 0 { 60 } else { minutes };
-    Some(CacheConfig { pool_scoped, namespace: namespace?, never_cache, unused_for: unused_for?, gc_period })
+    Some(CacheConfig {
+        pool_scoped,
+        namespace: namespace?,
+        never_cache,
+        unused_for: unused_for?,
+        gc_period,
+        max_bytes: max_bytes?,
+        caller_bytes: caller_bytes?,
+    })
 }
 
 fn certified_node(credential: &NodeCredential) -> Option<String> {

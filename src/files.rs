@@ -7,7 +7,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
-fn draft_of(path: &Path) -> io::Result<PathBuf> {
+/// Where to write what [`publish`] then puts in the place of `path`.
+pub fn draft_of(path: &Path) -> io::Result<PathBuf> {
     create_directory(parent(path))?;
     let draft = path.with_extension("new");
     // One that was left behind may have another mode, or be a link.
@@ -21,7 +22,7 @@ fn parent(path: &Path) -> &Path {
     path.parent().unwrap_or(Path::new("."))
 }
 
-fn publish(draft: &Path, path: &Path) -> io::Result<()> {
+pub fn publish(draft: &Path, path: &Path) -> io::Result<()> {
     fs::rename(draft, path)?;
     File::open(parent(path))?.sync_all()
 }

@@ -153,6 +153,19 @@ impl Lens for Chain {
     }
 }
 
+/// Whatever its kind, for fuzzing.
+#[cfg(any(test, fuzzing))]
+pub fn through_every_filter(object: &Object) -> Option<Object> {
+    let route =
+        Some(PodRoute { address: ([169, 254, 2, 1], 10268).into(), local_ca: Some("CA".into()), is_local: true });
+    let topology =
+        Arc::new(["default/web", "default/kubernetes"].map(|key| (key.into(), service_topology::Reach::Pool)).into());
+    let inputs = Arc::new(Inputs { pool: "a".into(), route, topology, ..Inputs::default() });
+    SPECS
+        .into_iter()
+        .try_fold(object.clone(), |object, spec| Chain { steps: vec![spec], inputs: inputs.clone() }.show(&object))
+}
+
 pub struct Filters {
     config: FilterConfig,
     cache: Arc<Cache>,

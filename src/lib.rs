@@ -11,6 +11,8 @@ mod cli;
 mod enrol;
 mod files;
 mod filter;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod identity;
 mod listener;
 mod netlink;

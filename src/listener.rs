@@ -1,5 +1,8 @@
 //! The accept loop that every port shares: limits, TLS, and draining.
 
+mod room;
+mod stall;
+
 use std::{convert::Infallible, io, net::SocketAddr, pin::pin, sync::Arc, time::Duration};
 
 use bytes::Bytes;
@@ -16,7 +19,6 @@ use rustls::{ServerConfig, pki_types::CertificateDer};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpSocket, TcpStream},
-    sync::Semaphore,
     time::{sleep, timeout},
 };
 use tokio_rustls::TlsAcceptor;
@@ -27,9 +29,13 @@ use crate::{
     api::{Status, response::Body},
     tasks::Tasks,
 };
+use room::Seat;
+pub use room::open_connections;
+use stall::Impatient;
 
-/// Past this a new connection is closed at once.
-const CONNECTION_LIMIT: usize = 4096;
+/// Twice what the API server takes.
+const HEADER_BYTES: usize = 2 << 20;
+const HEADER_COUNT: usize = 256;
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
 /// Longer than the 90 s for which Go keeps an idle connection, so that the client closes first.
 const IDLE_LIMIT: Duration = Duration::from_secs(120);
@@ -47,6 +53,11 @@ pub trait Handler: Send + Sync + 'static {
     type Client: Clone + Send + Sync + 'static;
 
     fn identify(&self, peer: &Peer) -> Self::Client;
+
+    /// Whether it may connect when others have taken all the room.
+    fn is_node(&self, _: &Self::Client) -> impl Future<Output = bool> + Send {
+        std::future::ready(false)
+    }
 
     fn handle(
         self: Arc<Self>,
@@ -69,20 +80,17 @@ impl<H: Handler> Service<Request<Incoming>> for Serving<H> {
 
 /// Serves until `tasks` stops, and then lets the requests under way finish.
 pub fn serve<H: Handler>(listener: TcpListener, tls: Option<ServerConfig>, handler: Arc<H>, tasks: &Tasks) {
-    let (tls, room, group) = (
-        tls.map(|config| TlsAcceptor::from(Arc::new(config))),
-        Arc::new(Semaphore::new(CONNECTION_LIMIT)),
-        tasks.clone(),
-    );
+    let (tls, group) = (tls.map(|config| TlsAcceptor::from(Arc::new(config))), tasks.clone());
     tasks.spawn(async move {
         loop {
             match listener.accept().await {
-                Ok((stream, _)) => {
-                    let Ok(permit) = Arc::clone(&room).try_acquire_owned() else { continue };
-                    let served = accept(stream, tls.clone(), Arc::clone(&handler), group.stopping().clone());
+                Ok((stream, remote)) => {
+                    let Some(seat) = Seat::take(remote.ip()) else { continue };
+                    let served =
+                        accept(stream, seat.is_reserved, tls.clone(), Arc::clone(&handler), group.stopping().clone());
                     group.spawn_graceful(async move {
                         served.await.unwrap_or_else(|error| debug!(%error, "a client's connection failed"));
-                        drop(permit);
+                        drop(seat);
                     });
                 }
                 Err(error) => {
@@ -96,6 +104,7 @@ pub fn serve<H: Handler>(listener: TcpListener, tls: Option<ServerConfig>, handl
 
 async fn accept<H: Handler>(
     stream: TcpStream,
+    is_reserved: bool,
     tls: Option<TlsAcceptor>,
     handler: Arc<H>,
     stopping: CancellationToken,
@@ -103,6 +112,10 @@ async fn accept<H: Handler>(
     stream.set_nodelay(true)?;
     let mut peer =
         Peer { remote: stream.peer_addr()?, local: stream.local_addr()?, secure: tls.is_some(), certificate: None };
+    if is_reserved && !handler.is_node(&handler.identify(&peer)).await {
+        return Ok(());
+    }
+    let stream = Impatient::new(stream);
     let Some(tls) = tls else { return speak(stream, false, &peer, handler, stopping).await.map_err(io::Error::other) };
     let stream = timeout(HANDSHAKE_LIMIT, tls.accept(stream)).await??;
     let session = stream.get_ref().1;
@@ -132,11 +145,15 @@ async fn speak<H: Handler>(
     }
     if http2 {
         let mut builder = http2::Builder::new(TokioExecutor::new());
-        builder.timer(TokioTimer::new()).keep_alive_interval(IDLE_LIMIT / 4);
+        builder.timer(TokioTimer::new()).keep_alive_interval(IDLE_LIMIT / 4).max_header_list_size(HEADER_BYTES as u32);
         until_drained!(builder.serve_connection(TokioIo::new(stream), service))
     } else {
         let mut builder = http1::Builder::new();
-        builder.timer(TokioTimer::new()).header_read_timeout(IDLE_LIMIT);
+        builder
+            .timer(TokioTimer::new())
+            .header_read_timeout(IDLE_LIMIT)
+            .max_buf_size(HEADER_BYTES)
+            .max_headers(HEADER_COUNT);
         until_drained!(builder.serve_connection(TokioIo::new(stream), service).with_upgrades())
     }
 }

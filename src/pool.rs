@@ -42,6 +42,8 @@ use members::{Members, Membership};
 use peers::{Advertiser, Peer, Peers};
 pub use relay::Class;
 use relay::{Asker, carrier::Carrier};
+#[cfg(any(test, fuzzing))]
+pub use server::fuzz;
 pub use server::{EtcdConfig, LONGEST_LIFE};
 use server::{Pass, Readers, SERVER_NAME, Server};
 use service::ServiceDialer;
@@ -227,16 +229,19 @@ fn join(config: PoolConfig, status: watch::Sender<PoolStatus>, wiring: Wiring) -
         cache: Arc::clone(&cache),
         trust: trust.clone(),
         namespace: config.namespace.clone(),
+        status: status.subscribe(),
+        last: Default::default(),
     });
     let link = LinkConfig {
         name: "the coordinator",
         addresses: config.coordinators.clone(),
         balancing: Balancing::Priority,
         tls: Arc::new(trust.clone()),
-        dialer,
+        dialer: dialer.clone(),
         timing,
     };
     let client = Client::new(Link::start(link, &round_trips, &tasks));
+    tasks.spawn(dialer.leave_failing_endpoints(Arc::clone(&client.link)));
     let link = Arc::clone(&client.link);
     tasks.spawn(async move {
         loop {
@@ -272,7 +277,13 @@ fn join(config: PoolConfig, status: watch::Sender<PoolStatus>, wiring: Wiring) -
 fn start_relay(config: &PoolConfig, wiring: &Wiring) -> (Arc<Asker>, Arc<Carrier>, Class) {
     let Wiring { cloud, cloud_config, cache, trust, store, round_trips, tasks, .. } = wiring;
     let peers = Arc::new(Peers::load(&config.node, trust, store));
-    let asker = Arc::new(Asker { class: config.relay, peers, trust: trust.clone(), last: Default::default() });
+    let asker = Arc::new(Asker {
+        class: config.relay,
+        peers,
+        trust: trust.clone(),
+        cloud: cloud.watch(),
+        last: Default::default(),
+    });
     let carrier = Arc::new(Carrier::new(config.relay, cloud, trust, tasks));
     if config.relay == Class::Off {
         return (asker, carrier, Class::Off);
@@ -284,6 +295,7 @@ fn start_relay(config: &PoolConfig, wiring: &Wiring) -> (Arc<Asker>, Arc<Carrier
         round_trips,
         tasks,
     );
+    tasks.spawn(Arc::clone(&asker).seek_better(Arc::clone(cloud)));
     tasks.spawn(Arc::clone(&asker).announce(Arc::clone(cloud), Arc::clone(cache)));
     let listening = trust.server_config().map_err(io::Error::other).and_then(|tls| {
         listener::serve(listener::bind(config.peer_address)?, Some(tls), Arc::clone(&carrier), tasks);

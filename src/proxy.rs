@@ -1,6 +1,7 @@
 //! The API server that the node's clients see: routing, forwarding and the offline table.
 
 mod access;
+mod admission;
 mod bookkeeping;
 mod consistent;
 mod filtered;
@@ -11,6 +12,7 @@ mod read;
 mod write;
 
 use std::{
+    net::IpAddr,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -18,7 +20,7 @@ use std::{
     time::Duration,
 };
 
-use http::{HeaderValue, Method, Request, Response, request::Parts};
+use http::{HeaderValue, Method, Request, Response, StatusCode, request::Parts};
 use hyper::body::Incoming;
 use jiff::Timestamp;
 use tokio::sync::Semaphore;
@@ -26,7 +28,7 @@ use tracing::debug;
 
 use crate::{
     api::{
-        Accept, Status, Target,
+        Accept, Status, Target, Verb,
         response::{self, Body},
     },
     cache::{Cache, Hold, Source},
@@ -37,8 +39,14 @@ use crate::{
     tasks::Tasks,
     upstream::{self, Credential, Link},
 };
+pub use admission::Limits;
+use admission::{Account, Admission, Ticket};
+
+/// For the replies to consistent reads of all callers but the node. Past it they are streamed through.
+const BUFFER_BYTES: usize = 64 << 20;
 
 pub struct ProxyConfig {
+    pub limits: Limits,
     pub node: String,
 
     pub default_watch_timeout: Duration,
@@ -48,6 +56,8 @@ pub struct Proxy {
     config: ProxyConfig,
     cloud: Arc<Link>,
     cache: Arc<Cache>,
+    admission: Arc<Admission>,
+    buffers: Arc<Semaphore>,
     filters: Arc<Filters>,
     local_callers: Arc<LocalCallers>,
     callers: Callers,
@@ -69,6 +79,8 @@ struct Exchange {
     accept: Accept,
     credential: Credential,
     selector: Option<Selector>,
+    /// The node needs none.
+    ticket: Option<Ticket>,
     /// The cloud has already used up this request's patience, so whatever is held will do.
     stalled: bool,
     /// On the collections that could not answer this request.
@@ -116,6 +128,8 @@ impl Proxy {
         tasks: &Tasks,
     ) -> Arc<Self> {
         let proxy = Arc::new(Self {
+            admission: Arc::new(Admission::new(config.limits)),
+            buffers: Arc::new(Semaphore::new(BUFFER_BYTES)),
             config,
             cloud: Arc::clone(cloud),
             cache: Arc::clone(cache),
@@ -132,6 +146,10 @@ impl Proxy {
         proxy
     }
 
+    pub fn refused(&self) -> u64 {
+        self.admission.refused()
+    }
+
     pub fn answered_from(&self, source: Source) -> u64 {
         self.answered[source as usize].load(Relaxed)
     }
@@ -142,6 +160,10 @@ impl Handler for Proxy {
 
     fn identify(&self, peer: &Peer) -> Arc<Origin> {
         Arc::new(Origin::of(peer))
+    }
+
+    async fn is_node(&self, origin: &Arc<Origin>) -> bool {
+        self.local_callers.is_node(origin).await
     }
 
     async fn handle(self: Arc<Self>, origin: Arc<Origin>, request: Request<Incoming>) -> Response<Body> {
@@ -159,10 +181,11 @@ impl Handler for Proxy {
             accept,
             credential,
             selector: None,
+            ticket: None,
             stalled: false,
             holds: Vec::new(),
         };
-        let answer = exchange.route(body).await;
+        let answer = exchange.route(origin.address, body).await;
         let Answer { mut response, source, confirmed_on, .. } =
             answer.unwrap_or_else(|status| Answer::local(status.response(exchange.accept.status_encoding())));
 
@@ -176,14 +199,31 @@ impl Handler for Proxy {
         exchange.proxy.answered[source as usize].fetch_add(1, Relaxed);
         // No query: that of an exec holds its command line.
         debug!(method = %exchange.head.method, path = exchange.head.uri.path(), status = response.status().as_u16(), source = source.name());
-        response
+        let Some(ticket) = exchange.ticket else { return response };
+        if source != Source::Cache
+            && (response.status() == StatusCode::UNAUTHORIZED || exchange.credential == Credential::None)
+        {
+            ticket.charge_stranger();
+        }
+        response.map(|body| ticket.escort(body))
     }
 }
 
 impl Exchange {
-    async fn route(&mut self, body: Incoming) -> Result<Answer, Status> {
+    async fn route(&mut self, address: IpAddr, body: Incoming) -> Result<Answer, Status> {
         let target = Target::parse(&self.head.method, &self.head.uri)?;
-        if forward::asks_for_upgrade(&self.head.headers) {
+        let upgrades = forward::asks_for_upgrade(&self.head.headers);
+        if self.credential != Credential::Node {
+            let is_long = |target: &Target| {
+                target.verb == Verb::Watch || (target.subresource == "log" && target.parameter("follow").is_some())
+            };
+            let known = self.proxy.callers.remembered(&self.credential).filter(|_| self.credential != Credential::None);
+            let account =
+                known.map_or(Account::Stranger(address), |(caller, _)| Account::Identity(caller.identity.to_string()));
+            let ticket = self.proxy.admission.admit(account, upgrades || target.as_ref().is_some_and(is_long))?;
+            self.ticket.insert(ticket).turn().await;
+        }
+        if upgrades {
             return self.upgrade().await;
         }
         let Some(target) = target else { return self.answer(None, body).await };

@@ -1,9 +1,13 @@
-//! Durable documents in sled. A document loads whole and verified, or not at all.
+//! Durable documents, in sled and in a log. A document loads whole and verified, or not at all.
 //!
 //! Callers keep their state in memory and say how soon a change must be durable. One thread merges
 //! those changes and commits them, so a slow or failing disk never delays a reply.
 
+mod database;
 mod disk;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
+mod log;
 mod record;
 mod table;
 #[cfg(test)]
@@ -13,21 +17,18 @@ mod writer;
 use std::{
     fs::{File, TryLockError},
     io,
-    path::{Path, PathBuf},
+    path::PathBuf,
     sync::Arc,
     time::Duration,
 };
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use tracing::warn;
+use tokio::sync::watch;
 
-use disk::{Disk, Location};
+use disk::Disk;
 pub use record::{KEY_LENGTH, Stored};
 pub use table::{Table, base64_bytes};
-
-/// Past this the process ends. After three such starts the data is set aside.
-const OPEN_DEADLINE: Duration = Duration::from_secs(60);
 
 /// How soon a change must be durable. sled writes about 100 KiB for even a small commit.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -70,6 +71,31 @@ pub enum StoreKey {
 }
 
 #[derive(Clone)]
+pub struct StoreConfig {
+    pub directory: PathBuf,
+    pub key: StoreKey,
+    /// Nothing is written while the disk has fewer bytes free. `None` suits it to the disk's size.
+    pub free_floor: Option<u64>,
+}
+
+#[derive(Clone, Default, PartialEq)]
+pub struct Health {
+    /// Why the last attempt to open or commit failed.
+    pub problem: Option<String>,
+    /// How often damage has been found in this run.
+    pub recoveries: u64,
+}
+
+pub struct Figures {
+    pub live_bytes: u64,
+    pub disk_bytes: u64,
+    pub commits: u64,
+    pub since_commit: Option<Duration>,
+    /// Documents with changes of any urgency that are not on disk.
+    pub waiting: usize,
+}
+
+#[derive(Clone)]
 pub struct Store {
     queue: Arc<writer::Queue>,
     /// What the disk held at start, until each owner takes its share.
@@ -77,29 +103,30 @@ pub struct Store {
 }
 
 impl Store {
-    /// Damage is set aside and a failing disk is retried, so neither is an error here.
-    pub fn open(directory: &Path, key: StoreKey) -> Result<Self, OpenError> {
-        let location = Location { directory: directory.into(), key };
-        let unusable = |error| OpenError::Unusable(directory.into(), error);
-        let lock = match location.lock_file() {
+    /// Damage is repaired or set aside and a failing disk is retried, so neither is an error here.
+    pub fn open(config: StoreConfig) -> Result<Self, OpenError> {
+        let directory = config.directory.clone();
+        let unusable = |error| OpenError::Unusable(directory.clone(), error);
+        let lock = match config.lock_file() {
             Ok(lock) => Some(lock),
             Err(error) if is_misconfiguration(&error) => return Err(unusable(error)),
             Err(_) => None,
         };
         if let Some(Err(TryLockError::WouldBlock)) = lock.as_ref().map(File::try_lock) {
-            return Err(OpenError::Locked(directory.into()));
+            return Err(OpenError::Locked(directory));
         }
-        let (disk, loaded) = match Disk::open(&location, OPEN_DEADLINE) {
-            Ok((disk, loaded)) => (Some(disk), loaded),
-            Err(error) if is_misconfiguration(&error) || error.kind() == io::ErrorKind::TimedOut => {
-                return Err(unusable(error));
-            }
-            Err(error) => {
-                warn!(%error, "cannot open the store; caching in memory until the disk works");
-                (None, Vec::new())
-            }
+        // With a good log the start does not wait for sled, which the writer opens and checks.
+        let opened = config.read_log().and_then(|documents| match documents {
+            Some(documents) => Ok((None, documents)),
+            None => Disk::open(&config)
+                .and_then(|disk| Ok((disk.documents()?, disk)))
+                .map(|(documents, disk)| (Some(disk), documents)),
+        });
+        let (disk, loaded) = match opened {
+            Err(error) if is_misconfiguration(&error) => return Err(unusable(error)),
+            opened => opened.unwrap_or_default(),
         };
-        let queue = writer::start(location, disk, lock).map_err(unusable)?;
+        let queue = writer::start(config, disk, lock).map_err(unusable)?;
         Ok(Self { queue, loaded: Arc::new(Mutex::new(loaded)) })
     }
 
@@ -136,9 +163,12 @@ impl Store {
         self.queue.unsaved()
     }
 
-    /// Whether the last attempt to open or commit worked.
-    pub fn is_healthy(&self) -> bool {
-        self.queue.is_healthy()
+    pub fn watch_health(&self) -> watch::Receiver<Health> {
+        self.queue.health.subscribe()
+    }
+
+    pub fn figures(&self) -> Figures {
+        self.queue.figures()
     }
 
     /// Commits everything and releases the directory. Blocks until that is done.

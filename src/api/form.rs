@@ -3,7 +3,9 @@
 use bytes::Bytes;
 use serde_json::{Value, json};
 
-use super::{Accept, Encoding, Format, Kind, Malformed, Object, Shape, list::List, proto, schema, table, transcode};
+use super::{
+    Accept, Encoding, Field, Format, Kind, Malformed, Object, Part, Shape, list::List, proto, schema, table, transcode,
+};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Form {
@@ -104,7 +106,19 @@ fn metadata_json(object: &Value) -> Value {
 fn metadata_only(object: &Object, to: Encoding) -> Result<Object, Malformed> {
     let message = match (object.encoding(), to) {
         (Encoding::Protobuf, Encoding::Protobuf) => proto::splice(&[], &[1], proto::bytes_at(object.bytes(), &[1])?)?,
-        (Encoding::Json, Encoding::Protobuf) => transcode::write_message(schema::METADATA_ONLY, &object.to_json()?)?,
+        (Encoding::Json, _) => {
+            // The rest may be nested too deeply to decode.
+            let metadata = Part::of(object).get(Field("metadata", 1))?;
+            let alone = metadata
+                .blank()
+                .with_text(Field("kind", 0), "PartialObjectMetadata")?
+                .with_text(Field("apiVersion", 0), "meta.k8s.io/v1")?;
+            let alone = alone.with(Field("metadata", 1), &metadata)?.to_object()?;
+            if to == Encoding::Json {
+                return Ok(alone);
+            }
+            transcode::write_message(schema::METADATA_ONLY, &alone.to_json()?)?
+        }
         (_, Encoding::Json) => return Object::from_json(&metadata_json(&object.read(schema::METADATA_ONLY)?)),
     };
     Object::from_item(to, &message)

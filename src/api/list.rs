@@ -1,6 +1,6 @@
 //! Lists: read from the wire as objects, and written back without decoding them.
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use serde::Deserialize;
 use serde_json::{Value, json, value::RawValue};
 
@@ -143,15 +143,18 @@ impl List {
 fn gather(pieces: impl Iterator<Item = Result<Bytes, Malformed>>) -> impl Iterator<Item = Result<Bytes, Malformed>> {
     let mut pieces = pieces.fuse();
     std::iter::from_fn(move || {
-        let mut chunk = BytesMut::new();
-        while chunk.len() < CHUNK {
+        let (mut chunk, mut length) = (Vec::new(), 0);
+        while length < CHUNK {
             match pieces.next() {
-                Some(Ok(piece)) => chunk.extend_from_slice(&piece),
+                Some(Ok(piece)) => {
+                    length += piece.len();
+                    chunk.push(piece);
+                }
                 Some(Err(error)) => return Some(Err(error)),
                 None => break,
             }
         }
-        (!chunk.is_empty()).then(|| Ok(chunk.freeze()))
+        (length > 0).then(|| Ok(chunk.concat().into()))
     })
 }
 

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Encoding, Malformed, Shape, proto, schema, transcode};
+use super::{Encoding, Field, Malformed, Part, Shape, proto, schema, transcode};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Kind {
@@ -284,15 +284,8 @@ impl Object {
     /// The same object at another resourceVersion, as a DELETED event carries it.
     pub fn at_version(&self, version: u64) -> Result<Self, Malformed> {
         let version = version.to_string();
-        if self.encoding() == Encoding::Protobuf {
-            return Self::from_item(Encoding::Protobuf, &proto::splice(self.bytes(), &[1, 6], version.as_bytes())?);
-        }
-        let mut value = self.to_json()?;
-        let metadata = value.get_mut("metadata").and_then(Value::as_object_mut);
-        metadata
-            .ok_or_else(|| Malformed::new("the object has no metadata"))?
-            .insert("resourceVersion".into(), version.into());
-        Self::from_json(&value)
+        let (object, metadata) = (Part::of(self), Field("metadata", 1));
+        object.with(metadata, &object.get(metadata)?.with_text(Field("resourceVersion", 6), &version)?)?.to_object()
     }
 }
 

@@ -1,6 +1,6 @@
 //! Failures as Kubernetes reports them.
 
-use http::{Response, StatusCode};
+use http::{Response, StatusCode, header};
 use serde_json::{Value, json};
 
 use super::{Encoding, Malformed, Resource, response, transcode};
@@ -74,6 +74,10 @@ impl Status {
         Self::new(StatusCode::UNPROCESSABLE_ENTITY, "Invalid", message)
     }
 
+    pub fn too_many_requests(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::TOO_MANY_REQUESTS, "TooManyRequests", message)
+    }
+
     /// Carries no Retry-After: client-go would retry ten times, and stall kubelet's start.
     pub fn unavailable(message: impl Into<String>) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, "ServiceUnavailable", message)
@@ -91,7 +95,11 @@ impl Status {
     }
 
     pub fn response(&self, encoding: Encoding) -> Response<response::Body> {
-        response::whole(self.code, encoding.media_type(), self.encode(encoding))
+        let mut response = response::whole(self.code, encoding.media_type(), self.encode(encoding));
+        if self.code == StatusCode::TOO_MANY_REQUESTS {
+            response.headers_mut().insert(header::RETRY_AFTER, 1.into());
+        }
+        response
     }
 }
 

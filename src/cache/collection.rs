@@ -9,15 +9,16 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use tokio::sync::mpsc;
 
-use super::subscription::{Batch, BatchKind, Event, Start, Subscription};
+use super::{
+    inbox::{Inbox, Sender},
+    subscription::{Batch, BatchKind, Event, Start, Subscription},
+};
 use crate::api::{Format, Object, list::List, watch::Change};
 
 /// A watch that resumes from before the history gets a 410, and lists from the hub.
 const HISTORY_BYTES: usize = 1 << 20;
-/// A watcher that is this many batches behind is closed.
-const WATCHER_QUEUE: usize = 1024;
+
 /// How many local deletions are remembered for watches that resume.
 const LOCAL_DELETIONS: usize = 1024;
 
@@ -31,7 +32,7 @@ pub struct Collection(Mutex<State>);
 struct State {
     held: Option<Held>,
     rewriter: Option<Rewriter>,
-    watchers: Vec<mpsc::Sender<Arc<Batch>>>,
+    watchers: Vec<Sender>,
 }
 
 struct Held {
@@ -91,8 +92,8 @@ impl Collection {
     pub fn subscribe(&self, start: Start) -> Option<Subscription> {
         let State { held, watchers, .. } = &mut *self.0.lock();
         let held = held.as_ref()?;
-        let (sender, live) = mpsc::channel(WATCHER_QUEUE);
-        watchers.retain(|watcher| !watcher.is_closed());
+        let (sender, live) = Inbox::open();
+        watchers.retain(|watcher| !watcher.is_abandoned());
         watchers.push(sender);
         let (initial, version, backlog) = match start {
             Start::WithState => (held.all_visible(), held.version, VecDeque::new()),
@@ -217,7 +218,7 @@ impl State {
     }
 
     fn publish(&mut self, batch: Arc<Batch>) -> Arc<Batch> {
-        self.watchers.retain(|watcher| watcher.try_send(Arc::clone(&batch)).is_ok());
+        self.watchers.retain(|watcher| watcher.send(&batch));
         batch
     }
 }

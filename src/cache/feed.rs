@@ -209,6 +209,9 @@ impl Feed<'_> {
             // They come back with a newer token, or hear the refusal from the API server.
             self.entry.collection.dismiss_watchers();
         }
+        if code == StatusCode::PAYLOAD_TOO_LARGE && !self.entry.key.owner.is_node() {
+            self.cache.drop_contents(self.entry);
+        }
         let lasting = is_verdict && self.refused_since.get_or_insert_with(Instant::now).elapsed() > REFUSAL_GRACE;
         if lasting && self.entry.collection.version().is_some() && self.may_not_list(link).await {
             self.cache.forget(self.entry);
@@ -231,7 +234,8 @@ impl Feed<'_> {
         if source == Source::Cloud && self.cache.cloud.is_up() {
             self.cache.check_history().await?;
         }
-        if source == Source::Cloud && (self.expired || self.entry.collection.version().is_none()) {
+        let must_list = self.expired || self.entry.collection.version().is_none();
+        if source == Source::Cloud && must_list && self.refused_since.is_none() {
             self.take_head_start().await;
         }
         if self.expired || self.entry.control.lock().void || self.entry.collection.version().is_none() {
@@ -307,9 +311,12 @@ impl Feed<'_> {
                 Err(Failure::Expired) => list = self.page(link, first).await?,
                 Err(failure) => return Err(failure),
             }
-            if list.size() > Reply::LIMIT {
+            if list.size() > self.size_limit() {
                 return Err(upstream::Error::TooLarge.into());
             }
+        }
+        if list.size() > self.size_limit() {
+            return Err(upstream::Error::TooLarge.into());
         }
         if list.version == 0 || list.format.shape() != Some(self.entry.key.shape) {
             return Err(Malformed::new("the list has no numeric resourceVersion, or not the form asked for").into());
@@ -324,7 +331,9 @@ impl Feed<'_> {
         let key = &self.entry.key;
         let (uri, accept) = (key.scope.uri(parameters), key.shape.accept(key.encoding, true));
         let response = self.open(link, Call { accept: &accept, ..Call::get(&uri) }).await?;
-        let reply = Reply::read(response, link.pause_limit(), || self.progress(link, Duration::ZERO)).await?;
+        let reply =
+            Reply::read_up_to(self.size_limit(), response, link.pause_limit(), || self.progress(link, Duration::ZERO))
+                .await?;
         Ok(List::parse(reply.encoding()?, &reply.body)?)
     }
 
@@ -391,6 +400,9 @@ impl Feed<'_> {
         if let Some(batch) = self.entry.collection.append(changes, bookmark.unwrap_or(0)) {
             self.cache.changed(self.entry, &batch);
         }
+        if self.entry.collection.size() > Some(self.size_limit()) {
+            return Err(upstream::Error::TooLarge.into());
+        }
         if bookmark.is_some() {
             self.set(FeedState::Live(source));
         }
@@ -408,6 +420,10 @@ impl Feed<'_> {
             self.entry.control.lock().accepted_at = Some(Instant::now());
         }
         Ok(response)
+    }
+
+    fn size_limit(&self) -> usize {
+        self.cache.list_limit(&self.entry.key.owner)
     }
 
     fn credential(&self) -> Credential {

@@ -19,6 +19,8 @@ const NAMESPACE_NEEDS: &str = "persistentvolumeclaims resourceclaims serviceacco
 /// The wall clock may have jumped, so a thing must also have lain unused for this long in this run.
 const SURELY_UNUSED: Duration = Duration::from_secs(3600);
 
+const QUOTA_REVIEW: Duration = Duration::from_secs(60);
+
 /// What this node's pods need.
 pub struct Needs {
     pods: Vec<Object>,
@@ -73,6 +75,13 @@ impl Cache {
             if self.cloud.is_up() && started.elapsed() >= unused_for.min(SURELY_UNUSED) {
                 self.sweep(unused_for).await;
             }
+        }
+    }
+
+    pub(super) async fn keep_within_quota(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(QUOTA_REVIEW).await;
+            self.enforce_quota();
         }
     }
 

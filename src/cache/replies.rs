@@ -68,7 +68,7 @@ impl Kept {
     }
 
     pub fn plain_body(&self) -> Option<Bytes> {
-        if self.gzip { gzip::inflate(&self.body, Reply::LIMIT).ok() } else { Some(self.body.clone()) }
+        if self.gzip { gzip::inflate(&self.body, Reply::LIMIT).ok()? } else { Some(self.body.clone()) }
     }
 }
 

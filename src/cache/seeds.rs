@@ -8,10 +8,10 @@ use super::{Cache, Entry, Key, Source};
 use crate::{
     api::{Scope, list::List},
     identity::Identity,
-    upstream::Reply,
 };
 
 const UNFINISHED_LIMIT: usize = 16;
+const UNFINISHED_BYTES: usize = 128 << 20;
 /// The API server's continue tokens last about as long.
 const UNFINISHED_FOR: Duration = Duration::from_secs(300);
 /// How long a running feed has to deliver what a client's list has already shown.
@@ -40,7 +40,7 @@ impl Pages {
         }
         self.0.push_back((key.clone(), list, Instant::now()));
         while self.0.len() > UNFINISHED_LIMIT
-            || self.0.iter().map(|(_, list, _)| list.size()).sum::<usize>() > Reply::LIMIT
+            || self.0.iter().map(|(_, list, _)| list.size()).sum::<usize>() > UNFINISHED_BYTES
         {
             self.0.pop_front();
         }
@@ -51,7 +51,10 @@ impl Pages {
 impl Cache {
     pub fn seed(self: &Arc<Self>, key: Key, continued_from: Option<&str>, page: List) {
         let Some(list) = self.pages.lock().add(&key, continued_from, page) else { return };
-        let Some(entry) = self.find_or_make(&mut self.entries.lock(), key) else { return };
+        if list.size() > self.list_limit(&key.owner) {
+            return;
+        }
+        let Ok(entry) = self.find_or_make(&mut self.entries.lock(), key) else { return };
         entry.confirm();
         entry.touch();
         if !entry.is_fed() || entry.collection.version().is_none() {

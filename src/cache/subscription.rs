@@ -6,8 +6,8 @@ use std::{
 };
 
 use bytes::Bytes;
-use tokio::sync::mpsc;
 
+use super::inbox::Inbox;
 use crate::api::{
     Filter, Form, Format, Malformed, Object,
     watch::{self, Change},
@@ -120,7 +120,7 @@ pub struct Subscription {
     /// It was sent a local change of an object of which it may know a newer version.
     pub(super) misled: bool,
     pub(super) backlog: VecDeque<Arc<Batch>>,
-    pub(super) live: mpsc::Receiver<Arc<Batch>>,
+    pub(super) live: Arc<Inbox>,
 }
 
 impl Subscription {
@@ -140,9 +140,8 @@ impl Subscription {
             if let Some(update) = self.ready() {
                 return update;
             }
-            match self.live.recv().await {
-                Some(batch) => self.backlog.push_back(batch),
-                None => return Update::Closed,
+            if !self.live.filled().await {
+                return Update::Closed;
             }
         }
     }
@@ -155,7 +154,7 @@ impl Subscription {
     /// The next update, if there is one already.
     pub fn ready(&mut self) -> Option<Update> {
         loop {
-            let batch = self.backlog.pop_front().or_else(|| self.live.try_recv().ok())?;
+            let batch = self.backlog.pop_front().or_else(|| self.live.take())?;
             let known = match batch.kind {
                 BatchKind::Reset => return Some(Update::Expired),
                 // A watcher may be ahead of the collection: it has read elsewhere, or the hub has crashed.

@@ -78,6 +78,12 @@ pub const FLAGS: &[Flag] = &[
     flag("never-cache", List("RULE"), "", "What to forward only: resource=NAME[.GROUP], namespace=NAME, caller=USER, joined by &"),
     flag("namespace", Value("NAME"), "kube-system", "Namespace of the ConfigMap yurt-hub-cfg, which holds live settings"),
     flag("cache-unused-for", Value("DURATION"), "24h", "What no pod needs is collected when it has been unused for this long"),
+    flag("cache-max-bytes", Value("BYTES"), "1Gi", "Quota for cached objects; what pods need to restart is kept beyond it"),
+    flag("disk-free-floor", Value("BYTES"), "auto", "Nothing is written with less free; auto is 64Mi, or a twentieth of a smaller disk"),
+    flag("max-requests-in-flight", Value("N"), "250", "Requests under way, of all callers but the node; 0 for no limit"),
+    flag("caller-max-requests", Value("N"), "64", "Requests under way, of one such caller"),
+    flag("caller-max-watches", Value("N"), "2048", "Its watches, followed logs and execs"),
+    flag("caller-max-bytes", Value("BYTES"), "64Mi", "Its share of the cache; a larger list is streamed through"),
     flag("gc-frequency", Value("MINUTES"), "120", "Time between collections; 0 means 60"),
     flag("pool-scope-resources", List("GROUP/VERSION/RESOURCE"), "", "Shared resources, beside Services and EndpointSlices"),
     flag("nodepool-name", Value("NAME"), "", "The pool that this node belongs to"),
@@ -114,7 +120,7 @@ pub const FLAGS: &[Flag] = &[
     other(Ignored, "profiling", Switch, ""),
     other(Ignored, "heartbeat-failed-retry", ANY, ""),
     other(Ignored, "kubelet-health-grace-period", ANY, ""),
-    other(Ignored, "max-requests-in-flight", ANY, ""),
+    
     // klog's.
     other(Ignored, "add-dir-header", Switch, ""),
     other(Ignored, "alsologtostderr", Switch, ""),

@@ -33,7 +33,7 @@ fn a_kubeconfig_is_enough() {
     let config = try_read(&home(), "--kubeconfig HOME/node.conf", &[]).unwrap();
     assert_eq!((&*config.proxy.node, config.servers[0].to_string()), ("n1", "https://cloud.example:6443".into()));
     assert_eq!(config.proxy_address.unwrap().to_string(), "127.0.0.1:10261");
-    assert_eq!(config.store_directory.to_str(), Some("/etc/kubernetes/cache/_internal/poolhub"));
+    assert_eq!(config.store.directory.to_str(), Some("/etc/kubernetes/cache/_internal/poolhub"));
     assert!(config.pool.coordinators.is_empty() && config.coordinator_address.is_none() && config.notices.is_empty());
 }
 

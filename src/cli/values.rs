@@ -64,3 +64,20 @@ pub fn pool_scoped(text: &str) -> Parsed<Resource> {
     }
     Ok(resource)
 }
+
+/// A whole number, with one of Kubernetes' suffixes or none.
+pub fn bytes(text: &str) -> Parsed<usize> {
+    const UNITS: [(&str, usize); 7] = [
+        ("", 1),
+        ("Ki", 1 << 10),
+        ("Mi", 1 << 20),
+        ("Gi", 1 << 30),
+        ("k", 1000),
+        ("M", 1_000_000),
+        ("G", 1_000_000_000),
+    ];
+    let size = UNITS
+        .iter()
+        .find_map(|(suffix, unit)| Some(text.strip_suffix(suffix)?.parse::<usize>().ok()?.saturating_mul(*unit)));
+    size.ok_or_else(|| "expected a number of bytes, such as 64Mi".into())
+}

@@ -1,7 +1,7 @@
 use serde_json::{Value, json};
 
 use super::*;
-use crate::api::{Encoding, Format, Kind, edit};
+use crate::api::{Encoding, Format, Kind};
 use service_topology::Reach;
 
 const UNKNOWN_PROTOBUF: &[u8] = b"\xfa\x3e\x05newer";
@@ -111,27 +111,4 @@ fn a_resumed_watch_is_compared_with_every_input_that_it_may_have_seen() {
     }
     let pools = |version| Vec::from_iter(history.since(version).iter().map(|past| Some(past.as_ref()?.pool.clone())));
     assert_eq!([pools(101), pools(90), pools(20)], [vec![], vec![Some("8".into()), Some("9".into())], vec![None]]);
-}
-
-#[test]
-fn damaged_objects_and_replies_never_panic() {
-    let mut rng = fastrand::Rng::with_seed(5);
-    let inputs =
-        Inputs { route: Some(PodRoute { local_ca: Some("CA".into()), ..inputs().route.unwrap() }), ..inputs() };
-    let every = Chain { steps: SPECS.into(), inputs: inputs.into() };
-    let samples = ["web", "kubernetes", "kube-root-ca.crt"]
-        .map(|name| encodings(&slice_kind(), &slice(name, &[Some("n3"), None])));
-    let mut readable = 0;
-    for _ in 0..20_000 {
-        let (format, object) = &samples[rng.usize(..3)][rng.usize(..2)];
-        let mut bytes = format.standalone(object, format.encoding).unwrap().to_vec();
-        for _ in 0..rng.usize(..3) {
-            let at = rng.usize(..bytes.len());
-            bytes[at] = if rng.bool() { rng.u8(..) } else { bytes[rng.usize(..bytes.len())] };
-        }
-        let (bytes, show) = (bytes.into(), |object: &_| every.show(object));
-        readable += usize::from(edit::standalone(format.encoding, &bytes, &show).is_ok());
-        let _ = (edit::list(format.encoding, &bytes, &show), edit::frame(format.encoding, &bytes, &show));
-    }
-    assert!((5000..20_000).contains(&readable));
 }

@@ -1,7 +1,12 @@
 //! Which connections without a credential are the node's: those on loopback from a trusted user's
 //! process that is not in a pod.
 
-use std::{fs, net::SocketAddr, path::Path, sync::Arc};
+use std::{
+    fs,
+    net::{IpAddr, SocketAddr},
+    path::Path,
+    sync::Arc,
+};
 
 use parking_lot::Mutex;
 use tokio::sync::{OnceCell, Semaphore};
@@ -17,6 +22,7 @@ const INITIAL_PID_NAMESPACE: &str = "pid:[4026531836]";
 
 /// A connection, judged at its first request without a credential.
 pub struct Origin {
+    pub address: IpAddr,
     /// The client's end and the hub's, if both are on loopback without TLS.
     ends: Option<(SocketAddr, SocketAddr)>,
     is_node: OnceCell<bool>,
@@ -25,7 +31,11 @@ pub struct Origin {
 impl Origin {
     pub fn of(peer: &Peer) -> Self {
         let on_loopback = [peer.local, peer.remote].iter().all(|address| address.ip().to_canonical().is_loopback());
-        Self { ends: (on_loopback && !peer.secure).then_some((peer.remote, peer.local)), is_node: OnceCell::new() }
+        Self {
+            address: peer.remote.ip(),
+            ends: (on_loopback && !peer.secure).then_some((peer.remote, peer.local)),
+            is_node: OnceCell::new(),
+        }
     }
 }
 

@@ -161,6 +161,9 @@ impl Pods {
     }
 
     async fn keep_requested(&self, cluster_ips: &[IpAddr], written: &Notify) {
+        if self.config.issuer == Issuer::Local {
+            return;
+        }
         let mut ips = [&[self.config.ip], cluster_ips, &self.config.other_ips].concat();
         ips.sort();
         ips.dedup();
@@ -170,7 +173,7 @@ impl Pods {
             let facts = self.read_cluster().ok()?.facts;
             [&[self.config.ip], cluster_ips].concat().iter().all(|ip| facts.ips.contains(ip)).then_some(facts)
         };
-        while self.config.issuer != Issuer::Local {
+        loop {
             renewal.until_due(held).await;
             self.cloud.until_accepted().await;
             let note = |text: String| self.state.lock().request = Some(text);

@@ -38,6 +38,9 @@ pub struct State {
     pub peers: Option<BTreeMap<String, Advertisement>>,
     #[serde(default)]
     pub peers_digest: u32,
+    /// Of the asker.
+    #[serde(default)]
+    pub lacks_uploads: bool,
 }
 
 /// What a hub says of itself when it asks for the state.

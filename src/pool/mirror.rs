@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use serde_json::json;
 use tokio::{
     sync::watch,
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 use tracing::{debug, warn};
 
@@ -23,6 +23,7 @@ use crate::{
 };
 
 const RETRY: Duration = Duration::from_millis(500);
+const STRAGGLING: Duration = Duration::from_secs(20);
 /// Events that are waiting are sent together, up to about this size.
 const BATCH_BYTES: usize = 1 << 20;
 
@@ -68,13 +69,21 @@ async fn keep_mirrored(client: &Client, cache: &Cache, hold: &Hold, progress: &P
             None => progress.remove(resource).is_some(),
         })
     };
+    let mut was_mirrored = false;
     loop {
         if hold.caught_up(|source| source == Source::Cloud).await {
+            was_mirrored = true;
             let Err(error) = mirror(client, cache, hold, || _ = set(Some(true))).await;
             debug!(%resource, %error, "mirroring starts again");
             set(None);
-        } else if set(Some(false)) {
-            warn!(%resource, "the cloud refuses this node the resource, so the pool cannot share it; see configs/rbac.yaml");
+        } else {
+            if set(Some(false)) {
+                warn!(%resource, "the cloud refuses this node the resource, so the pool cannot share it; see configs/rbac.yaml");
+            }
+            // The refusal has lasted, and the hub has dropped its own copy.
+            if hold.collection.version().is_none() && std::mem::take(&mut was_mirrored) {
+                was_mirrored = drop_mirror(client, resource).await.is_err();
+            }
         }
         sleep(RETRY).await;
     }
@@ -148,15 +157,23 @@ async fn send_events(
     Ok(true)
 }
 
-/// Renews the sync Lease for as long as every mirror is in step with the cloud.
+/// Renews the sync Lease for the mirrors that are in step with the cloud. It waits a little for the others.
 async fn vouch(node: &str, client: &Client, holds: &[Hold], progress: &Progress) -> Infallible {
-    let mut changes = progress.subscribe();
+    let (mut changes, mut whole_at) = (progress.subscribe(), Instant::now());
     loop {
         let settled = changes.borrow_and_update().clone();
-        let mirrored = Vec::from_iter(holds.iter().filter(|hold| settled.get(&hold.key.scope.resource) == Some(&true)));
-        let in_step = settled.len() == holds.len()
-            && !mirrored.is_empty()
-            && mirrored.iter().all(|hold| hold.source() == Source::Cloud);
+        let state = |hold: &Hold| {
+            settled
+                .get(&hold.key.scope.resource)
+                .copied()
+                .filter(|&mirrored| !mirrored || hold.source() == Source::Cloud)
+        };
+        let mirrored = Vec::from_iter(holds.iter().filter(|hold| state(hold) == Some(true)));
+        let is_whole = holds.iter().all(|hold| state(hold).is_some());
+        if is_whole {
+            whole_at = Instant::now();
+        }
+        let in_step = !mirrored.is_empty() && (is_whole || whole_at.elapsed() > STRAGGLING);
         let resources = Vec::from_iter(mirrored.iter().map(|hold| hold.key.scope.resource.to_string())).join(",");
         let renewed = in_step
             && renew(node, client, &resources)
@@ -172,12 +189,16 @@ async fn renew(node: &str, client: &Client, resources: &str) -> Result<(), Error
     client.renew_lease(&SYNC_LEASE, &json!({SYNC_RESOURCES: resources}), &spec).await
 }
 
+async fn drop_mirror(client: &Client, resource: &Resource) -> Result<(), Error> {
+    client.call(Call::write(Method::DELETE, &client::uri(MIRROR_PATH, resource, &[]), "")).await.map(drop)
+}
+
 /// Removes what an earlier leader mirrored and is not pool-scoped any more.
 async fn drop_stale(client: &Client, holds: &[Hold]) -> Result<(), Error> {
     for resource in client.state(&Asker::default()).await?.versions.keys().filter_map(|resource| resource.parse().ok())
     {
         if !holds.iter().any(|hold| hold.key.scope.resource == resource) {
-            client.call(Call::write(Method::DELETE, &client::uri(MIRROR_PATH, &resource, &[]), "")).await?;
+            drop_mirror(client, &resource).await?;
         }
     }
     Ok(())

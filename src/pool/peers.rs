@@ -94,6 +94,8 @@ impl Peers {
         leased.remove(&self.node);
         self.remembered.retain(|node, _| leased.contains_key(node) || self.trust.is_member(node));
         for (node, new) in &leased {
+            // If it has just joined, this makes the hub read the members while it still can.
+            self.trust.admits(node);
             if self.remembered.get(node).is_none_or(|old| (old.address, old.relay) != (new.address, new.relay)) {
                 self.remembered.put(node, new.clone(), Urgency::Second);
             }

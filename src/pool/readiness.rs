@@ -45,7 +45,9 @@ impl Readiness {
     /// `asked` is from before the call, so that the Lease never seems younger than it is.
     fn handle_state(&mut self, asked: Instant, state: State) {
         // A server that has just started has the Lease, but not its age.
-        let known = self.fresh_until.filter(|_| !state.synced.is_empty());
+        let keeps_up =
+            self.versions.iter().all(|(resource, version)| state.versions.get(&resource.to_string()) >= Some(version));
+        let known = self.fresh_until.filter(|_| keeps_up && !state.synced.is_empty());
         self.fresh_until =
             state.sync_age_ms.map(|age| asked + SYNC_STALE_AFTER.saturating_sub(Duration::from_millis(age))).or(known);
         self.synced = state.synced.iter().filter_map(|resource| resource.parse().ok()).collect();
@@ -84,11 +86,16 @@ pub async fn run(
     let (mut uplink, mut digest, mut peers_digest) = (cloud.watch(), None, None);
     loop {
         let (asked, asked_as) = (Instant::now(), changes.borrow().role);
+        let had_uploaded = *uploaded.borrow() == *client.instance.borrow();
         if !changes.borrow().is_healthy() || client.instance.borrow().is_none() {
             (digest, peers_digest) = (None, None);
             cache.set_peer_corrections(&Reaches::new());
         } else if let Ok(state) = client.state(&Asker { online: cloud.is_up(), digest, peers_digest }).await {
             peers_digest = Some(state.peers_digest);
+            if state.lacks_uploads && had_uploaded {
+                // It has forgotten this node, as if it had restarted.
+                client.instance.send_modify(|_| {});
+            }
             state.peers.iter().for_each(|leased| peers.set_leased(leased.clone()));
             digest = Some(state.corrections_digest);
             state.corrections.iter().for_each(|reaches| cache.set_peer_corrections(reaches));

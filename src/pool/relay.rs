@@ -36,6 +36,7 @@ const SERVER_HEADER: &str = "x-poolhub-server";
 /// So many peers are asked in one attempt, each this long after the last.
 const PEERS_AT_ONCE: usize = 3;
 const STAGGER: Duration = Duration::from_millis(150);
+const BETTER_PEER: Duration = Duration::from_secs(15);
 /// For a peer to answer. It includes the peer's own TCP handshake over its uplink.
 const OPEN_LIMIT: Duration = Duration::from_secs(10);
 
@@ -64,6 +65,7 @@ pub struct Asker {
     pub class: Class,
     pub peers: Arc<Peers>,
     pub trust: PoolTrust,
+    pub cloud: watch::Receiver<LinkState>,
     /// The peer of the last tunnel, and what it granted.
     pub last: Mutex<Option<(String, Class)>>,
 }
@@ -72,11 +74,13 @@ impl Asker {
     /// Best first. What peers advertise may be out of date, so the rest are tried too, in random order.
     fn candidates(&self) -> Vec<Peer> {
         let (mut peers, last) = (self.peers.all(), self.last.lock().clone());
-        peers.retain(|peer| peer.advertisement.relay != Class::Off);
+        // While all traffic goes through a peer, a further tunnel must carry it too.
+        let least = if self.cloud.borrow().via == Via::Peer { Class::All } else { Class::Heartbeat };
+        peers.retain(|peer| peer.advertisement.relay >= least);
         fastrand::shuffle(&mut peers);
         peers.sort_by_key(|Peer { node, advertisement, .. }| {
             let is_last = last.as_ref().is_some_and(|(last, _)| last == node);
-            std::cmp::Reverse((advertisement.uplink, is_last, advertisement.uplink.then_some(advertisement.relay)))
+            std::cmp::Reverse((advertisement.uplink, advertisement.relay.min(self.class), is_last))
         });
         if peers.len() > PEERS_AT_ONCE {
             let any = fastrand::usize(PEERS_AT_ONCE - 1..peers.len());
@@ -118,7 +122,8 @@ impl Asker {
 impl Dialer for Asker {
     fn dial<'a>(&'a self, _: &'a Address) -> BoxFuture<'a, Result<Dialled, Error>> {
         let attempt = async |(index, peer): (usize, Peer)| {
-            sleep(STAGGER * index as u32).await;
+            // A lesser peer must not win merely by being quicker.
+            sleep(STAGGER * index as u32 * if peer.advertisement.relay < self.class { 10 } else { 1 }).await;
             match timeout(OPEN_LIMIT, self.open(peer.advertisement.address)).await.unwrap_or(Err(Error::Stalled)) {
                 Ok((dialled, class)) => Ok((dialled, (peer.node, class))),
                 Err(error) => Err(Error::Failed(format!("{}: {error}", peer.node))),
@@ -152,6 +157,19 @@ impl Tunnels for Asker {
 }
 
 impl Asker {
+    /// Leaves a peer that carries only heartbeats when another can carry all.
+    pub async fn seek_better(self: Arc<Self>, cloud: Arc<Link>) {
+        let is_better =
+            |peer: &Peer| peer.advertisement.uplink && peer.advertisement.relay.min(self.class) == Class::All;
+        let (heartbeat, mut state) = (cloud.heartbeat(), cloud.heartbeat().watch());
+        while state.wait_for(|state| state.via == Via::Peer).await.is_ok() {
+            sleep(BETTER_PEER).await;
+            if heartbeat.state().via == Via::Peer && !self.carries_all() && self.peers.all().iter().any(is_better) {
+                heartbeat.disconnect();
+            }
+        }
+    }
+
     /// Records on the Node when relaying starts and ends.
     pub async fn announce(self: Arc<Self>, cloud: Arc<Link>, cache: Arc<Cache>) {
         let mut state = cloud.heartbeat().watch();

@@ -6,6 +6,8 @@ mod data;
 mod discovery;
 mod embedded;
 mod etcd;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod leases;
 mod readers;
 mod state;
@@ -45,6 +47,8 @@ pub use readers::{LONGEST_LIFE, Pass, Readers, SERVER_NAME};
 use state::State;
 
 const WATCH_TIMEOUT: Duration = Duration::from_secs(1800);
+/// A node that another server still hears from is a member there.
+const STILL_AROUND: Duration = Duration::from_secs(15);
 const REVIEW: Duration = Duration::from_secs(1);
 
 pub struct Server {
@@ -124,7 +128,8 @@ impl Server {
             data.judge_nodes(|node| peers.get(node).is_some_and(|peer| peer.kubelet_silent));
             // Only on the cloud's present word: a server that knows less must not wipe what others hold.
             let is_sure = status.borrow().membership.is_current();
-            let has_left = |node: &str| is_sure && !self.trust.is_member(node);
+            let has_left =
+                |node: &str| is_sure && !self.trust.is_member(node) && !data.was_heard_within(node, STILL_AROUND);
             if !leases.lapsed_peers(has_left).is_empty() && self.backend.catch_up().await.is_ok() {
                 for (guard, removal) in
                     Vec::from_iter(leases.lapsed_peers(has_left).iter().map(|key| leases.removal(key)))
@@ -190,6 +195,7 @@ impl Server {
             peers: (parameter(head, "peers") != peers_digest.to_string()).then_some(peers),
             peers_digest,
             versions: data.versions(),
+            lacks_uploads: !data.has_uploads(node),
             sync_age_ms: age.map(|age| age.as_millis().try_into().unwrap_or(u64::MAX)),
             synced,
         }

@@ -7,14 +7,20 @@ use std::{
 };
 
 use futures_util::{FutureExt, future::BoxFuture};
+use parking_lot::Mutex;
 use serde_json::Value;
-use tokio::{net::TcpStream, time::timeout};
+use tokio::{
+    net::TcpStream,
+    sync::watch,
+    time::{sleep, timeout},
+};
 
+use super::{PoolStatus, Role};
 use crate::{
     api::{Encoding, Object, Resource},
     cache::{Cache, Key},
     identity::PoolTrust,
-    upstream::{Address, Dialer, Dialled, Direct, Error},
+    upstream::{Address, Dialer, Dialled, Direct, Error, Link},
 };
 
 /// For one endpoint, on the site's network.
@@ -25,6 +31,8 @@ pub struct ServiceDialer {
     pub trust: PoolTrust,
     /// Of a Service that is given by its name alone.
     pub namespace: String,
+    pub status: watch::Receiver<PoolStatus>,
+    pub last: Mutex<Option<SocketAddr>>,
 }
 
 fn elements(list: &Value) -> impl Iterator<Item = &Value> {
@@ -32,6 +40,16 @@ fn elements(list: &Value) -> impl Iterator<Item = &Value> {
 }
 
 impl ServiceDialer {
+    pub async fn leave_failing_endpoints(self: Arc<Self>, link: Arc<Link>) {
+        let mut status = self.status.clone();
+        while status.wait_for(|status| status.role == Role::Pending).await.is_ok() {
+            sleep(link.patience() * 2).await;
+            if status.borrow().role == Role::Pending && self.last.lock().is_some() {
+                link.disconnect();
+            }
+        }
+    }
+
     fn held(&self, resource: &Resource, wanted: impl Fn(&Object) -> bool) -> Vec<Value> {
         let Some(list) = self.cache.entry(&Key::shared(resource)).and_then(|entry| entry.collection.list()) else {
             return Vec::new();
@@ -75,7 +93,11 @@ impl ServiceDialer {
 impl Dialer for ServiceDialer {
     fn dial<'a>(&'a self, address: &'a Address) -> BoxFuture<'a, Result<Dialled, Error>> {
         let (host, port) = address.host_and_port();
-        let Some(found) = self.resolve(&host, port) else { return Direct.dial(address) };
+        let Some(mut found) = self.resolve(&host, port) else { return Direct.dial(address) };
+        // One that takes connections may still be of no use.
+        let failed = self.last.lock().filter(|_| self.status.borrow().role == Role::Pending);
+        let next = found.iter().position(|endpoint| Some(*endpoint) == failed).map_or(0, |index| index + 1);
+        found.rotate_left(next);
         async move {
             let mut failure = Error::Failed("the Service has no endpoint in this pool".into());
             for endpoint in found {
@@ -83,7 +105,10 @@ impl Dialer for ServiceDialer {
                     .await
                     .unwrap_or_else(|elapsed| Err(elapsed.into()))
                 {
-                    Ok(stream) => return Ok(stream.into()),
+                    Ok(stream) => {
+                        *self.last.lock() = Some(endpoint);
+                        return Ok(stream.into());
+                    }
                     Err(error) => failure = Error::Failed(format!("{endpoint}: {error}")),
                 }
             }

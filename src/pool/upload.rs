@@ -18,6 +18,8 @@ use crate::{
 
 /// Changes gather for this long, since each upload is a whole list.
 const GATHER: Duration = Duration::from_millis(250);
+/// A large list gathers for longer: etcd keeps every upload for some minutes.
+const BYTES_PER_SECOND: u32 = 100_000;
 const RETRY: Duration = Duration::from_secs(1);
 
 /// Sets `uploaded` to the coordinator instance that has both lists. A missing Node is an empty one.
@@ -62,6 +64,7 @@ async fn keep_uploaded(client: &Client, hold: &Hold, done: impl Fn()) -> Infalli
         let (Some(mut changes), Some(list)) = (hold.collection.subscribe(Start::Now), hold.collection.list()) else {
             continue;
         };
+        let pause = GATHER.max(Duration::from_secs(list.size() as u64) / BYTES_PER_SECOND);
         if let Err(error) = put_list(client, &uri, list).await {
             debug!(uri, %error, "cannot upload");
             sleep(RETRY).await;
@@ -69,6 +72,6 @@ async fn keep_uploaded(client: &Client, hold: &Hold, done: impl Fn()) -> Infalli
         }
         done();
         changes.changed().await;
-        sleep(GATHER).await;
+        sleep(pause).await;
     }
 }

@@ -9,7 +9,10 @@ use http_body_util::BodyDataStream;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde::de::IgnoredAny;
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::{
+    sync::OwnedSemaphorePermit,
+    time::{Instant, timeout, timeout_at},
+};
 
 use super::{
     Answer, Exchange,
@@ -35,6 +38,24 @@ pub fn refresh_urgency(resource: &Resource) -> Urgency {
         "configmaps" | "secrets" => Urgency::Second,
         "leases" | "pods" | "nodes" => Urgency::Hour,
         _ => Urgency::Minute,
+    }
+}
+
+/// Bytes that count against the callers' allowance for as long as they live.
+struct Reserved {
+    bytes: Bytes,
+    _allowance: Option<OwnedSemaphorePermit>,
+}
+
+impl Reserved {
+    fn bytes(bytes: Bytes, allowance: Option<OwnedSemaphorePermit>) -> Bytes {
+        Bytes::from_owner(Self { bytes, _allowance: allowance })
+    }
+}
+
+impl AsRef<[u8]> for Reserved {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
     }
 }
 
@@ -79,6 +100,7 @@ impl Exchange {
             accept: self.accept.clone(),
             credential: self.credential.clone(),
             selector: None,
+            ticket: None,
             stalled: false,
             holds: Vec::new(),
         }
@@ -101,24 +123,47 @@ impl Exchange {
         self.note_verdict(&read, response.status());
         let (mut head, mut body) = response.into_parts();
         let (mut buffer, must_inflate) = (BytesMut::new(), gzip::is_applied(&head.headers) && !self.takes_gzip());
+        // Other callers share an allowance, which a reply keeps until it has been sent.
+        let (is_node, mut reserved) = (read.caller.identity.is_node(), None::<OwnedSemaphorePermit>);
+        let mut reserve = |bytes: usize| {
+            let more = || self.proxy.buffers.clone().try_acquire_many_owned(u32::try_from(bytes).ok()?).ok();
+            is_node
+                || more()
+                    .map(|more| match &mut reserved {
+                        Some(held) => held.merge(more),
+                        None => reserved = Some(more),
+                    })
+                    .is_some()
+        };
         *progress.lock() = Instant::now();
         while let Some(chunk) = Reply::next_chunk(&mut body, cloud.pause_limit()).await? {
             *progress.lock() = Instant::now();
             buffer.extend_from_slice(&chunk);
-            if buffer.len() > BUFFER_LIMIT {
+            if buffer.len() > BUFFER_LIMIT || !reserve(chunk.len()) {
                 self.proxy.cache.replies.forget(&read.caller.identity, &read.uri);
                 if must_inflate {
                     drop(body);
                     return self.send(response::body("")).await;
                 }
-                let whole = stream::iter([Ok(buffer.freeze())]).chain(BodyDataStream::new(body));
+                let whole =
+                    stream::iter([Ok(Reserved::bytes(buffer.freeze(), reserved))]).chain(BodyDataStream::new(body));
                 return Ok(Response::from_parts(head, response::streamed(whole)));
             }
         }
         let wire = buffer.freeze();
-        let plain = match gzip::is_applied(&head.headers).then(|| gzip::inflate(&wire, Reply::LIMIT)) {
-            Some(Err(_)) if !must_inflate => return Ok(Response::from_parts(head, response::body(wire))),
-            inflated => inflated.transpose()?.unwrap_or_else(|| wire.clone()),
+        let limit = if is_node { Reply::LIMIT } else { self.proxy.buffers.available_permits() };
+        let plain = match gzip::is_applied(&head.headers).then(|| gzip::inflate(&wire, limit)) {
+            None => wire.clone(),
+            Some(Ok(Some(plain))) if reserve(plain.len()) => plain,
+            Some(Err(malformed)) if must_inflate => return Err(malformed.into()),
+            Some(_) => {
+                self.proxy.cache.replies.forget(&read.caller.identity, &read.uri);
+                return if must_inflate {
+                    self.send(response::body("")).await
+                } else {
+                    Ok(Response::from_parts(head, response::body(Reserved::bytes(wire, reserved))))
+                };
+            }
         };
         self.proxy.cache.history_checked().await;
         self.keep(&read, &head, &wire, &plain, newest).await;
@@ -128,7 +173,10 @@ impl Exchange {
             head.headers.remove(header::CONTENT_ENCODING);
             head.headers.remove(header::CONTENT_LENGTH);
         }
-        Ok(Response::from_parts(head, response::body(if must_inflate { plain } else { wire })))
+        Ok(Response::from_parts(
+            head,
+            response::body(Reserved::bytes(if must_inflate { plain } else { wire }, reserved)),
+        ))
     }
 
     pub(super) fn takes_gzip(&self) -> bool {

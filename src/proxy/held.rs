@@ -119,7 +119,7 @@ impl Exchange {
         }
         let (entry, filter, form) = covering?;
         let hold = (objects.target.verb == Verb::Watch)
-            .then(|| self.proxy.cache.hold(entry.key.clone(), &self.credential, None))
+            .then(|| self.proxy.cache.hold(entry.key.clone(), &self.credential, None).ok())
             .flatten();
         Some(self.serve_view(entry, filter, form, objects, hold, Source::Cache))
     }

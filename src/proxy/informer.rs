@@ -10,7 +10,7 @@ use super::{
 use crate::{
     api::{Encoding, Filter, Form, Resource, Shape, Status, Verb},
     cache::{
-        Entry, Hold, Key, Settled, Source,
+        Entry, Hold, Key, NoRoom, Settled, Source,
         serve::{View, WatchLife},
     },
 };
@@ -18,12 +18,13 @@ use crate::{
 enum Miss {
     /// The shared collection is not for this request; the caller's own may be.
     NotShared,
+    OverShare,
     Other,
 }
 
 impl Exchange {
     /// `None` leaves the request to the API server, or to whatever else is held.
-    pub(super) async fn informer_read(&mut self, read: &Read, objects: &Objects) -> Option<Answer> {
+    pub(super) async fn informer_read(&mut self, read: &Read, objects: &Objects) -> Option<Result<Answer, Status>> {
         let (preferred, shape) = self.accept.preferred()?;
         let resource = &objects.scope.resource;
         let shared = Key::shared(resource);
@@ -33,7 +34,7 @@ impl Exchange {
         {
             match self.serve_from(shared, filter, read, objects).await {
                 Err(Miss::NotShared) => {}
-                outcome => return outcome.ok(),
+                outcome => return outcome.ok().map(Ok),
             }
         }
         // The overlay must understand these objects whole, and kubelet accepts JSON.
@@ -42,7 +43,14 @@ impl Exchange {
             && [Resource::pods(), Resource::nodes()].contains(resource);
         let encoding = if overlaid && self.accept.allows(Encoding::Json, shape) { Encoding::Json } else { preferred };
         let own = Key { owner: read.caller.identity.clone(), scope: objects.scope.clone(), shape, encoding };
-        self.serve_from(own, Filter::default(), read, objects).await.ok()
+        match self.serve_from(own, Filter::default(), read, objects).await {
+            // Offline, what it holds already may answer.
+            Err(Miss::OverShare) if self.cloud.is_up() => Some(Err(self
+                .proxy
+                .admission
+                .refuse("this caller's collections fill its share of the hub's cache".into()))),
+            outcome => outcome.ok().map(Ok),
+        }
     }
 
     async fn serve_from(&mut self, key: Key, filter: Filter, read: &Read, objects: &Objects) -> Result<Answer, Miss> {
@@ -62,7 +70,9 @@ impl Exchange {
                 _ => return Err(Miss::Other),
             }
         }
-        let hold = cache.hold(key, &self.credential, resumes_from).ok_or(Miss::Other)?;
+        let hold = cache
+            .hold(key, &self.credential, resumes_from)
+            .map_err(|lack| if lack == NoRoom::ForCaller { Miss::OverShare } else { Miss::Other })?;
         // A resumed watch shows nothing stale, so it need not wait for the feed to catch up.
         let covered = || self.held(read).is_some_and(|held| held.is_ok());
         let source = match hold.settle(self.stalled || resumes_from.is_some(), covered).await {

@@ -107,7 +107,7 @@ impl Exchange {
         if objects.is_informer_read()
             && let Some(answer) = self.informer_read(&read, objects).await
         {
-            return Ok(answer);
+            return answer;
         }
         if objects.target.verb != Verb::Watch {
             return self.consistent_read(read).await;

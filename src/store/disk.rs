@@ -1,42 +1,35 @@
-//! sled behind guard rails: its flush does not fsync, and damage can make it panic, hang or
-//! silently return an older state.
+//! The two copies of the store, and the mark that says which commit each must have reached. A commit
+//! goes to the log, then to sled, then into the mark. Either copy repairs the other.
 
 use std::{
-    collections::HashSet,
-    fs::{self, File, Permissions},
+    fs::{self, File},
     io,
-    os::unix::fs::PermissionsExt,
-    panic::{AssertUnwindSafe, catch_unwind},
     path::{Path, PathBuf},
-    sync::mpsc::{self, RecvTimeoutError},
-    thread,
-    time::Duration,
 };
 
 use secrecy::ExposeSecret;
 use tracing::{error, warn};
 
 use super::{
-    Rendered, StoreKey, Stored,
-    record::{self, Codec},
+    Rendered, StoreConfig, StoreKey, Stored,
+    database::{Contents, Database, Failure},
+    log::Log,
+    record::{self, Codec, Records},
 };
-use crate::files::{self, create_directory, write_durably};
+use crate::files::{self, write_durably};
 
 const FORMAT: u64 = 1;
-const COMMIT_KEY: &[u8] = b"commit";
-/// Opens that may end with the process before the data is taken to be the cause.
-const OPEN_ATTEMPTS: u64 = 3;
+/// Each copy is written afresh when it takes this many times its live bytes, and this much more.
+const LOG_BUDGET: (u64, u64) = (3, 2 << 20);
+const DATABASE_BUDGET: (u64, u64) = (4, 16 << 20);
+const DEFAULT_FLOOR: u64 = 64 << 20;
 
-#[derive(Clone)]
-pub struct Location {
-    pub directory: PathBuf,
-    pub key: StoreKey,
-}
-
-impl Location {
-    pub fn lock_file(&self) -> io::Result<File> {
-        create_directory(&self.directory)?;
-        files::private().open(self.directory.join("lock"))
+impl StoreConfig {
+    /// On a disk that cannot be written, an existing one is opened to read.
+    pub(super) fn lock_file(&self) -> io::Result<File> {
+        let path = self.directory.join("lock");
+        let created = files::create_directory(&self.directory).and_then(|()| files::private().open(&path));
+        created.or_else(|error| File::open(path).or(Err(error)))
     }
 
     fn data(&self) -> PathBuf {
@@ -60,181 +53,225 @@ impl Location {
         Codec::new(&key).ok_or_else(refused)
     }
 
-    /// Keeps one copy under each name.
-    pub fn set_aside(&self, name: &str) -> io::Result<()> {
-        let aside = self.directory.join(name);
+    /// Moves the data, or only sled's directory. One copy is kept under each name.
+    pub(super) fn set_aside(&self, name: &str, only_sled: bool) -> io::Result<()> {
+        let (aside, moved) =
+            (self.directory.join(name), if only_sled { Database::directory(&self.data()) } else { self.data() });
+        if !moved.exists() {
+            return Ok(());
+        }
         if aside.exists() {
             fs::remove_dir_all(&aside)?;
         }
-        fs::rename(self.data(), aside)
+        fs::rename(moved, aside)
     }
-}
 
-enum Failure {
-    /// The disk is at fault, not the data.
-    Io(io::Error),
-    Damage(String),
-}
-
-impl From<io::Error> for Failure {
-    fn from(error: io::Error) -> Self {
-        Self::Io(error)
-    }
-}
-
-impl From<sled::Error> for Failure {
-    fn from(error: sled::Error) -> Self {
-        use io::ErrorKind::{InvalidInput, NotFound};
-        match error {
-            sled::Error::Io(error)
-                if error.raw_os_error().is_some() && !matches!(error.kind(), InvalidInput | NotFound) =>
-            {
-                Self::Io(error)
+    /// The rest of the disk is kubelet's and the system's.
+    pub(super) fn check_room(&self) -> io::Result<()> {
+        files::create_directory(&self.directory)?;
+        let disk = rustix::fs::statvfs(&self.directory)?;
+        let [free, size] = [disk.f_bavail, disk.f_blocks].map(|blocks| blocks.saturating_mul(disk.f_frsize));
+        match self.free_floor.unwrap_or(DEFAULT_FLOOR.min(size / 20)) {
+            floor if free < floor && size > 0 => {
+                Err(io::Error::new(io::ErrorKind::StorageFull, format!("the disk has under {floor} bytes free")))
             }
-            // sled's own lock, held for a moment longer by a handle that has just been dropped.
-            sled::Error::Io(error) if error.to_string().contains("could not acquire lock") => Self::Io(error),
-            other => Self::Damage(other.to_string()),
+            _ => Ok(()),
         }
     }
-}
 
-pub struct Disk {
-    db: sled::Db,
-    data: PathBuf,
-    codec: Codec,
-    commit: u64,
-    synced: HashSet<PathBuf>,
-}
-
-impl Disk {
-    pub fn open(location: &Location, deadline: Duration) -> io::Result<(Self, Vec<Stored>)> {
-        let mut outcome = Self::open_guarded(location, deadline);
-        if let Err(Failure::Damage(cause)) = &outcome {
-            error!(cause, "the store is unusable; setting it aside and starting with nothing known");
-            location.set_aside("set-aside")?;
-            outcome = Self::open_guarded(location, deadline);
-        }
-        outcome.map_err(|failure| match failure {
-            Failure::Io(error) => error,
-            Failure::Damage(cause) => io::Error::other(cause),
+    /// The log, if it has every commit that the mark says was durable.
+    fn current_log(&self, mark: Mark) -> Option<Log> {
+        let log = Log::read(&self.data().join("log"))
+            .inspect_err(|error| warn!(%error, "cannot read the store's log"))
+            .ok()?;
+        log.filter(|log| match mark {
+            Mark::Durable(commit) => log.commit >= commit,
+            Mark::Unreadable => true,
+            Mark::NewerFormat(_) => false,
         })
     }
 
-    fn open_guarded(location: &Location, deadline: Duration) -> Result<(Self, Vec<Stored>), Failure> {
-        let (data, codec) = (location.data(), location.codec()?);
-        if !data.join("sled").exists() {
-            write_mark(&data, 0)?;
-        }
-        let attempts = data.join("open-attempts");
-        let attempted = fs::metadata(&attempts).map_or(0, |file| file.len());
-        if attempted >= OPEN_ATTEMPTS {
-            return Err(Failure::Damage(format!("the process ended {attempted} times while opening it")));
-        }
-        files::private().open(&attempts)?.set_len(attempted + 1)?;
-        let (done, outcome) = mpsc::channel();
-        thread::Builder::new().name("store-open".into()).spawn(move || done.send(Self::load(data, codec)).is_ok())?;
-        let outcome = match outcome.recv_timeout(deadline) {
-            Ok(outcome) => outcome,
-            Err(RecvTimeoutError::Disconnected) => Err(Failure::Damage("sled panicked".into())),
-            // That thread still uses the directory, so only a later process may set it aside.
-            Err(RecvTimeoutError::Timeout) => {
-                return Err(io::Error::new(io::ErrorKind::TimedOut, "opening the store took too long").into());
+    /// What the log holds, without writing anything. `None` if sled must be asked.
+    pub(super) fn read_log(&self) -> io::Result<Option<Vec<Stored>>> {
+        let Some(log) = self.current_log(Mark::read(&self.data())) else { return Ok(None) };
+        Ok(self.codec()?.read_all(&log).ok().map(|(documents, _)| documents))
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Usage {
+    pub live_bytes: u64,
+    pub disk_bytes: u64,
+}
+
+pub struct Disk {
+    config: StoreConfig,
+    codec: Codec,
+    log: Log,
+    /// Absent only while it is rebuilt.
+    database: Option<Database>,
+    /// Whether opening it found damage.
+    pub recovered: bool,
+}
+
+impl Disk {
+    /// Checks each copy against the other, and writes again whichever is damaged or behind.
+    pub fn open(config: &StoreConfig) -> io::Result<Self> {
+        let (data, codec) = (config.data(), config.codec()?);
+        let (existed, mark) = (Database::directory(&data).exists(), Mark::read(&data));
+        let log = config.current_log(mark);
+        files::create_directory(&data)?;
+        let opened = match (mark, existed) {
+            (Mark::NewerFormat(format), _) => {
+                Err(Failure::Damage(format!("it has format {format}; this build reads {FORMAT}")))
+            }
+            (_, false) => Err(Failure::Damage("sled's files are missing".into())),
+            _ => Database::open(&data),
+        };
+        let durable = if let Mark::Durable(commit) = mark { Some(commit) } else { None };
+        let opened = match opened {
+            Err(Failure::Io(error)) => return Err(error),
+            Err(Failure::Damage(cause)) => Err(cause),
+            Ok((_, contents)) if Some(contents.commit) < durable => {
+                Err(format!("sled has gone back to commit {}", contents.commit))
+            }
+            Ok(opened) => Ok(opened),
+        };
+        let had_log = data.join("log").exists();
+        let (log, database, damage) = match (log, opened) {
+            (Some(log), Ok((database, contents))) if contents.commit <= log.commit => {
+                let agrees = contents.commit == log.commit && is_same(&log, &contents);
+                // One that is only behind was cut off between the two copies.
+                let damage = (!agrees && contents.commit == log.commit).then(|| "sled has lost records".into());
+                (log, agrees.then_some(database), damage)
+            }
+            (Some(log), Err(cause)) => (log, None, Some(cause).filter(|_| existed || durable > Some(0))),
+            (log, Ok((database, Contents { commit, records }))) if durable.is_some() || log.is_some() => {
+                let records = records.into_iter().map(|(key, value)| Ok((key, Some(value))));
+                (
+                    Log::create(&data.join("log"), commit, records)?,
+                    Some(database),
+                    had_log.then(|| "its log is damaged or behind".into()),
+                )
+            }
+            (_, opened) => {
+                let cause = opened.map_or_else(|cause| cause, |_| "its mark and its log are unreadable".into());
+                let is_new = !existed && !had_log && durable <= Some(0);
+                if !is_new {
+                    error!(cause, "the store is unusable; setting it aside and starting with nothing known");
+                    config.set_aside("set-aside", false)?;
+                }
+                let log = Log::create(&data.join("log"), 0, std::iter::empty())?;
+                return Self { config: config.clone(), codec, log, database: None, recovered: !is_new }.completed();
             }
         };
-        fs::remove_file(attempts)?;
-        outcome
+        if let Some(cause) = &damage {
+            warn!(cause, "one copy of the store is damaged; writing it again from the other");
+            database.is_none().then(|| config.set_aside("set-aside", true)).transpose()?;
+        }
+        Self { config: config.clone(), codec, log, database, recovered: damage.is_some() }.completed()
     }
 
-    fn load(data: PathBuf, codec: Codec) -> Result<(Self, Vec<Stored>), Failure> {
-        let durable = read_mark(&data)?;
-        // sled would take a snapshot that it never finished for its newest.
-        for entry in fs::read_dir(data.join("sled")).into_iter().flatten().flatten() {
-            if entry.path().extension().is_some_and(|extension| extension == "generating") {
-                fs::remove_file(entry.path())?;
-            }
+    fn completed(mut self) -> io::Result<Self> {
+        if self.database.is_none() {
+            self.rebuild()?;
         }
-        let db = sled::Config::new().path(data.join("sled")).cache_capacity(8 << 20).flush_every_ms(None).open()?;
-        let commit = db.get(COMMIT_KEY)?.and_then(|bytes| (*bytes).try_into().ok()).map_or(0, u64::from_be_bytes);
-        if commit < durable {
-            return Err(Failure::Damage(format!("it holds commit {commit}, but {durable} was made durable")));
+        if Mark::read(&self.config.data()) != Mark::Durable(self.log.commit) {
+            Mark::write(&self.config.data(), self.log.commit)?;
         }
-        let (documents, broken) = codec.read_all(&db)?;
+        let (_, broken) = self.codec.read_all(&self.log)?;
         if !broken.is_empty() {
             warn!(records = broken.len(), "dropping stored records that are damaged or were written with another key");
+            self.write(broken.into_iter().map(|key| (key, None)).collect())?;
         }
-        for key in broken {
-            db.remove(key)?;
+        Ok(self)
+    }
+
+    /// Makes sled afresh from the log.
+    fn rebuild(&mut self) -> io::Result<()> {
+        let (data, records) = (self.config.data(), self.log.all().collect::<io::Result<Vec<_>>>()?);
+        self.database = None;
+        match fs::remove_dir_all(Database::directory(&data)) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+            _ => {}
         }
-        Ok((Self { db, data, codec, commit, synced: HashSet::new() }, documents))
+        let (mut database, _) = Database::open(&data).map_err(|failure| match failure {
+            Failure::Io(error) => error,
+            Failure::Damage(cause) => io::Error::other(cause),
+        })?;
+        database.commit(self.log.commit, records)?;
+        File::open(data)?.sync_all()?;
+        self.database = Some(database);
+        Ok(())
+    }
+
+    pub fn documents(&self) -> io::Result<Vec<Stored>> {
+        Ok(self.codec.read_all(&self.log)?.0)
     }
 
     /// Writes all the changes or none. After an error the disk must be dropped and opened again.
     pub fn commit<'a>(&mut self, changes: impl Iterator<Item = (&'a str, Option<Rendered>)>) -> io::Result<()> {
-        let commit = || {
-            let mut batch = sled::Batch::default();
-            for (name, document) in changes {
-                self.codec.write(&self.db, &mut batch, name, document.as_ref())?;
-            }
-            self.commit += 1;
-            batch.insert(COMMIT_KEY, &self.commit.to_be_bytes());
-            self.db.apply_batch(batch)?;
-            self.db.flush()?;
-            self.sync()?;
-            write_mark(&self.data, self.commit)
-        };
-        catch_unwind(AssertUnwindSafe(commit)).unwrap_or_else(|_| Err(io::Error::other("sled panicked")))
+        let mut records = Vec::new();
+        for (name, document) in changes {
+            self.codec.write(&self.log, &mut records, name, document.as_ref())?;
+        }
+        if !records.is_empty() {
+            self.write(records)?;
+        }
+        let live = self.log.live_bytes();
+        let is_over = |bytes, (factor, slack)| bytes > live * factor + slack;
+        if is_over(self.log.file_bytes(), LOG_BUDGET) {
+            self.log = self.log.compacted()?;
+        }
+        if self.database.as_ref().is_some_and(|database| is_over(database.file_bytes(), DATABASE_BUDGET)) {
+            self.rebuild()?;
+        }
+        Ok(())
     }
 
-    /// Syncs the data file, and the files for large pages, which are written once and never changed.
-    fn sync(&mut self) -> io::Result<()> {
-        let sled = self.data.join("sled");
-        let mut present = HashSet::new();
-        for directory in [sled.join("blobs"), sled.clone()] {
-            let entries = fs::read_dir(&directory)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
-            let mut new = entries.iter().filter(|path| !self.synced.contains(*path)).peekable();
-            if new.peek().is_some() {
-                for path in new.chain([&directory]) {
-                    match File::open(path) {
-                        Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                        file => {
-                            let file = file?;
-                            // Earlier releases left these to the umask.
-                            file.set_permissions(Permissions::from_mode(if path.is_dir() { 0o700 } else { 0o600 }))?;
-                            file.sync_all()?;
-                        }
-                    }
-                }
-            }
-            present.extend(entries);
+    fn write(&mut self, records: Vec<record::Record>) -> io::Result<()> {
+        self.log.append(&records)?;
+        self.database.as_mut().ok_or(io::ErrorKind::NotFound)?.commit(self.log.commit, records)?;
+        Mark::write(&self.config.data(), self.log.commit)
+    }
+
+    pub fn usage(&self) -> Usage {
+        Usage {
+            live_bytes: self.log.live_bytes(),
+            disk_bytes: self.log.file_bytes() + self.database.as_ref().map_or(0, Database::file_bytes),
         }
-        self.synced = present;
-        File::open(sled.join("db"))?.sync_all()
     }
 }
 
-/// The mark, outside sled, names the format and the last commit known to be durable.
-fn write_mark(data: &Path, commit: u64) -> io::Result<()> {
-    write_durably(&data.join("mark"), mark(FORMAT, commit).as_bytes())
+fn is_same(log: &Log, contents: &Contents) -> bool {
+    log.keys().len() == contents.records.len() && contents.records.iter().all(|(key, value)| log.has(key, value))
 }
 
-fn mark(format: u64, commit: u64) -> String {
-    let text = format!("format {format} commit {commit}");
-    format!("{text} crc {:08x}\n", crc32fast::hash(text.as_bytes()))
+/// Names the format, and the last commit that is durable in both copies.
+#[derive(Clone, Copy, PartialEq)]
+enum Mark {
+    Durable(u64),
+    NewerFormat(u64),
+    Unreadable,
 }
 
-fn read_mark(data: &Path) -> Result<u64, Failure> {
-    let text = match fs::read(data.join("mark")) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => {
-            return Err(Failure::Damage("its mark is missing".into()));
+impl Mark {
+    fn text(format: u64, commit: u64) -> String {
+        let text = format!("format {format} commit {commit}");
+        format!("{text} crc {:08x}\n", crc32fast::hash(text.as_bytes()))
+    }
+
+    fn write(data: &Path, commit: u64) -> io::Result<()> {
+        write_durably(&data.join("mark"), Self::text(FORMAT, commit).as_bytes())
+    }
+
+    fn read(data: &Path) -> Self {
+        let text = fs::read_to_string(data.join("mark")).unwrap_or_default();
+        let number = |index| text.split(' ').nth(index).and_then(|word| word.parse().ok());
+        match number(1).zip(number(3)).filter(|&(format, commit)| text == Self::text(format, commit)) {
+            Some((FORMAT, commit)) => Self::Durable(commit),
+            Some((format @ 2.., _)) => Self::NewerFormat(format),
+            _ => Self::Unreadable,
         }
-        bytes => String::from_utf8_lossy(&bytes?).into_owned(),
-    };
-    let number = |index| text.split(' ').nth(index).and_then(|word| word.parse().ok());
-    match (number(1), number(3)) {
-        (Some(FORMAT), Some(commit)) if text == mark(FORMAT, commit) => Ok(commit),
-        (Some(format), _) if format > FORMAT => {
-            Err(Failure::Damage(format!("it has format {format}; this build reads {FORMAT}")))
-        }
-        _ => Err(Failure::Damage("its mark is damaged".into())),
     }
 }

@@ -1,4 +1,4 @@
-//! How a document lies in sled. `docs/architecture.md` describes the format.
+//! How a document lies in records. `docs/architecture.md` describes the format.
 
 use std::io::{self, Read, Write};
 
@@ -33,6 +33,16 @@ impl Stored {
     }
 }
 
+/// A key, and its new value or its removal.
+pub type Record = (Vec<u8>, Option<Vec<u8>>);
+
+pub trait Records {
+    /// In order.
+    fn keys(&self) -> Vec<Vec<u8>>;
+
+    fn get(&self, key: &[u8]) -> io::Result<Option<Vec<u8>>>;
+}
+
 pub struct Codec(LessSafeKey);
 
 impl Codec {
@@ -48,52 +58,56 @@ impl Codec {
     /// Adds to `batch` what turns the stored document into `document`.
     pub fn write(
         &self,
-        db: &sled::Db,
-        batch: &mut sled::Batch,
+        held: &impl Records,
+        batch: &mut Vec<Record>,
         name: &str,
         document: Option<&Rendered>,
     ) -> io::Result<()> {
         let manifest_key = manifest_key(name);
-        let stored = db.get(&manifest_key)?.and_then(|sealed| self.read_manifest(&manifest_key, &sealed));
-        let stored = stored.map(|(fingerprints, _)| fingerprints).unwrap_or_default();
-        let parts = document.map_or(&[][..], |document| &document.parts);
-        for index in parts.len()..stored.len() {
-            batch.remove(part_key(name, index));
-        }
-        for (index, part) in
-            parts.iter().enumerate().filter(|(index, part)| stored.get(*index) != Some(&part.fingerprint))
+        let manifest = held.get(&manifest_key)?;
+        let stored = manifest.as_ref().and_then(|sealed| self.read_manifest(&manifest_key, sealed));
+        let old = stored.as_ref().map_or(&[][..], |(fingerprints, _)| fingerprints);
+        let (parts, before) = (document.map_or(&[][..], |document| &document.parts), batch.len());
+        batch.extend((parts.len()..old.len()).map(|index| (part_key(name, index), None)));
+        for (index, part) in parts.iter().enumerate().filter(|(index, part)| old.get(*index) != Some(&part.fingerprint))
         {
             let key = part_key(name, index);
-            batch.insert(&*key, self.seal(&part_binding(&key, part.fingerprint), &part.pieces)?);
+            let sealed = self.seal(&part_binding(&key, part.fingerprint), &part.pieces)?;
+            batch.push((key, Some(sealed)));
         }
-        let Some(document) = document else {
-            batch.remove(manifest_key);
-            return Ok(());
-        };
-        let fingerprints = Vec::from_iter(parts.iter().flat_map(|part| part.fingerprint.to_be_bytes()));
-        batch.insert(&*manifest_key, self.seal(&manifest_key, &[&fingerprints, &document.head])?);
+        match document {
+            None => batch.extend(manifest.map(|_| (manifest_key, None))),
+            Some(document) if batch.len() == before && stored.is_some_and(|(_, head)| head == document.head) => {}
+            Some(document) => {
+                let fingerprints = Vec::from_iter(parts.iter().flat_map(|part| part.fingerprint.to_be_bytes()));
+                let sealed = self.seal(&manifest_key, &[&fingerprints, &document.head])?;
+                batch.push((manifest_key, Some(sealed)));
+            }
+        }
         Ok(())
     }
 
     /// Every whole document, and the keys of the records that belong to none.
-    pub fn read_all(&self, db: &sled::Db) -> sled::Result<(Vec<Stored>, Vec<sled::IVec>)> {
-        let records: Vec<_> = db.scan_prefix(DOCUMENTS).collect::<sled::Result<_>>()?;
+    pub fn read_all(&self, held: &impl Records) -> io::Result<(Vec<Stored>, Vec<Vec<u8>>)> {
         let (mut documents, mut broken) = (Vec::new(), Vec::new());
-        for records in records.chunk_by(|a, b| name_in(&a.0) == name_in(&b.0)) {
-            match self.read(records) {
+        for keys in held.keys().chunk_by(|a, b| name_in(a) == name_in(b)) {
+            let records = keys
+                .iter()
+                .map(|key| Ok((&key[..], held.get(key)?.unwrap_or_default())))
+                .collect::<io::Result<Vec<_>>>()?;
+            match self.read(&records) {
                 Some(document) => documents.push(document),
-                None => broken.extend(records.iter().map(|(key, _)| key.clone())),
+                None => broken.extend_from_slice(keys),
             }
         }
         Ok((documents, broken))
     }
 
-    fn read(&self, records: &[(sled::IVec, sled::IVec)]) -> Option<Stored> {
+    fn read(&self, records: &[(&[u8], Vec<u8>)]) -> Option<Stored> {
         let ((key, sealed), parts) = records.split_first()?;
         let (fingerprints, head) = self.read_manifest(key, sealed)?;
-        let open = |((key, sealed), fingerprint): (&(sled::IVec, sled::IVec), u64)| {
-            self.open(&part_binding(key, fingerprint), sealed)
-        };
+        let open =
+            |((key, sealed), fingerprint): (&(&[u8], Vec<u8>), u64)| self.open(&part_binding(key, fingerprint), sealed);
         (parts.len() == fingerprints.len()).then_some(())?;
         let parts = parts.iter().zip(fingerprints).map(open).collect::<Option<_>>()?;
         Some(Stored { name: String::from_utf8(name_in(key).to_vec()).ok()?, head, parts })

@@ -16,8 +16,12 @@ impl Document for Words {
     }
 }
 
+fn config(home: &TempDir) -> StoreConfig {
+    StoreConfig { directory: home.path().join("store"), key: StoreKey::Kept(home.path().join("key")), free_floor: None }
+}
+
 fn open(home: &TempDir) -> Store {
-    Store::open(&home.path().join("store"), StoreKey::Kept(home.path().join("key"))).unwrap()
+    Store::open(config(home)).unwrap()
 }
 
 fn save(home: &TempDir, words: &[&'static str]) {
@@ -29,8 +33,8 @@ fn save(home: &TempDir, words: &[&'static str]) {
 fn load(home: &TempDir) -> Option<Vec<String>> {
     let store = open(home);
     let stored = store.take("words").pop();
-    assert!(store.is_healthy());
     store.close();
+    assert_eq!(store.watch_health().borrow().problem, None);
     stored?.pieces(|piece| String::from_utf8(piece.to_vec()).ok())
 }
 
@@ -45,28 +49,31 @@ fn a_clean_stop_keeps_the_last_state_and_no_plain_text() {
 }
 
 #[test]
-fn a_silent_rollback_is_found() {
-    let home = TempDir::new().unwrap();
-    let db = home.path().join("store/data/sled/db");
-    save(&home, &[]);
-    let older = fs::read(&db).unwrap();
-    save(&home, &["pod"]);
-    fs::write(db, older).unwrap();
-    assert_eq!(load(&home), None);
-    assert!(home.path().join("store/set-aside").exists());
+fn a_silent_rollback_of_either_copy_is_repaired_and_of_both_is_found() {
+    for (files, expected) in [
+        (&["sled/db"][..], Some(vec!["pod".into()])),
+        (&["log"], Some(vec!["pod".into()])),
+        (&["sled/db", "log"], None),
+    ] {
+        let home = TempDir::new().unwrap();
+        let files = Vec::from_iter(files.iter().map(|file| home.path().join("store/data").join(file)));
+        save(&home, &[]);
+        let older = Vec::from_iter(files.iter().map(|file| fs::read(file).unwrap()));
+        save(&home, &["pod"]);
+        files.iter().zip(older).for_each(|(file, older)| fs::write(file, older).unwrap());
+        assert_eq!(load(&home), expected);
+    }
 }
 
 #[test]
-fn damage_loses_a_document_or_nothing_and_the_store_works_again() {
-    let mut lost = 0;
-    for seed in 0..40 {
-        let (home, mut rng) = (TempDir::new().unwrap(), fastrand::Rng::with_seed(seed));
-        save(&home, &[]);
-        save(&home, &["a", "b", "c"]);
-        let path = home.path().join(
-            ["store/data/sled/db", "store/data/sled/db", "store/data/sled/conf", "store/data/mark", "key"]
-                [seed as usize % 5],
-        );
+fn damage_to_one_file_after_another_loses_nothing() {
+    let home = TempDir::new().unwrap();
+    save(&home, &[]);
+    save(&home, &["a", "b", "c"]);
+    for seed in 0..60 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let path =
+            home.path().join("store/data").join(["sled/db", "log", "sled/conf", "mark", "log"][seed as usize % 5]);
         let mut bytes = fs::read(&path).unwrap();
         let at = rng.usize(..=bytes.iter().rposition(|&byte| byte != 0).unwrap());
         if rng.bool() {
@@ -74,15 +81,38 @@ fn damage_loses_a_document_or_nothing_and_the_store_works_again() {
         } else {
             bytes[at] ^= 1 << rng.u8(..8)
         }
-        fs::write(path, bytes).unwrap();
-        match load(&home) {
-            Some(words) => assert_eq!(words, ["a", "b", "c"], "seed {seed}"),
-            None => lost += 1,
-        }
-        save(&home, &["d"]);
-        assert_eq!(load(&home).unwrap(), ["d"], "seed {seed}");
+        if seed % 7 == 0 { fs::remove_file(path) } else { fs::write(path, bytes) }.unwrap();
+        assert_eq!(load(&home).unwrap(), ["a", "b", "c"], "seed {seed}");
     }
-    assert!(lost > 0);
+}
+
+#[test]
+fn a_store_that_ends_the_process_or_has_a_newer_format_is_set_aside() {
+    let home = TempDir::new().unwrap();
+    save(&home, &["a"]);
+    fs::write(home.path().join("store/data/open-attempts"), "..").unwrap();
+    assert_eq!(load(&home).unwrap(), ["a"]);
+    assert!(home.path().join("store/set-aside/db").exists());
+    let newer = "format 2 commit 1";
+    fs::write(home.path().join("store/data/mark"), format!("{newer} crc {:08x}\n", crc32fast::hash(newer.as_bytes())))
+        .unwrap();
+    assert_eq!(load(&home), None);
+    assert!(home.path().join("store/set-aside/log").exists());
+}
+
+#[test]
+fn both_copies_stay_within_their_budgets() {
+    let (home, mut rng) = (TempDir::new().unwrap(), fastrand::Rng::with_seed(1));
+    let mut disk = Disk::open(&config(&home)).unwrap();
+    for round in 0..40 {
+        let part = Part { fingerprint: round, pieces: vec![Vec::from_iter((0..60_000).map(|_| rng.u8(..))).into()] };
+        disk.commit([("a", Some(Rendered { head: Vec::new(), parts: vec![part] }))].into_iter()).unwrap();
+    }
+    assert!(
+        fs::metadata(home.path().join("store/data/log")).unwrap().len() < 2_300_000
+            && disk.usage().disk_bytes < 20 << 20
+    );
+    assert_eq!(disk.documents().unwrap().len(), 1);
 }
 
 #[test]
@@ -101,11 +131,18 @@ fn what_a_failing_disk_loses_is_written_again() {
     store.close();
     let store = open(&home);
     let table = Table::<u32>::load(&store, "t");
+    let until = |is_so: &dyn Fn() -> bool| {
+        (0..6000)
+            .find(|_| {
+                std::thread::sleep(Duration::from_millis(10));
+                is_so()
+            })
+            .unwrap()
+    };
+    until(&|| store.figures().live_bytes > 0);
     fs::remove_dir_all(home.path().join("store/data")).unwrap();
     table.put("new", 2, Urgency::Second);
-    while store.is_healthy() {
-        std::thread::sleep(Duration::from_millis(10));
-    }
+    until(&|| store.watch_health().borrow().problem.is_some());
     store.close();
     let store = open(&home);
     assert_eq!(Table::<u32>::load(&store, "t").count(), 2);
@@ -117,10 +154,7 @@ fn a_second_daemon_is_refused_and_nothing_is_set_aside() {
     let home = TempDir::new().unwrap();
     save(&home, &["a"]);
     let first = open(&home);
-    assert!(matches!(
-        Store::open(&home.path().join("store"), StoreKey::Kept(home.path().join("key"))),
-        Err(OpenError::Locked(_))
-    ));
+    assert!(matches!(Store::open(config(&home)), Err(OpenError::Locked(_))));
     first.close();
     assert_eq!(load(&home).unwrap(), ["a"]);
 }

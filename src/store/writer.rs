@@ -10,14 +10,15 @@ use std::{
 };
 
 use parking_lot::{Condvar, Mutex};
+use tokio::sync::watch;
 use tracing::{info, warn};
 
 use super::{
-    Document, Urgency,
-    disk::{Disk, Location},
+    Document, Figures, Health, StoreConfig, Urgency,
+    disk::{Disk, Usage},
 };
 
-const RETRY: Duration = Duration::from_secs(10);
+const RETRY: Duration = Duration::from_secs(5);
 
 type Changes = BTreeMap<String, (Urgency, Option<Arc<dyn Document>>)>;
 
@@ -63,11 +64,11 @@ impl Schedule {
     }
 
     /// Takes back what could not be committed, unless it has changed again.
-    fn retry(&mut self, at: Instant, failed: Changes) {
+    fn retry(&mut self, failed: Changes) {
         for (name, (_, document)) in failed {
             self.changes.entry(name).or_insert((Urgency::Second, document)).0 = Urgency::Second;
         }
-        self.deadlines.insert(Urgency::Second, at);
+        self.deadlines.insert(Urgency::Second, Instant::now());
     }
 }
 
@@ -82,7 +83,11 @@ struct State {
     /// How many changes the commit under way has.
     committing: usize,
     closing: bool,
-    failing: bool,
+    /// While the disk fails, it is not tried before this.
+    retry_at: Option<Instant>,
+    usage: Usage,
+    commits: u64,
+    committed_at: Option<Instant>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -90,17 +95,13 @@ struct State {
 pub struct Queue {
     state: Mutex<State>,
     wake: Condvar,
+    pub health: watch::Sender<Health>,
 }
 
-pub fn start(location: Location, disk: Option<Disk>, lock: Option<File>) -> io::Result<Arc<Queue>> {
+pub fn start(config: StoreConfig, disk: Option<Disk>, lock: Option<File>) -> io::Result<Arc<Queue>> {
     let queue = Arc::new(Queue::default());
-    queue.state.lock().failing = disk.is_none();
-    let writer = Arc::clone(&queue);
-    let thread = thread::Builder::new().name("store".into()).spawn(move || {
-        writer.run(&location, disk);
-        drop(lock);
-    })?;
-    queue.state.lock().thread = Some(thread);
+    let writer = Writer { queue: Arc::clone(&queue), config, disk, lock, has_failed: false };
+    queue.state.lock().thread = Some(thread::Builder::new().name("store".into()).spawn(move || writer.run())?);
     Ok(queue)
 }
 
@@ -140,8 +141,16 @@ impl Queue {
         state.committing + state.schedule.changes.values().filter(|(urgency, _)| *urgency < Urgency::Hour).count()
     }
 
-    pub fn is_healthy(&self) -> bool {
-        !self.state.lock().failing
+    pub fn figures(&self) -> Figures {
+        let state = self.state.lock();
+        let Usage { live_bytes, disk_bytes } = state.usage;
+        Figures {
+            live_bytes,
+            disk_bytes,
+            commits: state.commits,
+            since_commit: state.committed_at.map(|at| at.elapsed()),
+            waiting: state.committing + state.schedule.changes.len(),
+        }
     }
 
     pub fn close(&self) {
@@ -153,42 +162,6 @@ impl Queue {
         if thread.is_some_and(|thread| thread.join().is_err()) {
             warn!("the store's writer panicked");
         }
-    }
-
-    fn run(&self, location: &Location, mut disk: Option<Disk>) {
-        loop {
-            let (mut changes, last) = self.wait_for_changes();
-            if !changes.is_empty() {
-                let outcome = self.commit(location, &mut disk, &mut changes);
-                self.report(outcome, changes);
-            }
-            if last {
-                return;
-            }
-        }
-    }
-
-    /// After an I/O error sled fails everything until it is opened again, so a failure drops the disk.
-    fn commit(&self, location: &Location, disk: &mut Option<Disk>, changes: &mut Changes) -> io::Result<()> {
-        let generation = self.generation();
-        if self.state.lock().generation_on_disk != generation {
-            *disk = None;
-            location.set_aside("other-cluster")?;
-            self.state.lock().generation_on_disk = generation;
-            // Any taken before the fresh start are the old cluster's.
-            *changes = self.live();
-        } else if disk.is_none() {
-            // What it held may have been lost or set aside.
-            changes.extend(self.live());
-        }
-        let mut open = disk.take().map_or_else(|| Disk::open(location, Duration::MAX).map(|(disk, _)| disk), Ok)?;
-        open.commit(
-            changes
-                .iter()
-                .map(|(name, (_, document))| (&**name, document.as_ref().and_then(|document| document.render()))),
-        )?;
-        *disk = Some(open);
-        Ok(())
     }
 
     fn live(&self) -> Changes {
@@ -203,7 +176,7 @@ impl Queue {
     fn wait_for_changes(&self) -> (Changes, bool) {
         let mut state = self.state.lock();
         while !state.closing {
-            match state.schedule.deadlines.values().min().copied() {
+            match state.schedule.deadlines.values().min().copied().max(state.retry_at) {
                 Some(due) if due <= Instant::now() => {
                     let changes = state.schedule.take_due(Instant::now());
                     state.committing = changes.len();
@@ -215,37 +188,80 @@ impl Queue {
         }
         (std::mem::take(&mut state.schedule.changes), true)
     }
-
-    fn report(&self, outcome: io::Result<()>, changes: Changes) {
-        let mut state = self.state.lock();
-        match (&outcome, state.failing) {
-            (Ok(()), true) => info!("the store works again"),
-            (Err(error), false) => warn!(%error, "cannot write the store; caching in memory until the disk works"),
-            _ => {}
-        }
-        (state.failing, state.committing) = (outcome.is_err(), 0);
-        if state.failing {
-            state.schedule.retry(Instant::now() + RETRY, changes);
-        }
-    }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+struct Writer {
+    queue: Arc<Queue>,
+    config: StoreConfig,
+    disk: Option<Disk>,
+    lock: Option<File>,
+    /// What was on disk may have been lost since.
+    has_failed: bool,
+}
 
-    #[test]
-    fn each_change_is_committed_within_its_promise_and_no_sooner_than_needed() {
-        let (start, mut schedule) = (Instant::now(), Schedule::default());
-        for (name, urgency) in
-            [("lease", Urgency::Hour), ("slices", Urgency::Minute), ("pods", Urgency::Second), ("pods", Urgency::Hour)]
-        {
-            schedule.add(start, name, urgency, None);
+impl Writer {
+    /// The first round has no changes: it opens and checks the disk.
+    fn run(mut self) {
+        let (mut changes, mut is_last) = (Changes::new(), false);
+        loop {
+            let outcome = self.commit(&mut changes);
+            self.report(outcome, changes);
+            if is_last {
+                break;
+            }
+            (changes, is_last) = self.queue.wait_for_changes();
         }
-        let mut due = |seconds| Vec::from_iter(schedule.take_due(start + Duration::from_secs(seconds)).into_keys());
-        assert_eq!(
-            [due(0), due(1), due(30), due(60), due(3600)],
-            [vec![], vec!["pods"], vec![], vec!["slices"], vec!["lease"]]
-        );
+        // Before the lock goes.
+        self.disk = None;
+    }
+
+    /// After an I/O error sled fails everything until it is opened again, so such a failure drops the disk.
+    fn commit(&mut self, changes: &mut Changes) -> io::Result<()> {
+        self.config.check_room()?;
+        if self.lock.is_none() {
+            let lock = self.config.lock_file()?;
+            self.lock = Some(lock.try_lock().map(|()| lock)?);
+        }
+        let generation = self.queue.generation();
+        if self.queue.state.lock().generation_on_disk != generation {
+            self.disk = None;
+            self.config.set_aside("other-cluster", false)?;
+            self.queue.state.lock().generation_on_disk = generation;
+            // Any taken before the fresh start are the old cluster's.
+            *changes = self.queue.live();
+        }
+        let has_failed = std::mem::replace(&mut self.has_failed, true);
+        let mut disk = self.disk.take().map_or_else(|| Disk::open(&self.config), Ok)?;
+        if std::mem::take(&mut disk.recovered) {
+            self.queue.health.send_modify(|health| health.recoveries += 1);
+        }
+        if has_failed {
+            changes.extend(self.queue.live());
+        }
+        disk.commit(
+            changes
+                .iter()
+                .map(|(name, (_, document))| (&**name, document.as_ref().and_then(|document| document.render()))),
+        )?;
+        let usage = disk.usage();
+        (self.queue.state.lock().usage, self.disk, self.has_failed) = (usage, Some(disk), false);
+        Ok(())
+    }
+
+    fn report(&self, outcome: io::Result<()>, changes: Changes) {
+        let (mut state, problem) = (self.queue.state.lock(), outcome.err().map(|error| error.to_string()));
+        match (&problem, self.queue.health.borrow().problem.is_some()) {
+            (None, true) => info!("the store works again"),
+            (Some(error), false) => warn!(error, "cannot write the store; caching in memory until the disk works"),
+            _ => {}
+        }
+        state.committing = 0;
+        if problem.is_some() {
+            state.retry_at = Some(Instant::now() + RETRY);
+            state.schedule.retry(changes);
+        } else if state.retry_at.take().is_some() || !changes.is_empty() {
+            (state.commits, state.committed_at) = (state.commits + 1, Some(Instant::now()));
+        }
+        self.queue.health.send_if_modified(|health| std::mem::replace(&mut health.problem, problem.clone()) != problem);
     }
 }

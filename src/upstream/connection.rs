@@ -35,6 +35,9 @@ const STREAM_WINDOW: u32 = 512 << 10;
 /// Large enough that readers who stall their own streams cannot stall the others.
 const CONNECTION_WINDOW: u32 = 1 << 30;
 
+/// A reply may carry many warnings.
+const HEADER_BYTES: u32 = 2 << 20;
+
 #[derive(Default)]
 pub struct Traffic {
     pub received: AtomicU64,
@@ -172,7 +175,7 @@ impl Connection {
             // hyper only sends the pings. The server's watchdog judges them, by a deadline that
             // follows the round trip and takes any byte for a sign of life.
             builder.timer(TokioTimer::new()).keep_alive_interval(ping_after).keep_alive_while_idle(true);
-            builder.keep_alive_timeout(Duration::from_secs(600));
+            builder.keep_alive_timeout(Duration::from_secs(600)).max_header_list_size(HEADER_BYTES);
             let (sender, mut driver) = builder.handshake(TokioIo::new(stream)).await.map_err(failed)?;
             let streams = Arc::new(AtomicUsize::new(driver.current_max_send_streams()));
             let allowed = Arc::clone(&streams);

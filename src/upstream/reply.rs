@@ -23,16 +23,29 @@ impl Reply {
 
     /// Fails if the body pauses for `stall`. Calls `progress` for each part that arrives.
     pub async fn read(response: Response<Body>, stall: Duration, progress: impl Fn()) -> Result<Self, Error> {
+        Self::read_up_to(Self::LIMIT, response, stall, progress).await
+    }
+
+    pub async fn read_up_to(
+        limit: usize,
+        response: Response<Body>,
+        stall: Duration,
+        progress: impl Fn(),
+    ) -> Result<Self, Error> {
         let (head, mut body) = response.into_parts();
         let mut bytes = BytesMut::new();
         while let Some(chunk) = Self::next_chunk(&mut body, stall).await? {
             progress();
             bytes.extend_from_slice(&chunk);
-            if bytes.len() > Self::LIMIT {
+            if bytes.len() > limit {
                 return Err(Error::TooLarge);
             }
         }
-        let body = if gzip::is_applied(&head.headers) { gzip::inflate(&bytes, Self::LIMIT)? } else { bytes.freeze() };
+        let body = if gzip::is_applied(&head.headers) {
+            gzip::inflate(&bytes, limit)?.ok_or(Error::TooLarge)?
+        } else {
+            bytes.freeze()
+        };
         Ok(Self { status: head.status, headers: head.headers, body })
     }
 

@@ -199,7 +199,7 @@ async fn the_pool_outlives_any_one_etcd_member_and_its_server() {
         servers[index].start().await;
         until_served(&member(&lab, &servers[index], "n1")).await;
     }
-    assert_eq!(hubs.each_ref().map(|hub| hub.log().matches("role=Leader").count()).iter().sum::<usize>(), 1);
+    assert_eq!(hubs.iter().filter(|hub| hub.log().contains("role=Leader")).count(), 1);
 
     (cluster.members[0], cluster.members[1]) = (None, None);
     for hub in &hubs {
@@ -247,11 +247,25 @@ async fn a_paused_leader_is_replaced_and_writes_nothing_when_it_wakes() {
 }
 
 /// Leadership passes each way by a release and by a lapse, and never while the other renews.
-async fn contend_with_client_go(lab: &Lab, hub: &mut Hub, server: Client, certificate: PathBuf) {
+async fn contend_with_client_go(
+    lab: &Lab,
+    hub: &mut Hub,
+    server: Client,
+    certificate: PathBuf,
+    [namespace, name]: [&str; 2],
+) {
+    hub.flags.extend([
+        format!("--leader-elect-resource-namespace={namespace}"),
+        format!("--leader-elect-resource-name={name}"),
+    ]);
     hub.flags.extend(BRISK.map(String::from));
     hub.start().await;
     hub.until_status("/role", "Leader").await;
-    let leases = server.watch(&format!("{LEASES}?fieldSelector=metadata.name%3Dyurthub")).await;
+    let leases = server
+        .watch(&format!(
+            "/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases?fieldSelector=metadata.name%3D{name}"
+        ))
+        .await;
     let holders = || {
         Vec::from_iter(
             leases
@@ -263,7 +277,13 @@ async fn contend_with_client_go(lab: &Lab, hub: &mut Hub, server: Client, certif
     let log = lab.path("candidate.log");
     let candidate = || {
         let mut candidate = process::command(go::client_go());
-        Process::spawn(candidate.args(["campaign", &format!("https://{}", server.address)]).arg(&certificate), &log)
+        Process::spawn(
+            candidate
+                .args(["campaign", &format!("https://{}", server.address)])
+                .arg(&certificate)
+                .args([namespace, name]),
+            &log,
+        )
     };
     let until_renewed = async |holder: &str, times| {
         let from = holders().len();
@@ -301,14 +321,15 @@ async fn contend_with_client_go(lab: &Lab, hub: &mut Hub, server: Client, certif
 #[tokio::test]
 async fn the_elector_contends_with_client_go_on_an_api_server() {
     let (lab, _) = (Lab::start().await, go::client_go());
-    lab.grant("system:nodes", "get,create,update", "leases.coordination.k8s.io").await;
+
     let mut hub = lab.hub(1);
     hub.flags.extend([
         "--enable-coordinator".into(),
         "--pool-members=n1".into(),
         format!("--coordinator-server-addr={}", lab.cloud.address),
     ]);
-    contend_with_client_go(&lab, &mut hub, lab.admin.clone(), lab.path("admin.pem")).await;
+    // The one Lease that NodeRestriction lets a node write.
+    contend_with_client_go(&lab, &mut hub, lab.admin.clone(), lab.path("admin.pem"), ["kube-node-lease", "n1"]).await;
 }
 
 #[tokio::test]
@@ -318,5 +339,5 @@ async fn the_elector_contends_with_client_go_on_the_coordinator() {
     let server = coordinator(&lab, 9, Vec::new()).await;
     let client = member(&lab, &server, "n2");
     until_served(&client).await;
-    contend_with_client_go(&lab, &mut hub, client, lab.path("n2.pem")).await;
+    contend_with_client_go(&lab, &mut hub, client, lab.path("n2.pem"), ["kube-system", "yurthub"]).await;
 }

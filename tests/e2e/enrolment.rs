@@ -1,12 +1,6 @@
 //! Getting, renewing and replacing the hub's certificates, with the real signers.
 
-use std::{
-    cell::Cell,
-    collections::BTreeSet,
-    fs,
-    os::unix::fs::PermissionsExt,
-    path::{Path, PathBuf},
-};
+use std::{cell::Cell, collections::BTreeSet, fs, os::unix::fs::PermissionsExt};
 
 use serde_json::json;
 
@@ -14,6 +8,7 @@ use crate::lab::{
     Lab,
     bootstrap::REQUESTS,
     client::{Client, with},
+    files_under,
     hub::Hub,
     link::Cut,
     objects::*,
@@ -29,11 +24,6 @@ fn enrolling(lab: &Lab, flags: &[String]) -> Hub {
     hub.flags.push(format!("--server-addr={}", hub.link.url()));
     hub.flags.extend_from_slice(flags);
     hub
-}
-
-fn files_under(directory: &Path) -> Vec<PathBuf> {
-    let paths = fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path());
-    paths.flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }).collect()
 }
 
 #[tokio::test]

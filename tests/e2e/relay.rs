@@ -134,7 +134,7 @@ async fn a_heartbeat_tunnel_carries_the_lease_and_the_node_and_is_capped() {
 
     // 128 KiB pass at once, and then 8 KiB a second. A busy machine could only make this slower.
     let (before, start) = (narrow.link.bytes(), Instant::now());
-    let large = json!({"metadata": {"annotations": {"noise": noise(80_000)}}});
+    let large = json!({"metadata": {"annotations": {"noise": noise(200_000)}}});
     let patient = wide.client.clone();
     let patching = tokio::spawn(async move { patient.patch("/api/v1/nodes/n3/status", &large).await });
     until("the cap has been reached", async || (narrow.link.bytes() - before > 150_000).then_some(())).await;

@@ -16,14 +16,14 @@ import (
 )
 
 // campaign contends for the hubs' Lease as "go", and prints who leads. SIGTERM releases the Lease.
-func campaign(server, certificate string) {
+func campaign(server, certificate, namespace, name string) {
 	// The built-in coordinator shows a node's certificate, which names no host.
 	tls := rest.TLSClientConfig{Insecure: true, CertFile: certificate, KeyFile: certificate}
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, os.Interrupt)
 	defer stop()
 	leaderelection.RunOrDie(ctx, leaderelection.LeaderElectionConfig{
 		Lock: &resourcelock.LeaseLock{
-			LeaseMeta:  metav1.ObjectMeta{Namespace: "kube-system", Name: "yurthub"},
+			LeaseMeta:  metav1.ObjectMeta{Namespace: namespace, Name: name},
 			Client:     must(coordination.NewForConfig(&rest.Config{Host: server, TLSClientConfig: tls})),
 			LockConfig: resourcelock.ResourceLockConfig{Identity: "go"},
 		},

@@ -68,7 +68,7 @@ func main() {
 	case "decode":
 		decode()
 	case "campaign":
-		campaign(os.Args[2], os.Args[3])
+		campaign(os.Args[2], os.Args[3], os.Args[4], os.Args[5])
 	case "in-cluster":
 		inCluster(os.Args[2])
 	default:

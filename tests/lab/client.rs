@@ -106,6 +106,10 @@ impl Client {
         self.header("authorization", &format!("Bearer {token}"))
     }
 
+    pub fn authorization(&self) -> String {
+        self.headers["authorization"].clone()
+    }
+
     pub fn accept(&self, media_types: &str) -> Self {
         self.header("accept", media_types)
     }

@@ -27,7 +27,7 @@ pub struct ControlPlane {
 impl ControlPlane {
     pub async fn start(pki: &Pki, home: &Path, network: &Network, ip: IpAddr) -> Self {
         let address = SocketAddr::new(ip, 6443);
-        pki.server("apiserver", (1..=120).map(|host| network.host(host)).chain([ip]));
+        pki.server("apiserver", (1..=150).map(|host| network.host(host)).chain([ip]));
         let admin = pki.user("admin", "admin", "system:masters");
         pki.kubeconfig("admin", &format!("https://{address}"), Some(&admin));
         let admin = Client::tls(address, Some(&admin));

@@ -13,14 +13,22 @@ use super::{
     process, repository,
 };
 
+fn build(package: &str, name: &str) -> PathBuf {
+    let binary = process::poolhub().with_file_name(name);
+    let mut build = std::process::Command::new(process::go());
+    build.current_dir(repository().join("tests/informers")).env("CGO_ENABLED", "0").args(["build", "-o"]);
+    assert!(build.arg(&binary).arg(package).status().unwrap().success(), "THE LAB CANNOT RUN: go build failed");
+    binary
+}
+
 pub fn client_go() -> &'static Path {
-    static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
-        let binary = process::poolhub().with_file_name("lab-informers");
-        let mut build = std::process::Command::new(process::go());
-        build.current_dir(repository().join("tests/informers")).env("CGO_ENABLED", "0").args(["build", "-o"]);
-        assert!(build.arg(&binary).status().unwrap().success(), "THE LAB CANNOT RUN: go build failed");
-        binary
-    });
+    static BUILT: LazyLock<PathBuf> = LazyLock::new(|| build(".", "lab-informers"));
+    &BUILT
+}
+
+/// The benchmark's.
+pub fn workload() -> &'static Path {
+    static BUILT: LazyLock<PathBuf> = LazyLock::new(|| build("./workload", "lab-workload"));
     &BUILT
 }
 

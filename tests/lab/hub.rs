@@ -134,6 +134,15 @@ impl Hub {
         self.admin.get("/v1/status").await.ok()
     }
 
+    /// A series without labels.
+    pub async fn metric(&self, name: &str) -> u64 {
+        let metrics = self.admin.get("/metrics").await.text();
+        metrics
+            .lines()
+            .find_map(|line| line.strip_prefix(name)?.trim().parse().ok())
+            .unwrap_or_else(|| panic!("no {name}"))
+    }
+
     /// Waits until a field of the status, named by a JSON pointer, has a value.
     pub async fn until_status(&self, pointer: &str, expected: impl Into<Value>) -> Duration {
         let what = format!("{} has this {pointer}", self.name);

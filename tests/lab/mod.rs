@@ -5,6 +5,7 @@
 #![allow(dead_code, reason = "the test tiers and the demo each use a part")]
 
 pub mod bootstrap;
+pub mod churn;
 pub mod client;
 pub mod cloud;
 pub mod etcd;
@@ -253,6 +254,16 @@ pub fn seeds(quick: u64) -> std::ops::Range<u64> {
     0..std::env::var("POOLHUB_LAB_SEEDS").map_or(quick, |count| count.parse().unwrap())
 }
 
+/// Whether the tests of crashes and damage run in full.
+pub fn is_campaign() -> bool {
+    std::env::var_os("POOLHUB_LAB_CAMPAIGN").is_some()
+}
+
+pub fn files_under(directory: &Path) -> Vec<PathBuf> {
+    let paths = std::fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path());
+    paths.flat_map(|path| if path.is_dir() { files_under(&path) } else { vec![path] }).collect()
+}
+
 /// Waits until `probe` gives something.
 pub async fn until<T>(what: &str, mut probe: impl AsyncFnMut() -> Option<T>) -> T {
     let start = Instant::now();
@@ -283,7 +294,7 @@ pub async fn until_eq<T: PartialEq<E> + Debug, E: Debug>(
 }
 
 /// Prints past the test harness's capture.
-fn announce(line: &str) {
+pub fn announce(line: &str) {
     std::io::stderr().write_all(format!("{line}\n").as_bytes()).unwrap();
 }
 

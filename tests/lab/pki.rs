@@ -54,6 +54,19 @@ impl Pki {
         self.issue(name, &params)
     }
 
+    /// A serving certificate as YurtHub asks for it.
+    pub fn node_server(&self, node: &str, addresses: &[IpAddr]) -> PathBuf {
+        let mut params = client_params(&format!("system:node:{node}"), "system:nodes");
+        let names =
+            ["kubernetes", "kubernetes.default", "kubernetes.default.svc", "kubernetes.default.svc.cluster.local"];
+        params.subject_alt_names.extend(names.map(|name| SanType::DnsName(name.try_into().unwrap())));
+        params.subject_alt_names.extend(addresses.iter().copied().map(SanType::IpAddress));
+        params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        // Go's durations end at 292 years.
+        (params.not_before, params.not_after) = (rcgen::date_time_ymd(2020, 1, 1), rcgen::date_time_ymd(2200, 1, 1));
+        self.issue(&format!("{node}-server"), &params)
+    }
+
     pub fn future_server(&self, name: &str, address: IpAddr) -> PathBuf {
         let mut params = CertificateParams::default();
         params.subject_alt_names.push(SanType::IpAddress(address));

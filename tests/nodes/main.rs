@@ -1,6 +1,7 @@
 //! The root tier: real kubelet, containerd and kube-proxy. Run it with `scripts/test`, which gives it
 //! namespaces of its own and runs its tests one at a time.
 
+mod disks;
 #[path = "../lab/mod.rs"]
 mod lab;
 mod node;
@@ -17,29 +18,9 @@ use lab::{
     process::{Process, program},
     until, until_eq,
 };
-use node::{Node, Site, is_ready};
+use node::{Node, Site, is_ready, web_pod};
 
 const CLUSTER_IP: &str = "10.96.0.80";
-
-/// A pod that runs only with its ConfigMap, Secret and token, and serves all three over HTTP.
-fn web_pod(name: &str, node: &str, host_port: Option<u16>) -> Value {
-    let script = format!(
-        "set -e; cat /config/key /secret/key >/tmp/index.html; cp /var/run/secrets/kubernetes.io/serviceaccount/token /tmp/token; \
-         httpd -p {} -h /tmp; echo serving; exec sh -c 'while sleep 1; do echo tick; done' pod:$0",
-        host_port.unwrap_or(80)
-    );
-    let container = json!({
-        "name": "main", "image": "localhost/busybox:lab", "imagePullPolicy": "Never", "command": ["sh", "-c", script, name],
-        "volumeMounts": [{"name": "config", "mountPath": "/config"}, {"name": "secret", "mountPath": "/secret"}],
-    });
-    json!({
-        "metadata": {"name": name, "labels": {"app": name}},
-        "spec": {
-            "nodeName": node, "hostNetwork": host_port.is_some(), "terminationGracePeriodSeconds": 1, "tolerations": [{"operator": "Exists"}], "containers": [container],
-            "volumes": [{"name": "config", "configMap": {"name": "config"}}, {"name": "secret", "secret": {"secretName": "secret"}}],
-        },
-    })
-}
 
 /// Boots the node with the pods `doomed`, `host` and `web`, the last behind a Service.
 async fn run_workload(site: &Site, node: &mut Node) {

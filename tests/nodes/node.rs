@@ -163,3 +163,23 @@ impl Drop for Node {
         self.power_off();
     }
 }
+
+/// A pod that runs only with its ConfigMap, Secret and token, and serves all three over HTTP.
+pub fn web_pod(name: &str, node: &str, host_port: Option<u16>) -> Value {
+    let script = format!(
+        "set -e; cat /config/key /secret/key >/tmp/index.html; cp /var/run/secrets/kubernetes.io/serviceaccount/token /tmp/token; \
+         httpd -p {} -h /tmp; echo serving; exec sh -c 'while sleep 1; do echo tick; done' pod:$0",
+        host_port.unwrap_or(80)
+    );
+    let container = json!({
+        "name": "main", "image": "localhost/busybox:lab", "imagePullPolicy": "Never", "command": ["sh", "-c", script, name],
+        "volumeMounts": [{"name": "config", "mountPath": "/config"}, {"name": "secret", "mountPath": "/secret"}],
+    });
+    json!({
+        "metadata": {"name": name, "labels": {"app": name}},
+        "spec": {
+            "nodeName": node, "hostNetwork": host_port.is_some(), "terminationGracePeriodSeconds": 1, "tolerations": [{"operator": "Exists"}], "containers": [container],
+            "volumes": [{"name": "config", "configMap": {"name": "config"}}, {"name": "secret", "secret": {"secretName": "secret"}}],
+        },
+    })
+}

@@ -7,8 +7,7 @@ use serde_json::json;
 
 use crate::{
     lab::{figure, objects::*, until_eq},
-    node::{Site, is_ready},
-    web_pod,
+    node::{Site, is_ready, web_pod},
 };
 
 #[tokio::test]

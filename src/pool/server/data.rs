@@ -87,6 +87,14 @@ impl Data {
         self.change_nodes(|nodes| nodes.clear());
     }
 
+    pub fn dismiss_watchers(&self) {
+        self.mirrored
+            .lock()
+            .values()
+            .chain(self.gathered.values().map(|(collection, _)| collection))
+            .for_each(|collection| collection.dismiss_watchers());
+    }
+
     pub fn collection(&self, resource: &Resource) -> Option<Arc<Collection>> {
         self.mirrored.lock().get(resource).or_else(|| Some(&self.gathered.get(resource)?.0)).cloned()
     }
@@ -180,6 +188,14 @@ impl Data {
 
     pub fn hear(&self, node: &str) {
         self.nodes.lock().entry(node.into()).or_default().heard = Some(Instant::now());
+    }
+
+    pub fn has_uploads(&self, node: &str) -> bool {
+        self.nodes.lock().get(node).is_some_and(|node| node.uploads.len() == self.gathered.len())
+    }
+
+    pub fn was_heard_within(&self, node: &str, time: Duration) -> bool {
+        self.nodes.lock().get(node).and_then(|node| node.heard).is_some_and(|heard| heard.elapsed() < time)
     }
 
     pub fn nodes(&self) -> Vec<String> {

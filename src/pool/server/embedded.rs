@@ -88,12 +88,14 @@ fn read(stored: &Stored) -> Option<(Slot, u64, Change)> {
     Some((slot, version, change))
 }
 
+type Documents = BTreeMap<String, Arc<dyn Document>>;
+
 pub struct Embedded {
     state: Arc<State>,
     store: Store,
     instance: u64,
     /// The last revision, and every slot that is stored. The lock orders all changes.
-    log: Mutex<(u64, BTreeMap<String, Arc<dyn Document>>)>,
+    log: Mutex<(u64, Documents)>,
 }
 
 impl Embedded {

@@ -11,7 +11,7 @@ use futures_util::{FutureExt, future::BoxFuture};
 use parking_lot::Mutex;
 use tokio::{
     sync::watch,
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 use tracing::{info, warn};
 
@@ -26,7 +26,12 @@ use crate::{
 };
 pub use client::EtcdConfig;
 use client::{Client, Compare, Entry, Operation, after};
-use record::Record;
+pub use record::Record;
+#[cfg(any(test, fuzzing))]
+pub use {
+    client::events_in,
+    record::{decode, encode},
+};
 
 /// Less than a hub waits, so that it hears the 503 and turns to another server.
 const PROMPT: Duration = Duration::from_millis(1500);
@@ -86,11 +91,17 @@ impl Etcd {
     }
 
     async fn keep_following(self: Arc<Self>) {
-        let mut logged = None;
+        let mut logged = None::<Instant>;
         loop {
             let Err(error) = self.follow(|| logged.take().into_iter().for_each(|_| info!("etcd works again"))).await;
-            if logged.replace(()).is_none() {
-                warn!(%error, "cannot follow etcd");
+            match logged {
+                None => {
+                    warn!(%error, "cannot follow etcd");
+                    logged = Some(Instant::now());
+                }
+                // They would wait in silence. Their next watch is refused, and goes to another server.
+                Some(since) if since.elapsed() > PROMPT => self.state.dismiss_watchers(),
+                Some(_) => {}
             }
             sleep(RETRY).await;
         }

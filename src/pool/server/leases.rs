@@ -75,6 +75,7 @@ impl Leases {
         let written = self.written.lock();
         written
             .get(&self.election)
+            .filter(|lease| !lease.restored)
             .is_some_and(|lease| elector::may_write(node, &lease.holder, lease.duration, lease.at.elapsed()))
     }
 

@@ -47,6 +47,11 @@ impl State {
         }
     }
 
+    pub fn dismiss_watchers(&self) {
+        self.leases.collection().dismiss_watchers();
+        self.data.dismiss_watchers();
+    }
+
     /// Empties it. Watchers expire.
     pub fn clear(&self) {
         self.leases.clear();

@@ -205,7 +205,12 @@ impl Client {
 
     /// A linearizable read of one key.
     pub async fn get(&self, key: &str, limit: Duration) -> Result<Option<Entry>, Error> {
-        let reply = self.call("KV/Range", &message(&[(1, key.as_bytes())], &[]), limit).await?;
+        let request = message(&[(1, key.as_bytes())], &[]);
+        let reply = match self.call("KV/Range", &request, limit).await {
+            // That member has gone. A read may be repeated on the next.
+            Err(Error::Failed(_)) => self.call("KV/Range", &request, limit).await,
+            reply => reply,
+        }?;
         Ok(proto::repeated(&reply, 2).next().map(|pair| Entry::parse(pair?, true)).transpose()?)
     }
 
@@ -308,13 +313,16 @@ impl Stream {
 
     /// A watch's next events, always all those of a revision. `None` if etcd no longer has them.
     pub async fn events(&mut self) -> Result<Option<Vec<Entry>>, Error> {
-        let reply = self.next().await?;
-        match (number(&reply, 4)?, number(&reply, 5)?) {
-            (_, 1..) => return Ok(None),
-            (1.., _) => return Err(Error::Failed("etcd cancelled the watch".into())),
-            _ => {}
-        }
-        let event = |event: &[u8]| Entry::parse(proto::bytes_at(event, &[2])?, number(event, 1)? == 0);
-        Ok(Some(proto::repeated(&reply, 11).map(|wire| event(wire?)).collect::<Result<_, _>>()?))
+        events_in(&self.next().await?)
     }
+}
+
+pub fn events_in(reply: &[u8]) -> Result<Option<Vec<Entry>>, Error> {
+    match (number(reply, 4)?, number(reply, 5)?) {
+        (_, 1..) => return Ok(None),
+        (1.., _) => return Err(Error::Failed("etcd cancelled the watch".into())),
+        _ => {}
+    }
+    let event = |event: &[u8]| Entry::parse(proto::bytes_at(event, &[2])?, number(event, 1)? == 0);
+    Ok(Some(proto::repeated(reply, 11).map(|wire| event(wire?)).collect::<Result<_, _>>()?))
 }

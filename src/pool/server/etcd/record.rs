@@ -43,6 +43,7 @@ enum Head {
     },
 }
 
+#[expect(clippy::large_enum_variant, reason = "one exists at a time, briefly")]
 pub enum Record {
     Whole(Change),
     Chunked { prefix: String, count: usize },

@@ -1,0 +1,181 @@
+//! Limits on every caller but the node, and the node's priority over them.
+
+use std::{
+    collections::HashMap,
+    net::IpAddr,
+    pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use futures_util::{FutureExt, future::BoxFuture};
+use http_body_util::BodyExt;
+use hyper::body::{Frame, SizeHint};
+use parking_lot::Mutex;
+use tokio::{sync::Semaphore, time::Instant};
+
+use crate::api::{Status, response::Body};
+
+/// A request that the API server answers with 401, or as anonymous, costs a TLS handshake on the WAN.
+/// An address may make so many at once, and then one in each such time.
+const STRANGER_BURST: u32 = 300;
+const STRANGER_PACE: Duration = Duration::from_millis(500);
+const TRACKED_ADDRESSES: usize = 4096;
+/// After so many bytes of a reply, others get a turn.
+const TURN_BYTES: usize = 32 << 10;
+
+#[derive(Clone, Copy)]
+pub struct Limits {
+    /// For all callers together.
+    pub requests: usize,
+    pub caller_requests: usize,
+    pub caller_watches: usize,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum Account {
+    Identity(String),
+    /// Anonymous, or with a token that the API server has not vouched for: making up tokens gains nothing.
+    Stranger(IpAddr),
+}
+
+#[derive(Default)]
+struct Ledger {
+    requests: usize,
+    /// Requests and watches under way.
+    accounts: HashMap<Account, [usize; 2]>,
+    /// When an address will have paid for its costly requests.
+    debts: HashMap<IpAddr, Instant>,
+}
+
+pub struct Admission {
+    limits: Limits,
+    ledger: Mutex<Ledger>,
+    turns: Semaphore,
+    refused: AtomicU64,
+}
+
+/// One request's place, until it is dropped.
+pub struct Ticket {
+    admission: Arc<Admission>,
+    account: Account,
+    is_long: bool,
+}
+
+impl Admission {
+    pub fn new(limits: Limits) -> Self {
+        Self { limits, ledger: Mutex::default(), turns: Semaphore::new(1), refused: AtomicU64::new(0) }
+    }
+
+    pub fn refused(&self) -> u64 {
+        self.refused.load(Relaxed)
+    }
+
+    pub fn refuse(&self, message: String) -> Status {
+        self.refused.fetch_add(1, Relaxed);
+        Status::too_many_requests(message)
+    }
+
+    /// A request `is_long` if it lasts until its client ends it: a watch, a followed log, an exec.
+    pub fn admit(self: &Arc<Self>, account: Account, is_long: bool) -> Result<Ticket, Status> {
+        let (mut ledger, Limits { requests, caller_requests, caller_watches }) = (self.ledger.lock(), self.limits);
+        let [own_requests, own_watches] = ledger.accounts.get(&account).copied().unwrap_or_default();
+        let debt = if let Account::Stranger(address) = &account { ledger.debts.get(address) } else { None };
+        let refusal = match is_long {
+            _ if debt.is_some_and(|&paid| paid > Instant::now() + STRANGER_PACE * STRANGER_BURST) => {
+                "this address has sent too many requests without a valid token".into()
+            }
+            true if own_watches >= caller_watches => format!("this caller has {caller_watches} watches open"),
+            false if own_requests >= caller_requests => format!("this caller has {caller_requests} requests under way"),
+            false if ledger.requests >= requests => format!("the hub has {requests} requests under way"),
+            _ => {
+                ledger.requests += usize::from(!is_long);
+                ledger.accounts.entry(account.clone()).or_default()[usize::from(is_long)] += 1;
+                return Ok(Ticket { admission: Arc::clone(self), account, is_long });
+            }
+        };
+        Err(self.refuse(refusal))
+    }
+
+    /// All callers with tickets take turns, one for each round of the scheduler. The node's tasks run in every round.
+    async fn turn(self: Arc<Self>) {
+        let _turn = self.turns.acquire().await;
+        tokio::task::yield_now().await;
+    }
+}
+
+impl Ticket {
+    pub async fn turn(&self) {
+        Arc::clone(&self.admission).turn().await;
+    }
+
+    pub fn charge_stranger(&self) {
+        let (Account::Stranger(address), now) = (&self.account, Instant::now()) else { return };
+        let debts = &mut self.admission.ledger.lock().debts;
+        if debts.len() >= TRACKED_ADDRESSES {
+            debts.retain(|_, paid| *paid > now + STRANGER_PACE * 8);
+        }
+        if debts.len() < TRACKED_ADDRESSES || debts.contains_key(address) {
+            let paid = debts.entry(*address).or_insert(now);
+            *paid = now.max(*paid) + STRANGER_PACE;
+        }
+    }
+
+    /// The body keeps the ticket, and is written in turns.
+    pub fn escort(self, body: Body) -> Body {
+        Escorted { ticket: self, body, waiting: None, written: 0 }.boxed_unsync()
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        let mut ledger = self.admission.ledger.lock();
+        ledger.requests -= usize::from(!self.is_long);
+        if let Some(counts) = ledger.accounts.get_mut(&self.account) {
+            counts[usize::from(self.is_long)] -= 1;
+            if *counts == [0, 0] {
+                ledger.accounts.remove(&self.account);
+            }
+        }
+    }
+}
+
+struct Escorted {
+    ticket: Ticket,
+    body: Body,
+    /// A task of its own: a body that is not polled, as when its client stalls, must not hold the turn.
+    waiting: Option<BoxFuture<'static, ()>>,
+    written: usize,
+}
+
+impl hyper::body::Body for Escorted {
+    type Data = Bytes;
+    type Error = std::io::Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<std::io::Result<Frame<Bytes>>>> {
+        if self.written >= TURN_BYTES {
+            self.written = 0;
+            self.waiting = Some(tokio::spawn(Arc::clone(&self.ticket.admission).turn()).map(drop).boxed());
+        }
+        if let Some(waiting) = &mut self.waiting {
+            ready!(waiting.poll_unpin(cx));
+            self.waiting = None;
+        }
+        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
+        self.written += frame.as_ref().and_then(|frame| frame.as_ref().ok()?.data_ref()).map_or(0, Bytes::len);
+        Poll::Ready(frame)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}

@@ -1,0 +1,105 @@
+//! Real idle nodes with five pods each: one behind poolhub, one behind YurtHub, one with no hub.
+
+use std::{fs, path::PathBuf, time::Duration};
+
+use serde_json::json;
+use tokio::time::sleep;
+
+use crate::{
+    lab::{objects::*, process},
+    node::{Node, Site, web_pod},
+    report::Report,
+    setting,
+    usage::Usage,
+    yurthub,
+};
+
+async fn nft(line: &str) -> String {
+    let mut nft = process::command("nft");
+    nft.arg(line);
+    process::output(nft).await.unwrap()
+}
+
+/// IP bytes between the node and the control plane, both ways.
+async fn wan_bytes(node: &Node) -> f64 {
+    let counter = nft(&format!("list counter inet lab {}", node.name)).await;
+    counter.split("bytes ").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
+}
+
+/// The process that listens on the proxy's port, as this namespace numbers it.
+fn hub_of(node: &Node) -> Option<u32> {
+    let is_its = |pid: &u32| {
+        let is_hub =
+            fs::read_to_string(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line.contains("--disk-cache-path"));
+        is_hub && fs::read_link(format!("/proc/{pid}/cwd")).is_ok_and(|directory| directory == node.disk)
+    };
+    fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok()).find(is_its)
+}
+
+pub async fn run(yurthub: Option<PathBuf>) {
+    let site = Site::start().await;
+    let (lab, mut nodes) =
+        (&site.lab, vec![(0, site.node(1, Some("--nodepool-name=site-a"), "")), (2, site.node(3, None, ""))]);
+    if let Some(binary) = yurthub {
+        yurthub::prepare_cluster(lab, &["n1", "n2", "n3"]).await;
+        let node = site.node(2, Some(""), "");
+        let flags = yurthub::prepare_disk(
+            lab,
+            &node.disk,
+            "n2",
+            "https://10.77.0.1:6443",
+            [[127, 0, 0, 1].into(), [10, 77, 0, 12].into()],
+        );
+        fs::write(node.disk.join("hub.sh"), format!("exec {binary:?} {flags}\n")).unwrap();
+        nodes.push((1, node));
+    }
+    lab.admin.create(CONFIG_MAPS, &config_map("config", "config,")).await;
+    lab.admin.create(SECRETS, &json!({"metadata": {"name": "secret"}, "stringData": {"key": "secret"}})).await;
+    for (_, node) in &mut nodes {
+        node.boot();
+        site.until_ready(node).await;
+        let pods = [0, 1, 2, 3, 4].map(|index| format!("{}-{index}", node.name));
+        for pod in &pods {
+            lab.admin.create(PODS, &web_pod(pod, &node.name, None)).await;
+        }
+        node.until_running(&pods.each_ref().map(String::as_str)).await;
+        let (name, ip) = (&node.name, node.name.replace('n', "10.77.0.1"));
+        nft(&format!("add counter inet lab {name}")).await;
+        nft(&format!("add rule inet lab from_node ip saddr {ip} counter name {name}")).await;
+        nft(&format!("add rule inet lab to_node ip daddr {ip} counter name {name}")).await;
+    }
+    sleep(Duration::from_secs(75)).await;
+
+    let (minutes, mut report, mut before) = (setting("MINUTES", 11u32), Report::default(), Vec::new());
+    let usage = |node| hub_of(node).map(Usage::of).unwrap_or_default();
+    for (_, node) in &nodes {
+        before.push((wan_bytes(node).await, usage(node)));
+    }
+    sleep(Duration::from_secs(60) * minutes).await;
+    let daily_mb = |bytes: f64| bytes * 1440.0 / f64::from(minutes) / 1e6;
+    let mut measured = Vec::new();
+    for ((subject, node), (wan, before)) in nodes.iter().zip(before) {
+        report.add("WAN, MB a day", None, *subject, daily_mb(wan_bytes(node).await - wan));
+        measured.extend((*subject < 2).then(|| (*subject, before, usage(node))));
+    }
+    // A short run misses poolhub's hourly commit. Losing the link forces one, which is counted 24 times.
+    let ours = &nodes[0].1;
+    ours.cut().await;
+    ours.until_hub("/cloud/healthy", false).await;
+    sleep(Duration::from_secs(2)).await;
+    let hourly = usage(ours).disk_bytes - measured[0].2.disk_bytes;
+    for (subject, before, after) in measured {
+        let disk =
+            daily_mb(after.disk_bytes - before.disk_bytes) + if subject == 0 { hourly * 24.0 / 1e6 } else { 0.0 };
+        report.add("Disk writes, MB a day", None, subject, disk);
+        report.add(
+            "CPU, % of a core",
+            Some(0.25),
+            subject,
+            (after.cpu_seconds - before.cpu_seconds) / f64::from(minutes) / 0.6,
+        );
+        report.add("Resident memory, MiB", None, subject, after.resident_mib);
+    }
+    println!("{}", report.table(&format!("Idle for {minutes} minutes")));
+    println!("WAN of poolhub / no hub: {:.2}", report.median("WAN, MB a day", 0) / report.median("WAN, MB a day", 2));
+}

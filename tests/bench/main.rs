@@ -1,0 +1,37 @@
+//! What `scripts/bench` runs. It measures and prints; it asserts no figure.
+
+#[path = "../lab/mod.rs"]
+mod lab;
+#[path = "../nodes/node.rs"]
+#[allow(dead_code, reason = "the tests use more of it")]
+mod node;
+
+mod idle;
+mod pool;
+mod report;
+mod stress;
+mod usage;
+mod workload;
+mod yurthub;
+
+use std::path::PathBuf;
+
+/// A setting from `POOLHUB_BENCH_<name>`.
+fn setting<T: std::str::FromStr>(name: &str, default: T) -> T {
+    let given = std::env::var(format!("POOLHUB_BENCH_{name}")).ok();
+    given.map_or(default, |text| text.parse().unwrap_or_else(|_| panic!("POOLHUB_BENCH_{name} is malformed")))
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() {
+    let mut arguments = std::env::args().skip(1);
+    let (which, yurthub) = (arguments.next().unwrap_or_default(), arguments.next().map(PathBuf::from));
+    match &*which {
+        "node" => workload::run(yurthub).await,
+        "idle" => idle::run(yurthub).await,
+        "pool" => pool::run().await,
+        "overload" => stress::overload().await,
+        "soak" => stress::soak().await,
+        _ => panic!("run scripts/bench"),
+    }
+}
