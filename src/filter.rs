@@ -153,8 +153,8 @@ impl Lens for Chain {
     }
 }
 
-/// Whatever its kind, for fuzzing.
-#[cfg(any(test, fuzzing))]
+/// Whatever its kind, for fuzzing and benchmarks.
+#[cfg(any(test, fuzzing, feature = "bench"))]
 pub fn through_every_filter(object: &Object) -> Option<Object> {
     let route =
         Some(PodRoute { address: ([169, 254, 2, 1], 10268).into(), local_ca: Some("CA".into()), is_local: true });

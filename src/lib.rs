@@ -13,6 +13,9 @@ mod files;
 mod filter;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+#[cfg(feature = "bench")]
+#[doc(hidden)]
+pub mod hot_paths;
 mod identity;
 mod listener;
 mod netlink;

@@ -39,7 +39,7 @@ impl Cache {
     pub(super) async fn report_store(self: Arc<Self>) {
         let (mut health, mut announced, mut recoveries) = (self.store.watch_health(), false, 0);
         // The state and the Node's version for which the condition is right.
-        let mut settled = (false, 0);
+        let mut settled = None;
         loop {
             let now = health.borrow_and_update().clone();
             let is_failing = now.problem.is_some();
@@ -57,7 +57,7 @@ impl Cache {
             }
             let followed = self.entry(&self.own_node()).filter(|entry| entry.source() != Source::Cache);
             let held = followed.and_then(|entry| entry.collection.get(&self.node));
-            let state = (is_failing, held.as_ref().map_or(0, |node| node.version()));
+            let state = Some((is_failing, held.as_ref().map_or(0, |node| node.version())));
             if self.cloud.is_up()
                 && state != settled
                 && self.set_condition(held.and_then(|node| node.to_json().ok()), now.problem).await.is_some()

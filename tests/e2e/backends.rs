@@ -190,14 +190,14 @@ async fn the_pool_outlives_any_one_etcd_member_and_its_server() {
             watch.until_equal_to(&lab.admin).await;
         }
     };
-    for index in 0..3 {
+    for (index, server) in servers.iter_mut().enumerate() {
         cluster.members[index] = None;
-        servers[index].kill();
+        server.kill();
         converge(&format!("without-{index}")).await;
         assert_eq!(until_settled(&hubs.each_ref()).await, leader);
         cluster.spawn(index);
-        servers[index].start().await;
-        until_served(&member(&lab, &servers[index], "n1")).await;
+        server.start().await;
+        until_served(&member(&lab, server, "n1")).await;
     }
     assert_eq!(hubs.iter().filter(|hub| hub.log().contains("role=Leader")).count(), 1);
 
