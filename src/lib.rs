@@ -3,6 +3,9 @@
 //!
 //! The command line, the ports and the metrics are the interface; this library is only [`run`].
 
+// A task keeps room for its largest step for as long as it lives, so large steps are boxed.
+#![cfg_attr(not(test), warn(clippy::large_futures))]
+
 mod admin;
 mod api;
 mod app;

@@ -3,7 +3,7 @@
 mod room;
 mod stall;
 
-use std::{convert::Infallible, io, net::SocketAddr, pin::pin, sync::Arc, time::Duration};
+use std::{convert::Infallible, io, net::SocketAddr, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::{FutureExt, future::BoxFuture};
@@ -116,12 +116,14 @@ async fn accept<H: Handler>(
         return Ok(());
     }
     let stream = Impatient::new(stream);
-    let Some(tls) = tls else { return speak(stream, false, &peer, handler, stopping).await.map_err(io::Error::other) };
-    let stream = timeout(HANDSHAKE_LIMIT, tls.accept(stream)).await??;
+    let Some(tls) = tls else {
+        return Box::pin(speak(stream, false, &peer, handler, stopping)).await.map_err(io::Error::other);
+    };
+    let stream = Box::new(Box::pin(timeout(HANDSHAKE_LIMIT, tls.accept(stream))).await??);
     let session = stream.get_ref().1;
     peer.certificate = session.peer_certificates().and_then(<[_]>::first).cloned();
     let http2 = session.alpn_protocol() == Some(b"h2");
-    speak(stream, http2, &peer, handler, stopping).await.map_err(io::Error::other)
+    Box::pin(speak(stream, http2, &peer, handler, stopping)).await.map_err(io::Error::other)
 }
 
 async fn speak<H: Handler>(
@@ -135,7 +137,7 @@ async fn speak<H: Handler>(
     let service = Serving(handler, client);
     macro_rules! until_drained {
         ($connection:expr) => {{
-            let mut connection = pin!($connection);
+            let mut connection = Box::pin($connection);
             if let Some(outcome) = stopping.run_until_cancelled(&mut connection).await {
                 return outcome;
             }

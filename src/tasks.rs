@@ -11,7 +11,8 @@ pub struct Tasks {
 impl Tasks {
     /// Runs a task that is dropped, wherever it waits, when the group stops.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        self.tracker.spawn(self.stop.clone().run_until_cancelled_owned(task));
+        // Unboxed, the wrapper would hold room for the task twice.
+        self.tracker.spawn(self.stop.clone().run_until_cancelled_owned(Box::pin(task)));
     }
 
     /// Runs a task that watches [`Self::stopping`] and winds up by itself.

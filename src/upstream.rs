@@ -342,7 +342,7 @@ impl Link {
         for (index, server) in candidates.repeat(2).into_iter().enumerate() {
             let Some(next) = request.take().filter(|_| index < candidates.len() || outcome.is_err()) else { break };
             let (repeat, is_own) = (repeatable(&next), is_built_in_path(next.uri().path()));
-            match server.send(credential, next).await {
+            match Box::pin(server.send(credential, next)).await {
                 Ok(response) if response.status().is_server_error() && is_own => {
                     server.shun();
                     (outcome, request) = (Ok(response), repeat);
@@ -358,7 +358,7 @@ impl Link {
 
     /// Sends a request that asks to switch protocols, on an HTTP/1.1 connection of its own.
     pub async fn upgrade(&self, credential: &Credential, request: Request<Body>) -> Result<Response<Body>, Error> {
-        self.candidates().await.first().ok_or(Error::Unreachable)?.upgrade(credential, request).await
+        Box::pin(self.candidates().await.first().ok_or(Error::Unreachable)?.upgrade(credential, request)).await
     }
 
     /// Sends a request of the hub's own and reads the whole reply, within progress deadlines.
@@ -379,7 +379,8 @@ impl Link {
         if !call.body.is_empty() {
             request = request.header(header::CONTENT_TYPE, call.content_type);
         }
-        self.send(credential, request.body(response::body(call.body)).map_err(|error| Error::from_cause(&error))?).await
+        let request = request.body(response::body(call.body)).map_err(|error| Error::from_cause(&error))?;
+        Box::pin(self.send(credential, request)).await
     }
 
     /// How long a reply that has begun may pause, on a connection that is otherwise alive.

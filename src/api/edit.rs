@@ -67,3 +67,11 @@ pub fn frame(encoding: Encoding, frame: &Bytes, edit: Edit) -> Result<Option<Byt
         (None, _) => Some(watch::change_frame(encoding, Change::Deleted, object)),
     })
 }
+
+/// An object in protobuf without its `managedFields`. In an update the API server then keeps those it has.
+pub fn without_managed_fields(body: &Bytes) -> Result<Bytes, Malformed> {
+    const METADATA: Field = Field("metadata", 1);
+    let (_, object) = open(Encoding::Protobuf, body)?;
+    let metadata = object.get(METADATA)?.with_list(Field("managedFields", 17), &[])?;
+    close(Encoding::Protobuf, body, &object.with(METADATA, &metadata)?)
+}

@@ -152,7 +152,7 @@ impl Feed<'_> {
                 let detour =
                     route == Route::Coordinator && (self.failures >= 2 || matches!(failure, Failure::Answered(_)));
                 if !detour {
-                    let pause = self.handle(&link, failure).await;
+                    let pause = Box::pin(self.handle(&link, failure)).await;
                     // A new connection may have a new credential, or lead to another server.
                     let _ = timeout(pause, link.watch().changed()).await;
                 }
@@ -232,14 +232,14 @@ impl Feed<'_> {
 
     async fn follow(&mut self, link: &Link, source: Source) -> Result<Infallible, Failure> {
         if source == Source::Cloud && self.cache.cloud.is_up() {
-            self.cache.check_history().await?;
+            Box::pin(self.cache.check_history()).await?;
         }
         let must_list = self.expired || self.entry.collection.version().is_none();
         if source == Source::Cloud && must_list && self.refused_since.is_none() {
-            self.take_head_start().await;
+            Box::pin(self.take_head_start()).await;
         }
         if self.expired || self.entry.control.lock().void || self.entry.collection.version().is_none() {
-            self.relist(link, source).await?;
+            Box::pin(self.relist(link, source)).await?;
         }
         // A resumed watch does not say when it has caught up. A short one does, by going quiet before
         // its end or by the bookmark that the API server sends 2 s before a timeout of 3 s or more.

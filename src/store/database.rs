@@ -92,7 +92,7 @@ impl Database {
                 fs::remove_file(entry.path())?;
             }
         }
-        let db = sled::Config::new().path(&directory).cache_capacity(8 << 20).flush_every_ms(None).open()?;
+        let db = sled::Config::new().path(&directory).cache_capacity(1 << 20).flush_every_ms(None).open()?;
         let pairs = db.iter().map(|pair| pair.map(|(key, value)| (key.to_vec(), value.to_vec())));
         let mut records = pairs.collect::<sled::Result<BTreeMap<_, _>>>()?;
         let commit = records.remove(COMMIT_KEY).and_then(|bytes| bytes.try_into().ok()).map_or(0, u64::from_be_bytes);

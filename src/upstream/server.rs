@@ -207,7 +207,8 @@ impl Server {
     }
 
     pub async fn upgrade(&self, credential: &Credential, request: Request<Body>) -> Result<Response<Body>, Error> {
-        let connection = self.until_outage(self.dial(credential, &[b"http/1.1"], self.current_outage())).await?;
+        let connection =
+            self.until_outage(Box::pin(self.dial(credential, &[b"http/1.1"], self.current_outage()))).await?;
         self.send_on(connection, credential, request).await.map_err(|(error, _)| error)
     }
 
@@ -294,7 +295,7 @@ impl Server {
                 self.address
             )));
         }
-        let connection = self.dial(credential, &[b"h2", b"http/1.1"], self.current_outage()).await?;
+        let connection = Box::pin(self.dial(credential, &[b"h2", b"http/1.1"], self.current_outage())).await?;
         self.adopt(credential, lane, &connection);
         Ok(connection)
     }

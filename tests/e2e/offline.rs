@@ -270,3 +270,28 @@ async fn kubectl_works_offline_for_what_it_has_seen() {
     assert!(hub.kubectl(&["get", "service", "absent"]).await.unwrap_err().contains("NotFound"));
     assert!(hub.kubectl(&["get", "configmaps"]).await.unwrap_err().contains("ServiceUnavailable"));
 }
+
+#[tokio::test]
+async fn a_lease_renewal_crosses_the_link_without_managed_fields_and_the_cloud_keeps_them() {
+    let lab = Lab::start().await;
+    let (mut hub, own_lease) = (lab.hub(1), at(NODE_LEASES, "n1"));
+    let labels = serde_json::Map::from_iter((0..2000).map(|index| (format!("label-{index}"), json!(""))));
+    let lease = json!({"metadata": {"name": "n1", "labels": labels}, "spec": {"holderIdentity": "holder-a"}});
+    let created = lab.admin.create(NODE_LEASES, &lease).await;
+    hub.start().await;
+    let client = hub.client.accept(PROTOBUF).header("content-type", PROTOBUF);
+    let mut renewal = client.get(&own_lease).await.body.to_vec();
+    let holder = renewal.windows(8).rposition(|bytes| bytes == b"holder-a").unwrap();
+    renewal[holder + 7] = b'b';
+
+    let before = hub.link.bytes();
+    assert_eq!(client.send("PUT", &own_lease, renewal.clone()).await.code, 200);
+    assert!(((hub.link.bytes() - before) as usize) < renewal.len() * 7 / 4, "it went whole, and came back whole");
+    let renewed = lab.admin.get(&own_lease).await.ok();
+    assert_eq!(renewed["spec"]["holderIdentity"], "holder-b");
+    let owned_labels = |lease: &Value| {
+        let managers = lease["metadata"]["managedFields"].as_array().unwrap();
+        managers.iter().find_map(|manager| manager["fieldsV1"].get("f:metadata").cloned()).unwrap()
+    };
+    assert_eq!(owned_labels(&renewed), owned_labels(&created));
+}

@@ -168,11 +168,11 @@ impl Churn {
 
     /// Runs under churn for a random while, and returns when that was over. The caller then crashes the hub.
     pub async fn run_briefly(&self, rng: &mut Rng) -> Instant {
-        let end = Instant::now() + Duration::from_millis(rng.u64(..3500));
+        let end = Instant::now() + Duration::from_millis(rng.u64(..if super::is_campaign() { 6000 } else { 3500 }));
         let churn = async {
             while Instant::now() < end {
                 self.step(rng).await;
-                tokio::time::sleep_until(end.min(Instant::now() + Duration::from_millis(rng.u64(..1500))).into()).await;
+                tokio::time::sleep_until(end.min(Instant::now() + Duration::from_millis(rng.u64(..3000))).into()).await;
             }
         };
         let kubelet = async {
@@ -242,15 +242,19 @@ impl Churn {
     }
 
     /// Until five pods run and everything is on disk.
-    pub async fn settle(&self) {
+    pub async fn settle(&mut self) {
         let mut rng = Rng::with_seed(0);
         for _ in 0..5 {
             self.step(&mut rng).await;
         }
+        super::until("five pods run", async || self.sync().await.filter(|()| self.started.borrow().len() == 5)).await;
+        // Losing the link commits what could otherwise wait for a minute.
+        self.hub.cut(Cut::Refused).await;
         super::until("everything is durable", async || {
             self.sync().await?;
             (self.started.borrow().values().filter(|pod| pod.is_durable).count() == 5).then_some(())
         })
         .await;
+        self.hub.heal().await;
     }
 }
