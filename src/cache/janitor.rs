@@ -1,11 +1,11 @@
 //! Collects what nobody uses. Never while offline, and never what a pod of this node needs to restart.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use tracing::debug;
 
-use super::{Cache, Entry, Settled, Source};
+use super::{Cache, Entry, Key, Settled, Source};
 use crate::{
     api::{Object, Resource, Scope},
     identity::Identity,
@@ -79,9 +79,34 @@ impl Cache {
     }
 
     pub(super) async fn keep_within_quota(self: Arc<Self>) {
+        let mut mounted = BTreeSet::new();
         loop {
-            tokio::time::sleep(QUOTA_REVIEW).await;
+            tokio::time::sleep(QUOTA_REVIEW.min(self.config.unused_for)).await;
+            self.clear_after_pods(&mut mounted);
             self.enforce_quota();
+        }
+    }
+
+    /// Drops each ConfigMap or Secret that no pod needs any more, if it is deleted or was `mounted` at
+    /// an earlier call. Otherwise a node that runs Jobs would grow all day.
+    fn clear_after_pods(&self, mounted: &mut BTreeSet<String>) {
+        let (entries, own_pods) = (self.all(), self.own_pods());
+        let is_current =
+            self.cloud.is_up() && entries.iter().any(|entry| entry.key == own_pods && entry.source() == Source::Cloud);
+        let Some(needs) = self.needs(&entries).filter(|_| is_current) else { return };
+        let before = std::mem::take(mounted);
+        for entry in &entries {
+            let Key { owner, scope, .. } = &entry.key;
+            if !owner.is_node() || scope.name().is_none() || !scope.resource.is_among("configmaps secrets") {
+                continue;
+            }
+            let (is_needed, was_needed) = (needs.include(owner, Some(scope)), before.contains(&entry.id));
+            if !is_needed && !entry.is_fed() && (was_needed || entry.collection.size() == Some(0)) {
+                debug!(collection = entry.id, "collected");
+                self.remove(entry);
+            } else if is_needed || was_needed {
+                mounted.insert(entry.id.clone());
+            }
         }
     }
 

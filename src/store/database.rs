@@ -17,6 +17,7 @@ use super::record::Record;
 use crate::files;
 
 const COMMIT_KEY: &[u8] = b"commit";
+const EPOCHS_TO_FREE: usize = 8;
 const OPEN_DEADLINE: Duration = Duration::from_secs(30);
 /// Opens that may end with the process before the data is taken to be the cause.
 const OPEN_ATTEMPTS: u64 = 2;
@@ -112,6 +113,8 @@ impl Database {
             batch.insert(COMMIT_KEY, &commit.to_be_bytes());
             self.db.apply_batch(batch)?;
             self.db.flush()?;
+            // sled frees what it has overwritten only as epochs pass, which they seldom do by themselves.
+            (0..EPOCHS_TO_FREE).for_each(|_| crossbeam_epoch::pin().flush());
             self.sync()
         };
         catch_unwind(AssertUnwindSafe(write)).unwrap_or_else(|_| Err(io::Error::other("sled panicked")))

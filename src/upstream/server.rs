@@ -244,8 +244,14 @@ impl Server {
     fn record_round_trip(&self, sample: Duration) {
         let (key, mut round_trip) = (self.label.clone(), self.round_trip.lock());
         round_trip.record(sample);
-        if round_trip.differs_from(self.remembered.get(&key).map_or(Duration::ZERO, |known| *known)) {
-            self.remembered.put(&key, round_trip.estimate(), Urgency::Minute);
+        let known = self.remembered.get(&key);
+        if round_trip.differs_from(known.as_deref().copied().unwrap_or_default()) {
+            // A link that keeps changing must not wear the flash.
+            self.remembered.put(
+                &key,
+                round_trip.estimate(),
+                if known.is_some() { Urgency::Hour } else { Urgency::Minute },
+            );
         }
     }
 

@@ -103,3 +103,35 @@ async fn the_unused_is_collected_online_only_and_never_what_a_pod_needs() {
         assert_eq!(client.get(uri).await.code, after, "{uri}");
     }
 }
+
+#[tokio::test]
+async fn what_a_deleted_pod_mounted_goes_without_waiting_a_day() {
+    let lab = Lab::start().await;
+    lab.grant("system:nodes", "get,list,watch", "configmaps").await;
+    let mut hub = lab.hub(1);
+    hub.flags.push("--v=4".into());
+    hub.start().await;
+    let by_name = |name: &str| with(CONFIG_MAPS, &format!("fieldSelector=metadata.name%3D{name}&resourceVersion=0"));
+    for name in ["stays", "goes"] {
+        let mut user = pod(name, "n1");
+        user["spec"]["volumes"] = json!([{"name": "v", "configMap": {"name": name}}]);
+        lab.admin.create(PODS, &user).await;
+    }
+    for name in ["stays", "goes", "unmounted"] {
+        lab.admin.create(CONFIG_MAPS, &config_map(name, "")).await;
+        until_eq("it is held", [name], async || hub.client.get(&by_name(name)).await.names()).await;
+    }
+    lab.admin.delete(&at(PODS, "goes")).await;
+    lab.admin.delete(&at(CONFIG_MAPS, "goes")).await;
+    until_eq("it is known to be gone", 0, async || hub.client.get(&by_name("goes")).await.names().len()).await;
+    hub.restart().await;
+    let kubelet = hub.client.inform(PODS_OF_N1).await;
+    // A feed lingers for a minute, and reviews are a minute apart.
+    assert!(hub.client.watch(&with(PODS_OF_N1, "timeoutSeconds=90")).await.ended().await);
+    until("it is collected", async || hub.log().contains("collected").then_some(())).await;
+    assert!(kubelet.is_open());
+    hub.cut(Cut::Refused).await;
+    for (name, code) in [("stays", 200), ("goes", 503), ("unmounted", 200)] {
+        assert_eq!(hub.client.get(&by_name(name)).await.code, code, "{name}");
+    }
+}
