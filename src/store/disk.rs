@@ -22,6 +22,8 @@ const FORMAT: u64 = 1;
 /// Each copy is written afresh when it takes this many times its live bytes, and this much more.
 const LOG_BUDGET: (u64, u64) = (3, 2 << 20);
 const DATABASE_BUDGET: (u64, u64) = (4, 16 << 20);
+/// A commit is in memory several times over, so it ends with the document that takes it past this.
+const COMMIT_BYTES: usize = 512 << 10;
 const DEFAULT_FLOOR: u64 = 64 << 20;
 
 impl StoreConfig {
@@ -209,11 +211,17 @@ impl Disk {
         Ok(self.codec.read_all(&self.log)?.0)
     }
 
-    /// Writes all the changes or none. After an error the disk must be dropped and opened again.
+    /// Writes each change whole or not at all. After an error the disk must be dropped and opened again.
     pub fn commit<'a>(&mut self, changes: impl Iterator<Item = (&'a str, Option<Rendered>)>) -> io::Result<()> {
-        let mut records = Vec::new();
+        let (mut records, mut size) = (Vec::new(), 0);
         for (name, document) in changes {
+            let before = records.len();
             self.codec.write(&self.log, &mut records, name, document.as_ref())?;
+            size += records[before..].iter().filter_map(|(_, value)| value.as_ref()).map(Vec::len).sum::<usize>();
+            if size > COMMIT_BYTES {
+                self.write(std::mem::take(&mut records))?;
+                size = 0;
+            }
         }
         if !records.is_empty() {
             self.write(records)?;

@@ -130,6 +130,7 @@ impl Codec {
             self.0.seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), Aad::from(binding), &mut sealed);
         result.map_err(|_| io::Error::other("a record is too large to encrypt"))?;
         sealed.extend_from_slice(&nonce);
+        sealed.shrink_to_fit();
         Ok(sealed)
     }
 

@@ -60,32 +60,16 @@ async fn handovers(lab: &Lab) {
     }
 }
 
-/// The bytes of Services and slices that the API server has sent to anyone, before compression.
-async fn pool_scoped_bytes(lab: &Lab) -> f64 {
-    let metrics = lab.admin.get("/metrics").await.text();
-    let is_counted = |line: &&str| {
-        let is_read =
-            line.starts_with("apiserver_response_sizes_sum") && (line.contains("\"LIST\"") || line.contains("\"GET\""));
-        let is_of_them = ["\"services\"", "\"endpointslices\"", "\"Service\"", "\"EndpointSlice\""]
-            .iter()
-            .any(|name| line.contains(name));
-        (is_read || line.starts_with("apiserver_watch_events_sizes_sum")) && is_of_them
-    };
-    metrics.lines().filter(is_counted).map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
-}
-
-/// From cold starts, through 500 changes. Also returns everything that crossed the hubs' links.
-async fn traffic(lab: &Lab, count: u8) -> [f64; 2] {
-    let (before, mut hubs) = (pool_scoped_bytes(lab).await, Vec::from_iter((1..=count).map(|index| lab.hub(index))));
+/// Everything that crosses the hubs' links, from cold starts and through some changes.
+async fn traffic(lab: &Lab, count: u8, changes: usize) -> f64 {
+    let mut hubs = Vec::from_iter((1..=count).map(|index| lab.hub(index)));
     for hub in &mut hubs {
         hub.join(lab.host(11));
         hub.flags.extend([members(count.into()), "--serving-certificate=local".into()]);
         hub.start().await;
     }
-    if count > 0 {
-        until_settled(&Vec::from_iter(&hubs)).await;
-    }
-    let last = job(lab, None, "change 1000 500").await[0] as u64;
+    until_settled(&Vec::from_iter(&hubs)).await;
+    let last = if changes > 0 { job(lab, None, &format!("change 1000 {changes}")).await[0] as u64 } else { 0 };
     let at_last = async |hub: &Hub| {
         version(&hub.client.get(&format!("{ALL_SLICES}?resourceVersion=0&fieldSelector=metadata.name%3Dx")).await.ok())
             >= last
@@ -93,13 +77,13 @@ async fn traffic(lab: &Lab, count: u8) -> [f64; 2] {
     for hub in &hubs {
         until_eq("the hub has every change", true, async || at_last(hub).await).await;
     }
-    let figures = [pool_scoped_bytes(lab).await - before, hubs.iter().map(|hub| hub.link.bytes() as f64).sum()];
+    let bytes = hubs.iter().map(|hub| hub.link.bytes() as f64).sum();
     for hub in hubs.iter_mut().rev() {
         hub.link.cut(Cut::Refused).await;
         hub.kill();
         std::fs::remove_dir_all(lab.path(&hub.name)).unwrap();
     }
-    figures
+    bytes
 }
 
 async fn coordinator_memory(lab: &Lab) {
@@ -142,16 +126,11 @@ async fn coordinator_memory(lab: &Lab) {
 pub async fn run() {
     let lab = Lab::start().await;
     handovers(&lab).await;
+    // What is not pool-scoped is what the same pool sends before there are any Services.
+    let [own_of_one, own_of_fifty] = [traffic(&lab, 1, 0).await, traffic(&lab, 50, 0).await];
     job(&lab, None, "populate 0 1000").await;
-    // The API server watches these resources itself.
-    let ([own, _], [one, one_in_all], [fifty, fifty_in_all]) =
-        (traffic(&lab, 0).await, traffic(&lab, 1).await, traffic(&lab, 50).await);
-    println!(
-        "Pool-scoped bytes: {:.0} for one hub, {:.0} for 50 ({:.3} times)",
-        one - own,
-        fifty - own,
-        (fifty - own) / (one - own)
-    );
-    println!("All bytes on the links, compressed: {one_in_all:.0} for one hub, {fifty_in_all:.0} for 50");
+    let [one, fifty] = [traffic(&lab, 1, 500).await - own_of_one, traffic(&lab, 50, 500).await - own_of_fifty];
+    println!("Pool-scoped bytes: {one:.0} for one hub, {fifty:.0} for 50 ({:.3} times)", fifty / one);
+    println!("All other bytes: {own_of_one:.0} for one hub, {own_of_fifty:.0} for 50");
     coordinator_memory(&lab).await;
 }
