@@ -115,12 +115,24 @@ async fn coordinator_memory(lab: &Lab) {
         [client("n2").get("/api/v1/pods").await.names().len(), client("n2").get("/api/v1/nodes").await.names().len()],
         [1000, 500]
     );
-    until("it is on disk", async || (server.status().await["cache"]["unsaved"] == 0).then_some(())).await;
+    // A node is alive for as long as its hub asks for the state.
+    let hubs = Vec::from_iter((1..=500).map(|index| client(&format!("n{index}"))));
+    until("it is on disk", async || {
+        for member in &hubs {
+            member.get("/poolhub/v1/state").await.ok();
+        }
+        (server.status().await["cache"]["unsaved"] == 0).then_some(())
+    })
+    .await;
     let full = Usage::of(server.pid());
     println!(
         "The coordinator: {:.1} MiB empty; with 1,000 pods and 500 nodes of 8 KB, {:.1} MiB, and at its peak {:.1}",
         empty.resident_mib, full.resident_mib, full.peak_mib
     );
+    let is_dead = |node: &serde_json::Value| node["status"]["conditions"][0]["status"] != "True";
+    until("the others count as dead", async || is_dead(&hubs[0].get("/api/v1/nodes/n500").await.ok()).then_some(()))
+        .await;
+    println!("Once the other nodes have died: {:.1} MiB", Usage::of(server.pid()).resident_mib);
 }
 
 pub async fn run() {
