@@ -7,7 +7,7 @@ use std::{convert::Infallible, io, net::SocketAddr, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::{FutureExt, future::BoxFuture};
-use http::{Request, Response};
+use http::{Request, Response, StatusCode};
 use http_body_util::BodyExt;
 use hyper::{
     body::{Body as _, Incoming},
@@ -26,7 +26,10 @@ use tokio_util::sync::CancellationToken;
 use tracing::{debug, warn};
 
 use crate::{
-    api::{Status, response::Body},
+    api::{
+        Status,
+        response::{self, Body},
+    },
     tasks::Tasks,
 };
 use room::Seat;
@@ -74,6 +77,16 @@ impl<H: Handler> Service<Request<Incoming>> for Serving<H> {
     type Future = BoxFuture<'static, Result<Response<Body>, Infallible>>;
 
     fn call(&self, request: Request<Incoming>) -> Self::Future {
+        // hyper applies its limit only to a head that is still incomplete after a read.
+        let size: usize = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len()).sum();
+        if size > HEADER_BYTES {
+            let refusal = response::whole(
+                StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
+                "text/plain",
+                "the headers are over 2 MiB\n",
+            );
+            return std::future::ready(Ok(refusal)).boxed();
+        }
         Arc::clone(&self.0).handle(self.1.clone(), request).map(Ok).boxed()
     }
 }

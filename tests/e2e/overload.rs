@@ -189,7 +189,9 @@ async fn what_the_api_server_allows_passes() {
         ["deep"]
     );
 
-    let too_large = hub.client.header("x-large", &noise(3 << 20)).try_get(ALL_SERVICES).await;
-    assert!(too_large.is_err() || too_large.is_ok_and(|reply| reply.code == 431));
+    for size in [(2 << 20) + 1, 3 << 20, 9 << 20] {
+        let too_large = hub.client.header("x-large", &noise(size)).try_get(ALL_SERVICES).await;
+        assert!(too_large.is_err() || too_large.is_ok_and(|reply| reply.code == 431), "{size}");
+    }
     assert_eq!(hub.client.send("POST", "/api/v1/nodes", deep).await.code, 400);
 }
