@@ -166,6 +166,7 @@ async fn only_members_get_a_tunnel_and_peer_leases_end() {
     b.flags.push("--peer-advertise-address=127.0.0.1:1".into());
     b.start().await;
     a.until_status("/peers/0/address", "127.0.0.1:1").await;
+    c.until_status("/peers/1/address", "127.0.0.1:1").await;
 
     // A node that leaves the pool loses its tunnel, and is forgotten.
     c.link.cut(Cut::Refused).await;
