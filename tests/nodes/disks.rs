@@ -91,7 +91,7 @@ async fn until_shown(lab: &Lab, hub: &Hub, is_healthy: bool) {
     hub.until_status("/cache/storeHealthy", is_healthy).await;
     assert_eq!(hub.metric("poolhub_store_healthy").await, u64::from(is_healthy));
     let (condition, reason) = if is_healthy { ("True", "CacheRecovered") } else { ("Unknown", "CacheFailed") };
-    let autonomy = async || lab.admin.get("/api/v1/nodes/n1").await.ok()["status"]["conditions"][0]["status"].take();
+    let autonomy = async || lab.admin.get("/api/v1/nodes/n1").await.ok()["status"]["conditions"][0]["status"].clone();
     until_eq("the Node's condition shows it", condition, autonomy).await;
     until_eq("an Event shows it", reason, async || {
         let events = lab.admin.get("/api/v1/events").await.ok();

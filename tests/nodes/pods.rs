@@ -340,8 +340,8 @@ async fn pods_are_pointed_at_the_hub_only_while_they_can_reach_and_trust_it() {
         (hub.client.header("user-agent", "kubelet/v1"), hub.client.header("user-agent", "kube-proxy/v1"));
     let (bundle, own) = (at(CONFIG_MAPS, "kube-root-ca.crt"), at(PODS, "p"));
     let seen = async || {
-        let service = decoded(&kubelet, SERVICES).await[0]["spec"].take();
-        let (pod, slice) = (decoded(&kubelet, &own).await["spec"].take(), decoded(&proxy, SLICES).await[0].take());
+        let service = decoded(&kubelet, SERVICES).await[0]["spec"].clone();
+        let (pod, slice) = (decoded(&kubelet, &own).await["spec"].take(), decoded(&proxy, SLICES).await[0].clone());
         assert_eq!((&pod["initContainers"][0]["env"], &pod["containers"][0]["env"][1]), (&variables, &variables[1]));
         let (env, bundle) = (&pod["containers"][0]["env"], decoded(&kubelet, &bundle).await["data"]["ca.crt"].take());
         fs::write(lab.path("mounted.crt"), bundle.as_str().unwrap()).unwrap();
