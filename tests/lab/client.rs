@@ -150,7 +150,16 @@ impl Client {
     }
 
     pub async fn send(&self, method: &str, uri: &str, body: impl Into<Bytes>) -> Reply {
-        self.try_send(method, uri, body.into()).await.unwrap_or_else(|error| panic!("{method} {uri}: {error:?}"))
+        let (body, mut tries) = (body.into(), 0);
+        loop {
+            tries += 1;
+            match self.try_send(method, uri, body.clone()).await {
+                Ok(reply) => return reply,
+                // A server that refuses a body unread may close before hyper has read that refusal.
+                Err(error) if tries < 50 && format!("{error:?}").contains("BodyWrite") => {}
+                Err(error) => panic!("{method} {uri}: {error:?}"),
+            }
+        }
     }
 
     pub async fn get(&self, uri: &str) -> Reply {
