@@ -12,6 +12,7 @@ mod feed;
 mod history;
 mod inbox;
 mod janitor;
+mod layout;
 mod lens;
 mod overlay;
 mod persist;
@@ -49,8 +50,9 @@ use crate::{
 pub use collection::{Collection, Rewriter};
 pub use corrections::Reaches;
 pub use entry::{Entry, Hold, Key, Settled};
+pub use layout::{Layout, Superseded};
 pub use lens::{Lens, Sight};
-pub use persist::stored_parts;
+
 pub use quota::NoRoom;
 pub use replies::{Kept, Replies};
 use route::Route;

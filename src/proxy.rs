@@ -9,13 +9,14 @@ mod forward;
 mod held;
 mod informer;
 mod read;
+mod renewal;
 mod write;
 
 use std::{
     net::IpAddr,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -66,6 +67,8 @@ pub struct Proxy {
     tasks: Tasks,
     /// Bounds the reads that go on after their clients were answered from the cache.
     stragglers: Arc<Semaphore>,
+    /// False once the API server has refused a patch of the Lease and taken the update.
+    may_patch_lease: AtomicBool,
     /// By source.
     answered: [AtomicU64; Source::ALL.len()],
 }
@@ -139,6 +142,7 @@ impl Proxy {
             verdicts: Verdicts::load(store, Arc::clone(cloud)),
             tasks: tasks.clone(),
             stragglers: Arc::new(Semaphore::new(16)),
+            may_patch_lease: true.into(),
             answered: Default::default(),
         });
         let this = Arc::clone(&proxy);

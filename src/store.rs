@@ -40,7 +40,8 @@ pub enum Urgency {
 
 pub trait Document: Send + Sync {
     /// The state to store, taken when it is committed. `None` deletes the document.
-    fn render(&self) -> Option<Rendered>;
+    /// `on_disk` are the fingerprints of its stored parts: one that keeps its place needs no pieces.
+    fn render(&self, on_disk: &[u64]) -> Option<Rendered>;
 }
 
 pub struct Rendered {

@@ -3,6 +3,7 @@
 mod connection;
 mod dial;
 mod health;
+mod packets;
 mod relay;
 mod reply;
 

@@ -10,7 +10,7 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-use super::{Collection, Source, Start};
+use super::{Collection, Layout, Source, Start};
 use crate::{
     api::{Encoding, Resource, Scope, Shape},
     identity::{Identity, REUSE_FOR},
@@ -101,6 +101,7 @@ pub struct Entry {
     /// Wakes the feed to try again, or to list again.
     pub(super) poke: Notify,
     pub(super) control: Mutex<Control>,
+    pub(super) layout: Mutex<Layout>,
 }
 
 pub(super) struct Control {
@@ -127,6 +128,7 @@ impl Entry {
             collection: Collection::default(),
             feed: watch::Sender::new(FeedState::Idle),
             poke: Notify::new(),
+            layout: Mutex::default(),
             control: Mutex::new(Control {
                 credential: Credential::None,
                 wanted: None,

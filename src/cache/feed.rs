@@ -21,11 +21,14 @@ use crate::{
         response::Body,
         watch::{Decoder, Message},
     },
+    store::Urgency,
     upstream::{self, Call, Credential, Link, LinkState, Reply},
 };
 
 /// Bounds the memory that a list needs beside its items.
 const PAGE: &str = "500";
+/// A bookmark a minute, with its packets, for the length of a watch.
+const BOOKMARK_BYTES: usize = 4096;
 /// How long the cloud stands in for a coordinator that is ready but cannot serve this collection.
 const DETOUR: Duration = Duration::from_secs(10);
 /// How long a refusal must last before what is held is dropped. An API server that has just started
@@ -139,6 +142,9 @@ impl Feed<'_> {
             let route = router.route();
             if previous.replace(route) != Some(route) {
                 (self.failures, self.refused_since) = (0, None);
+                if entry.source() != Source::Cache {
+                    self.confirm();
+                }
                 self.set(match route {
                     Route::Nowhere => FeedState::Stranded,
                     Route::AwaitingCoordinator => FeedState::Awaiting,
@@ -304,15 +310,12 @@ impl Feed<'_> {
     async fn list(&mut self, link: &Link, first: &[(&str, &str)]) -> Result<List, Failure> {
         let limit = if self.entry.key.scope.pages_reliably() { PAGE } else { "" };
         let mut list = self.page(link, &[first, &[("limit", limit)]].concat()).await?;
-        while !list.continue_token.is_empty() {
+        while !list.continue_token.is_empty() && list.size() <= self.size_limit() {
             match self.page(link, &[("limit", PAGE), ("continue", &list.continue_token)]).await {
                 Ok(page) => list.join(page)?,
                 // The link is too slow to finish before the API server forgets the first page.
                 Err(Failure::Expired) => list = self.page(link, first).await?,
                 Err(failure) => return Err(failure),
-            }
-            if list.size() > self.size_limit() {
-                return Err(upstream::Error::TooLarge.into());
             }
         }
         if list.size() > self.size_limit() {
@@ -346,7 +349,7 @@ impl Feed<'_> {
         let (version, timeout) = (version.to_string(), seconds.to_string());
         let mut parameters = vec![
             ("watch", "true"),
-            ("allowWatchBookmarks", "true"),
+            ("allowWatchBookmarks", if seconds <= 3 || self.needs_bookmarks() { "true" } else { "false" }),
             ("resourceVersion", &version),
             ("timeoutSeconds", &timeout),
         ];
@@ -376,8 +379,17 @@ impl Feed<'_> {
             return Err(Failure::Broken(upstream::Error::Failed("the watch ended early".into())));
         }
         (self.failures, self.refused_since) = (0, None);
-        self.entry.confirm();
+        self.confirm();
         Ok(last_change.is_none_or(|at| at.elapsed() > length / 2))
+    }
+
+    /// Bookmarks spare a relist, but those of one watch cost more than a small list does. The pool
+    /// and the overlay compare versions, so theirs must move on.
+    fn needs_bookmarks(&self) -> bool {
+        let key = &self.entry.key;
+        self.entry.collection.size() > Some(BOOKMARK_BYTES)
+            || self.cache.is_shared(key)
+            || key.scope.resource.is_among("pods nodes")
     }
 
     fn apply(&mut self, messages: Vec<Message>, source: Source) -> Result<(), Failure> {
@@ -420,6 +432,12 @@ impl Feed<'_> {
             self.entry.control.lock().accepted_at = Some(Instant::now());
         }
         Ok(response)
+    }
+
+    /// A quiet watch without bookmarks has no other sign that it is current.
+    fn confirm(&self) {
+        self.entry.confirm();
+        self.cache.save_if_known(self.entry, Urgency::Hour);
     }
 
     fn size_limit(&self) -> usize {

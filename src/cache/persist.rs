@@ -1,22 +1,17 @@
-//! A collection as a document of the store. Items are spread over parts by key, so that a change
-//! rewrites one part, and each part is large enough to compress well.
+//! A collection as a document of the store.
 
-use std::{
-    hash::{DefaultHasher, Hash, Hasher},
-    sync::Arc,
-};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Entry, Key};
+use super::{Entry, Key, Layout, Superseded};
 use crate::{
-    api::{Encoding, Format, Object, Scope, Shape, list::List},
+    api::{Encoding, Format, Scope, Shape, list::List},
     identity::Identity,
-    store::{Document, Part, Rendered, Store, Stored},
+    store::{Document, Rendered, Store, Stored},
 };
 
 const PREFIX: &str = "collection/";
-const PART_BYTES: usize = 256 << 10;
 
 #[derive(Serialize, Deserialize)]
 struct Head {
@@ -29,6 +24,8 @@ struct Head {
     count: usize,
     confirmed_on: i64,
     followed: bool,
+    #[serde(default)]
+    superseded: Superseded,
 }
 
 pub fn name(id: &str) -> String {
@@ -45,9 +42,8 @@ pub fn load(store: &Store) -> impl Iterator<Item = Arc<Entry>> {
 
 fn read(stored: &Stored) -> Option<Entry> {
     let head: Head = serde_json::from_slice(&stored.head).ok()?;
-    let items = stored
-        .pieces(|item| Object::from_item(head.format.encoding, item).ok())
-        .filter(|items| items.len() == head.count)?;
+    let (layout, items) =
+        Layout::read(stored, head.format.encoding, &head.superseded).filter(|(_, items)| items.len() == head.count)?;
     let entry = Entry::new(Key {
         owner: head.owner,
         scope: Scope::from_uri(&head.scope)?,
@@ -55,6 +51,7 @@ fn read(stored: &Stored) -> Option<Entry> {
         encoding: head.encoding,
     });
     entry.collection.reset(Some(List::new(head.format, head.version, items)));
+    *entry.layout.lock() = layout;
     let mut control = entry.control.lock();
     (control.confirmed_on, control.followed) = (head.confirmed_on, head.followed);
     drop(control);
@@ -62,9 +59,9 @@ fn read(stored: &Stored) -> Option<Entry> {
 }
 
 impl Document for Entry {
-    fn render(&self) -> Option<Rendered> {
+    fn render(&self, on_disk: &[u64]) -> Option<Rendered> {
         let list = self.collection.source_list()?;
-        let parts = stored_parts(&list);
+        let (parts, superseded) = self.layout.lock().arrange(&list.items, on_disk);
         let Key { owner, scope, shape, encoding } = self.key.clone();
         let (confirmed_on, followed) = (self.confirmed_on(), self.is_followed());
         let (count, version) = (list.items.len(), list.version);
@@ -78,19 +75,8 @@ impl Document for Entry {
             count,
             confirmed_on,
             followed,
+            superseded,
         };
         Some(Rendered { head: serde_json::to_vec(&head).ok()?, parts })
     }
-}
-
-pub fn stored_parts(list: &List) -> Vec<Part> {
-    let mut parts = vec![Part::default(); list.size().div_ceil(PART_BYTES).next_power_of_two()];
-    for item in &list.items {
-        let index = crc32fast::hash(item.key().as_bytes()) as usize % parts.len();
-        let (part, mut hasher) = (&mut parts[index], DefaultHasher::new());
-        (part.fingerprint, item.key(), item.version(), crc32fast::hash(item.bytes())).hash(&mut hasher);
-        part.fingerprint = hasher.finish();
-        part.pieces.push(item.bytes().clone());
-    }
-    parts
 }

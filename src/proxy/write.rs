@@ -8,7 +8,7 @@ use hyper::body::Incoming;
 use super::{Answer, Exchange, bookkeeping::Chore, consistent::refresh_urgency};
 use crate::{
     api::{
-        Encoding, Object, Resource, Scope, Status, Target, Verb, edit,
+        Object, Resource, Scope, Status, Target, Verb,
         response::{self, Body},
         transcode,
     },
@@ -39,9 +39,12 @@ impl Exchange {
         if self.is_excluded(&writer, &target) {
             return self.pass_through(response::body(body)).await;
         }
-        let sent =
-            if chore == Chore::Lease && target.verb == Verb::Update { self.slim_renewal(&body) } else { body.clone() };
-        let error = match self.send(response::body(sent)).await {
+        let sent = if chore == Chore::Lease && target.verb == Verb::Update {
+            self.send_renewal(&target, &body).await
+        } else {
+            self.send(response::body(body.clone())).await
+        };
+        let error = match sent {
             // A pod must start even while the API server is failing or the node's certificate has expired.
             Ok(failed)
                 if chore == Chore::Token
@@ -57,15 +60,6 @@ impl Exchange {
             return Err(error.into());
         }
         self.do_offline(chore, &writer, &target, body)?.map(Answer::local).ok_or_else(|| error.into())
-    }
-
-    /// Nearly half of kubelet's renewal repeats `managedFields` to the API server, every 10 s.
-    fn slim_renewal(&mut self, body: &Bytes) -> Bytes {
-        if Encoding::of(&self.head.headers) != Some(Encoding::Protobuf) {
-            return body.clone();
-        }
-        self.head.headers.remove(header::CONTENT_LENGTH);
-        edit::without_managed_fields(body).unwrap_or_else(|_| body.clone())
     }
 
     fn is_excluded(&self, writer: &Caller, target: &Target) -> bool {

@@ -10,7 +10,7 @@ use std::{
     path::{Path, PathBuf},
     sync::mpsc::{self, RecvTimeoutError},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use super::record::Record;
@@ -18,6 +18,8 @@ use crate::files;
 
 const COMMIT_KEY: &[u8] = b"commit";
 const EPOCHS_TO_FREE: usize = 8;
+const RESIDENT_BYTES: usize = 512 << 10;
+const LOCK_PATIENCE: Duration = Duration::from_secs(2);
 const OPEN_DEADLINE: Duration = Duration::from_secs(30);
 /// Opens that may end with the process before the data is taken to be the cause.
 const OPEN_ATTEMPTS: u64 = 2;
@@ -34,6 +36,24 @@ impl From<io::Error> for Failure {
     }
 }
 
+impl From<Failure> for io::Error {
+    fn from(failure: Failure) -> Self {
+        match failure {
+            Failure::Io(error) => error,
+            Failure::Damage(cause) => Self::other(cause),
+        }
+    }
+}
+
+fn is_locked(error: &io::Error) -> bool {
+    error.to_string().contains("could not acquire lock")
+}
+
+/// sled frees what it has overwritten or closed only as epochs pass, which they seldom do by themselves.
+fn free_garbage() {
+    (0..EPOCHS_TO_FREE).for_each(|_| crossbeam_epoch::pin().flush());
+}
+
 impl From<sled::Error> for Failure {
     fn from(error: sled::Error) -> Self {
         use io::ErrorKind::{InvalidInput, NotFound};
@@ -43,8 +63,7 @@ impl From<sled::Error> for Failure {
             {
                 Self::Io(error)
             }
-            // sled's own lock, held for a moment longer by a handle that has just been dropped.
-            sled::Error::Io(error) if error.to_string().contains("could not acquire lock") => Self::Io(error),
+            sled::Error::Io(error) if is_locked(&error) => Self::Io(error),
             other => Self::Damage(other.to_string()),
         }
     }
@@ -56,7 +75,11 @@ pub struct Contents {
 }
 
 pub struct Database {
-    db: sled::Db,
+    /// Absent after [`Self::release_memory`], until the next commit.
+    db: Option<sled::Db>,
+    commit: u64,
+    /// Read or written since sled was opened.
+    bytes_passed: usize,
     directory: PathBuf,
     synced: HashSet<PathBuf>,
 }
@@ -66,8 +89,26 @@ impl Database {
         data.join("sled")
     }
 
-    /// Opens or creates it, and reads all of it. That is done on a thread which is abandoned if it hangs.
+    /// Opens or creates it, and reads all of it.
     pub fn open(data: &Path) -> Result<(Self, Contents), Failure> {
+        let (db, commit, records) = Self::open_guarded(data, |db| {
+            let pairs = db.iter().map(|pair| pair.map(|(key, value)| (key.to_vec(), value.to_vec())));
+            pairs
+                .filter(|pair| !pair.as_ref().is_ok_and(|(key, _)| key == COMMIT_KEY))
+                .collect::<sled::Result<BTreeMap<_, _>>>()
+        })?;
+        let (bytes_passed, directory) = (records.values().map(Vec::len).sum(), Self::directory(data));
+        Ok((
+            Self { db: Some(db), commit, bytes_passed, directory, synced: HashSet::new() },
+            Contents { commit, records },
+        ))
+    }
+
+    /// Opens it and reads, on a thread which is abandoned if it hangs. Also gives the last commit's number.
+    fn open_guarded<T: Send + 'static>(
+        data: &Path,
+        read: fn(&sled::Db) -> sled::Result<T>,
+    ) -> Result<(sled::Db, u64, T), Failure> {
         let attempts = data.join("open-attempts");
         let attempted = fs::metadata(&attempts).map_or(0, |file| file.len());
         if attempted >= OPEN_ATTEMPTS {
@@ -76,7 +117,9 @@ impl Database {
         }
         files::private().open(&attempts)?.set_len(attempted + 1)?;
         let ((done, outcome), directory) = (mpsc::channel(), Self::directory(data));
-        thread::Builder::new().name("store-open".into()).spawn(move || done.send(Self::load(directory)).is_ok())?;
+        thread::Builder::new()
+            .name("store-open".into())
+            .spawn(move || done.send(Self::load(&directory, read)).is_ok())?;
         let outcome = outcome.recv_timeout(OPEN_DEADLINE).unwrap_or_else(|failure| {
             Err(Failure::Damage(
                 if failure == RecvTimeoutError::Timeout { "sled hung" } else { "sled panicked" }.into(),
@@ -86,22 +129,49 @@ impl Database {
         outcome
     }
 
-    fn load(directory: PathBuf) -> Result<(Self, Contents), Failure> {
+    fn load<T>(directory: &Path, read: fn(&sled::Db) -> sled::Result<T>) -> Result<(sled::Db, u64, T), Failure> {
         // sled would take a snapshot that it never finished for its newest.
-        for entry in fs::read_dir(&directory).into_iter().flatten().flatten() {
+        for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
             if entry.path().extension().is_some_and(|extension| extension == "generating") {
                 fs::remove_file(entry.path())?;
             }
         }
-        let db = sled::Config::new().path(&directory).cache_capacity(1 << 20).flush_every_ms(None).open()?;
-        let pairs = db.iter().map(|pair| pair.map(|(key, value)| (key.to_vec(), value.to_vec())));
-        let mut records = pairs.collect::<sled::Result<BTreeMap<_, _>>>()?;
-        let commit = records.remove(COMMIT_KEY).and_then(|bytes| bytes.try_into().ok()).map_or(0, u64::from_be_bytes);
-        Ok((Self { db, directory, synced: HashSet::new() }, Contents { commit, records }))
+        let started = Instant::now();
+        let db = loop {
+            match sled::Config::new().path(directory).cache_capacity(1 << 20).flush_every_ms(None).open() {
+                // A handle that has just been dropped holds sled's own lock for a moment longer.
+                Err(sled::Error::Io(error)) if is_locked(&error) && started.elapsed() < LOCK_PATIENCE => {
+                    free_garbage();
+                    thread::sleep(Duration::from_millis(10));
+                }
+                opened => break opened?,
+            }
+        };
+        let commit = db.get(COMMIT_KEY)?.and_then(|bytes| bytes[..].try_into().ok()).map_or(0, u64::from_be_bytes);
+        let found = read(&db)?;
+        Ok((db, commit, found))
+    }
+
+    /// Closes sled if much has passed through it. Whatever its cache's size, it never evicts the last
+    /// page of each of 256 shards, which is all that a store has.
+    pub fn release_memory(&mut self) {
+        if self.bytes_passed > RESIDENT_BYTES {
+            (self.db, self.bytes_passed) = (None, 0);
+            free_garbage();
+        }
+    }
+
+    fn reopen(&self) -> io::Result<sled::Db> {
+        match Self::open_guarded(self.directory.parent().unwrap_or(&self.directory), |_| Ok(()))? {
+            (db, commit, ()) if commit == self.commit => Ok(db),
+            (_, commit, ()) => Err(io::Error::other(format!("sled has gone back to commit {commit}"))),
+        }
     }
 
     /// Writes all the records or none. After an error the database must be dropped and opened again.
     pub fn commit(&mut self, commit: u64, records: Vec<Record>) -> io::Result<()> {
+        let db = self.db.take().map_or_else(|| self.reopen(), Ok)?;
+        self.bytes_passed += records.iter().filter_map(|(_, value)| value.as_ref()).map(Vec::len).sum::<usize>();
         let write = || {
             let mut batch = sled::Batch::default();
             for (key, value) in records {
@@ -111,10 +181,10 @@ impl Database {
                 }
             }
             batch.insert(COMMIT_KEY, &commit.to_be_bytes());
-            self.db.apply_batch(batch)?;
-            self.db.flush()?;
-            // sled frees what it has overwritten only as epochs pass, which they seldom do by themselves.
-            (0..EPOCHS_TO_FREE).for_each(|_| crossbeam_epoch::pin().flush());
+            db.apply_batch(batch)?;
+            db.flush()?;
+            free_garbage();
+            (self.db, self.commit) = (Some(db), commit);
             self.sync()
         };
         catch_unwind(AssertUnwindSafe(write)).unwrap_or_else(|_| Err(io::Error::other("sled panicked")))

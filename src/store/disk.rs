@@ -11,7 +11,7 @@ use secrecy::ExposeSecret;
 use tracing::{error, warn};
 
 use super::{
-    Rendered, StoreConfig, StoreKey, Stored,
+    Document, StoreConfig, StoreKey, Stored,
     database::{Contents, Database, Failure},
     log::Log,
     record::{self, Codec, Records},
@@ -197,10 +197,7 @@ impl Disk {
             Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
             _ => {}
         }
-        let (mut database, _) = Database::open(&data).map_err(|failure| match failure {
-            Failure::Io(error) => error,
-            Failure::Damage(cause) => io::Error::other(cause),
-        })?;
+        let (mut database, _) = Database::open(&data)?;
         database.commit(self.log.commit, records)?;
         File::open(data)?.sync_all()?;
         self.database = Some(database);
@@ -212,11 +209,11 @@ impl Disk {
     }
 
     /// Writes each change whole or not at all. After an error the disk must be dropped and opened again.
-    pub fn commit<'a>(&mut self, changes: impl Iterator<Item = (&'a str, Option<Rendered>)>) -> io::Result<()> {
+    pub fn commit<'a>(&mut self, changes: impl Iterator<Item = (&'a str, Option<&'a dyn Document>)>) -> io::Result<()> {
         let (mut records, mut size) = (Vec::new(), 0);
         for (name, document) in changes {
             let before = records.len();
-            self.codec.write(&self.log, &mut records, name, document.as_ref())?;
+            self.codec.write(&self.log, &mut records, name, |on_disk| document?.render(on_disk))?;
             size += records[before..].iter().filter_map(|(_, value)| value.as_ref()).map(Vec::len).sum::<usize>();
             if size > COMMIT_BYTES {
                 self.write(std::mem::take(&mut records))?;
@@ -234,6 +231,7 @@ impl Disk {
         if self.database.as_ref().is_some_and(|database| is_over(database.file_bytes(), DATABASE_BUDGET)) {
             self.rebuild()?;
         }
+        self.database.iter_mut().for_each(Database::release_memory);
         Ok(())
     }
 

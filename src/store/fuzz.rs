@@ -25,10 +25,13 @@ pub fn run(data: &[u8]) {
     let pieces = Vec::from_iter(data.split(|&byte| byte == b'\n').take(16));
     let part = Part { fingerprint: 1, pieces: pieces.iter().map(|piece| piece.to_vec().into()).collect() };
     let (name, mut written) = (String::from_utf8_lossy(pieces[0]), Vec::new());
-    codec.write(&held, &mut written, &name, Some(&Rendered { head: data.into(), parts: vec![part] })).unwrap();
+    codec.write(&held, &mut written, &name, |_| Some(Rendered { head: data.into(), parts: vec![part] })).unwrap();
     held.extend(written.into_iter().map(|(key, value)| (key, value.unwrap())));
     let whole = codec.read_all(&held).unwrap().0.remove(0);
-    assert_eq!((&*whole.name, whole.pieces(|piece| Some(piece.to_vec())).unwrap().concat()), (&*name, pieces.concat()));
+    assert_eq!(
+        (&*whole.name, whole.parts(|piece| Some(piece.to_vec())).next().flatten().unwrap().1.concat()),
+        (&*name, pieces.concat())
+    );
 
     held.extend(pieces.chunks_exact(2).map(|pair| (pair[0].to_vec(), pair[1].to_vec())));
     assert!(codec.read_all(&held).unwrap().0.iter().all(|document| document.head == data), "a forged record was taken");

@@ -17,19 +17,15 @@ pub const KEY_LENGTH: usize = 32;
 pub struct Stored {
     pub name: String,
     pub head: Vec<u8>,
-    parts: Vec<Vec<u8>>,
+    parts: Vec<(u64, Vec<u8>)>,
 }
 
 impl Stored {
-    /// Decodes every piece of every part; `None` if any one fails.
-    pub fn pieces<T>(&self, decode: impl Fn(&[u8]) -> Option<T>) -> Option<Vec<T>> {
-        let mut decoded = Vec::new();
-        for part in &self.parts {
-            for piece in split(&inflate(part)?)? {
-                decoded.push(decode(piece)?);
-            }
-        }
-        Some(decoded)
+    /// Each part's fingerprint and decoded pieces; `None` for a part of which any piece fails.
+    pub fn parts<T>(&self, decode: impl Fn(&[u8]) -> Option<T>) -> impl Iterator<Item = Option<(u64, Vec<T>)>> {
+        self.parts.iter().map(move |(fingerprint, part)| {
+            Some((*fingerprint, split(&inflate(part)?)?.into_iter().map(&decode).collect::<Option<_>>()?))
+        })
     }
 }
 
@@ -55,19 +51,20 @@ impl Codec {
         Self::new(secret).or_else(|| Self::new(digest(&SHA256, secret).as_ref()))
     }
 
-    /// Adds to `batch` what turns the stored document into `document`.
+    /// Adds to `batch` what turns the stored document into the rendered one.
     pub fn write(
         &self,
         held: &impl Records,
         batch: &mut Vec<Record>,
         name: &str,
-        document: Option<&Rendered>,
+        render: impl FnOnce(&[u64]) -> Option<Rendered>,
     ) -> io::Result<()> {
         let manifest_key = manifest_key(name);
         let manifest = held.get(&manifest_key)?;
         let stored = manifest.as_ref().and_then(|sealed| self.read_manifest(&manifest_key, sealed));
         let old = stored.as_ref().map_or(&[][..], |(fingerprints, _)| fingerprints);
-        let (parts, before) = (document.map_or(&[][..], |document| &document.parts), batch.len());
+        let document = render(old);
+        let (parts, before) = (document.as_ref().map_or(&[][..], |document| &document.parts), batch.len());
         batch.extend((parts.len()..old.len()).map(|index| (part_key(name, index), None)));
         for (index, part) in parts.iter().enumerate().filter(|(index, part)| old.get(*index) != Some(&part.fingerprint))
         {
@@ -75,7 +72,7 @@ impl Codec {
             let sealed = self.seal(&part_binding(&key, part.fingerprint), &part.pieces)?;
             batch.push((key, Some(sealed)));
         }
-        match document {
+        match &document {
             None => batch.extend(manifest.map(|_| (manifest_key, None))),
             Some(document) if batch.len() == before && stored.is_some_and(|(_, head)| head == document.head) => {}
             Some(document) => {
@@ -106,8 +103,9 @@ impl Codec {
     fn read(&self, records: &[(&[u8], Vec<u8>)]) -> Option<Stored> {
         let ((key, sealed), parts) = records.split_first()?;
         let (fingerprints, head) = self.read_manifest(key, sealed)?;
-        let open =
-            |((key, sealed), fingerprint): (&(&[u8], Vec<u8>), u64)| self.open(&part_binding(key, fingerprint), sealed);
+        let open = |((key, sealed), fingerprint): (&(&[u8], Vec<u8>), u64)| {
+            Some((fingerprint, self.open(&part_binding(key, fingerprint), sealed)?))
+        };
         (parts.len() == fingerprints.len()).then_some(())?;
         let parts = parts.iter().zip(fingerprints).map(open).collect::<Option<_>>()?;
         Some(Stored { name: String::from_utf8(name_in(key).to_vec()).ok()?, head, parts })

@@ -15,7 +15,7 @@ pub struct Table<V> {
 }
 
 impl<V: Serialize + Send + Sync> Document for V {
-    fn render(&self) -> Option<Rendered> {
+    fn render(&self, _: &[u64]) -> Option<Rendered> {
         Some(Rendered { head: serde_json::to_vec(self).ok()?, parts: Vec::new() })
     }
 }

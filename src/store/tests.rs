@@ -7,12 +7,23 @@ use super::*;
 struct Words(Vec<&'static str>);
 
 impl Document for Words {
-    fn render(&self) -> Option<Rendered> {
+    fn render(&self, _: &[u64]) -> Option<Rendered> {
         let part = |word: &&'static str| Part {
             fingerprint: crc32fast::hash(word.as_bytes()).into(),
             pieces: vec![(*word).into()],
         };
         Some(Rendered { head: b"head".to_vec(), parts: self.0.iter().map(part).collect() })
+    }
+}
+
+/// A seed, and a length.
+struct Noise(u64, usize);
+
+impl Document for Noise {
+    fn render(&self, _: &[u64]) -> Option<Rendered> {
+        let mut bytes = vec![0; self.1];
+        fastrand::Rng::with_seed(self.0).fill(&mut bytes);
+        Some(Rendered { head: Vec::new(), parts: vec![Part { fingerprint: self.0, pieces: vec![bytes.into()] }] })
     }
 }
 
@@ -35,7 +46,7 @@ fn load(home: &TempDir) -> Option<Vec<String>> {
     let stored = store.take("words").pop();
     store.close();
     assert_eq!(store.watch_health().borrow().problem, None);
-    stored?.pieces(|piece| String::from_utf8(piece.to_vec()).ok())
+    stored?.parts(|piece| String::from_utf8(piece.to_vec()).ok()).map(|part| part?.1.pop()).collect()
 }
 
 #[test]
@@ -102,17 +113,50 @@ fn a_store_that_ends_the_process_or_has_a_newer_format_is_set_aside() {
 
 #[test]
 fn both_copies_stay_within_their_budgets() {
-    let (home, mut rng) = (TempDir::new().unwrap(), fastrand::Rng::with_seed(1));
+    let home = TempDir::new().unwrap();
     let mut disk = Disk::open(&config(&home)).unwrap();
-    for round in 0..40 {
-        let part = Part { fingerprint: round, pieces: vec![Vec::from_iter((0..60_000).map(|_| rng.u8(..))).into()] };
-        disk.commit([("a", Some(Rendered { head: Vec::new(), parts: vec![part] }))].into_iter()).unwrap();
+    for seed in 0..40 {
+        disk.commit([("a", Some(&Noise(seed, 60_000) as _))].into_iter()).unwrap();
     }
     assert!(
         fs::metadata(home.path().join("store/data/log")).unwrap().len() < 2_300_000
             && disk.usage().disk_bytes < 20 << 20
     );
     assert_eq!(disk.documents().unwrap().len(), 1);
+}
+
+#[test]
+fn sled_takes_commits_after_it_was_closed_for_its_memory_and_a_rollback_meanwhile_is_found() {
+    let home = TempDir::new().unwrap();
+    let (mut disk, file) = (Disk::open(&config(&home)).unwrap(), home.path().join("store/data/sled/db"));
+    let mut commit = |name| disk.commit([(name, Some(&Noise(1, 600_000) as _))].into_iter());
+    commit("a").unwrap();
+    let older = fs::read(&file).unwrap();
+    commit("b").and_then(|()| commit("c")).unwrap();
+    fs::write(file, older).unwrap();
+    assert!(commit("d").is_err());
+    drop(disk);
+    assert_eq!(Disk::open(&config(&home)).unwrap().documents().unwrap().len(), 4);
+}
+
+#[test]
+fn a_long_commit_that_is_cut_off_leaves_each_document_whole() {
+    struct PowerCut;
+    impl Document for PowerCut {
+        fn render(&self, _: &[u64]) -> Option<Rendered> {
+            std::panic::resume_unwind(Box::new(()))
+        }
+    }
+    let home = TempDir::new().unwrap();
+    let commit = |documents: [&dyn Document; 3]| {
+        Disk::open(&config(&home)).unwrap().commit(["a", "b", "c"].into_iter().zip(documents.map(Some))).unwrap();
+    };
+    commit([&Noise(1, 10); 3]);
+    let cut = std::panic::catch_unwind(|| commit([&Noise(2, 600_000), &Noise(2, 10), &PowerCut]));
+    assert!(cut.is_err());
+    let documents = Disk::open(&config(&home)).unwrap().documents().unwrap();
+    let parts = documents.iter().flat_map(|stored| stored.parts(|piece| Some(piece.len())));
+    assert_eq!(Vec::from_iter(parts.flatten()), [(2, vec![600_000]), (1, vec![10]), (1, vec![10])]);
 }
 
 #[test]

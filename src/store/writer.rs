@@ -238,11 +238,7 @@ impl Writer {
         if has_failed {
             changes.extend(self.queue.live());
         }
-        disk.commit(
-            changes
-                .iter()
-                .map(|(name, (_, document))| (&**name, document.as_ref().and_then(|document| document.render()))),
-        )?;
+        disk.commit(changes.iter().map(|(name, (_, document))| (&**name, document.as_deref())))?;
         let usage = disk.usage();
         (self.queue.state.lock().usage, self.disk, self.has_failed) = (usage, Some(disk), false);
         Ok(())

@@ -27,7 +27,7 @@ use tokio::{
 use tokio_rustls::client::TlsStream;
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
-use super::{Error, Io};
+use super::{Error, Io, packets::Gathered};
 use crate::{api::response::Body, tasks::Tasks};
 
 /// What one stream may have in flight: 350 kB/s at a round trip of 1.5 s.
@@ -176,7 +176,7 @@ impl Connection {
             // follows the round trip and takes any byte for a sign of life.
             builder.timer(TokioTimer::new()).keep_alive_interval(ping_after).keep_alive_while_idle(true);
             builder.keep_alive_timeout(Duration::from_secs(600)).max_header_list_size(HEADER_BYTES);
-            let (sender, mut driver) = builder.handshake(TokioIo::new(stream)).await.map_err(failed)?;
+            let (sender, mut driver) = builder.handshake(TokioIo::new(Gathered::new(stream))).await.map_err(failed)?;
             let streams = Arc::new(AtomicUsize::new(driver.current_max_send_streams()));
             let allowed = Arc::clone(&streams);
             let driver = std::future::poll_fn(move |cx| {

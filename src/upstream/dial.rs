@@ -16,7 +16,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 use tower_service::Service;
 
-use super::Error;
+use super::{Error, packets::DelayedAcks};
 
 /// The node's side of TLS, and its credential.
 pub trait Tls: Send + Sync {
@@ -47,7 +47,11 @@ pub struct Dialled {
 impl From<TcpStream> for Dialled {
     fn from(stream: TcpStream) -> Self {
         let _ = stream.set_nodelay(true);
-        Self { local: stream.local_addr().ok().map(|local| local.ip()), stream: Box::new(stream), server: None }
+        Self {
+            local: stream.local_addr().ok().map(|local| local.ip()),
+            stream: Box::new(DelayedAcks(stream)),
+            server: None,
+        }
     }
 }
 

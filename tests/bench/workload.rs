@@ -134,7 +134,7 @@ impl Subject {
     }
 
     fn note(&self, report: &mut Report, name: &str, share: Option<f64>, value: f64) {
-        if self.is_hub() || name.starts_with("WAN") || name.starts_with("Time") {
+        if self.is_hub() || ["WAN", "Time", "Added"].iter().any(|word| name.starts_with(word)) {
             report.add(name, share.map(f64::recip), self.index, value);
         }
     }
@@ -211,7 +211,8 @@ async fn round(lab: &Lab, subjects: &mut [Subject], services: usize, report: &mu
         }
         subject.place.link.heal();
     }
-    for subject in subjects.iter_mut().filter(|subject| subject.is_hub()) {
+    // With no hub this compares two direct watches, which shows the method's own noise.
+    for subject in subjects.iter_mut() {
         subject.start(lab).await;
         subject.informers = None;
         sleep(Duration::from_secs(3)).await;

@@ -295,3 +295,33 @@ async fn a_lease_renewal_crosses_the_link_without_managed_fields_and_the_cloud_k
     };
     assert_eq!(owned_labels(&renewed), owned_labels(&created));
 }
+
+#[tokio::test]
+async fn a_renewal_of_the_time_alone_is_a_patch_with_the_answers_of_an_update() {
+    let lab = Lab::start().await;
+    let (mut hub, own_lease) = (lab.hub(1), at(NODE_LEASES, "n1"));
+    let lease = json!({"metadata": {"name": "n1", "annotations": {"a": noise(50_000)}}, "spec": {"renewTime": "2026-01-01T00:00:00.000001Z"}});
+    lab.admin.create(NODE_LEASES, &lease).await;
+    hub.start().await;
+    let client = hub.client.accept(PROTOBUF).header("content-type", PROTOBUF);
+    // The time's nanoseconds, as protobuf has 1,000 and 2,000.
+    let renewed = |lease: &[u8], [from, to]: [[u8; 3]; 2]| {
+        let at = lease.windows(3).rposition(|bytes| bytes == from).unwrap();
+        [&lease[..at], &to, &lease[at + 3..]].concat()
+    };
+    let [first, second] = [[0x10, 0xe8, 0x07], [0x10, 0xd0, 0x0f]];
+    let renewal = renewed(&client.get(&own_lease).await.body, [first, second]);
+
+    let before = hub.link.bytes();
+    let reply = client.send("PUT", &own_lease, renewal.clone()).await;
+    assert!(((hub.link.bytes() - before) as usize) < renewal.len() * 3 / 2, "it went whole, and came back whole");
+    assert_eq!((reply.code, &reply.body), (200, &lab.admin.accept(PROTOBUF).get(&own_lease).await.body));
+    assert_eq!(lab.admin.get(&own_lease).await.ok()["spec"]["renewTime"], "2026-01-01T00:00:00.000002Z");
+
+    let (stale, direct) = (renewed(&reply.body, [second, first]), lab.admin.header("content-type", PROTOBUF));
+    lab.admin.label(&own_lease, "changed", "elsewhere").await;
+    assert_eq!(client.send("PUT", &own_lease, stale.clone()).await.code, 409);
+    lab.admin.delete(&own_lease).await;
+    let expected = direct.send("PUT", &own_lease, stale.clone()).await.code;
+    assert_eq!(client.send("PUT", &own_lease, stale).await.code, expected);
+}

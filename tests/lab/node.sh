@@ -164,6 +164,7 @@ maxOpenFiles: $(ulimit -Hn)
 evictionHard: {memory.available: 0%, nodefs.available: 0%, nodefs.inodesFree: 0%, imagefs.available: 0%}
 imageGCHighThresholdPercent: 100
 resolvConf: ""
+clusterDNS: [10.96.0.10]
 volumePluginDir: /var/lib/kubelet/plugins-volume
 CONFIG
 }

@@ -168,3 +168,16 @@ fn a_client_always_converges_and_never_goes_back() {
         assert_eq!(format!("{mirror:?}"), format!("{:?}", selected(Vec::from_iter(truth))), "seed {seed}");
     }
 }
+
+#[test]
+fn a_thousand_watchers_share_one_encoding_of_an_event() {
+    let collection = holding(list(1, []));
+    let mut watchers = Vec::from_iter((0..1000).map(|_| collection.subscribe(Start::Now).unwrap()));
+    collection.append(vec![(Change::Added, pod("a", 1, 2, "web"))], 2);
+    let frames = Vec::from_iter(watchers.iter_mut().map(|watcher| {
+        let Some(Update::Batch(batch, _)) = watcher.ready() else { panic!() };
+        let form = Form::Objects(Encoding::Json, Shape::Whole);
+        batch.events[0].frame(&Default::default(), &watcher.format, form).unwrap().unwrap()
+    }));
+    assert!(frames.iter().all(|frame| frame.as_ptr() == frames[0].as_ptr()));
+}

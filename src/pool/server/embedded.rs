@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     api::{Format, Object, Resource, Status, list::List},
-    cache::{self, Reaches},
+    cache::{Layout, Reaches, Superseded},
     store::{Document, Rendered, Store, Stored, Urgency},
 };
 
@@ -47,14 +47,16 @@ struct Head {
     version: u64,
     format: Option<Format>,
     value: Value,
+    #[serde(default)]
+    superseded: Superseded,
 }
 
 /// One slot as the state has it when it is committed.
-struct Kept(Arc<State>, Slot);
+struct Kept(Arc<State>, Slot, Mutex<Layout>);
 
 impl Document for Kept {
-    fn render(&self) -> Option<Rendered> {
-        let Self(state, slot) = self;
+    fn render(&self, on_disk: &[u64]) -> Option<Rendered> {
+        let Self(state, slot, layout) = self;
         let (list, value, version) = match slot {
             Slot::Lease { key } => (None, state.leases.get(key)?, state.leases.version_of(key)),
             Slot::Mirror { resource } => {
@@ -65,18 +67,21 @@ impl Document for Kept {
             }
             Slot::Corrections { node } => (None, serde_json::to_value(state.data.corrections_of(node)?).ok()?, 0),
         };
-        let parts = list.as_ref().map(cache::stored_parts).unwrap_or_default();
+        let (parts, superseded) =
+            list.as_ref().map(|list| layout.lock().arrange(&list.items, on_disk)).unwrap_or_default();
         let version = list.as_ref().map_or(version, |list| list.version);
-        let head = Head { slot: slot.clone(), version, format: list.map(|list| list.format), value };
+        let head = Head { slot: slot.clone(), version, format: list.map(|list| list.format), value, superseded };
         Some(Rendered { head: serde_json::to_vec(&head).ok()?, parts })
     }
 }
 
-fn read(stored: &Stored) -> Option<(Slot, u64, Change)> {
-    let Head { slot, version, format, value } = serde_json::from_slice(&stored.head).ok()?;
+fn read(stored: &Stored) -> Option<(Slot, u64, Change, Layout)> {
+    let Head { slot, version, format, value, superseded } = serde_json::from_slice(&stored.head).ok()?;
+    let mut layout = Layout::default();
     let list = || {
         let format = format?;
-        let items = stored.pieces(|item| Object::from_item(format.encoding, item).ok())?;
+        let items;
+        (layout, items) = Layout::read(stored, format.encoding, &superseded)?;
         Some(List::new(format, version, items))
     };
     let change = match slot.clone() {
@@ -85,7 +90,7 @@ fn read(stored: &Stored) -> Option<(Slot, u64, Change)> {
         Slot::Upload { node, resource } => Change::Upload { node, resource: resource.parse().ok()?, list: list()? },
         Slot::Corrections { node } => Change::Correct { node, reaches: serde_json::from_value::<Reaches>(value).ok()? },
     };
-    Some((slot, version, change))
+    Some((slot, version, change, layout))
 }
 
 type Documents = BTreeMap<String, Arc<dyn Document>>;
@@ -102,12 +107,12 @@ impl Embedded {
     pub fn load(state: &Arc<State>, store: &Store) -> Self {
         let (mut revision, mut kept) = (Timestamp::now().as_microsecond().max(1).cast_unsigned(), BTreeMap::new());
         // Leases get new versions, so that one from before a crash never matches by chance.
-        for (slot, version, change) in store.take(PREFIX).into_iter().filter_map(|stored| read(&stored)) {
+        for (slot, version, change, layout) in store.take(PREFIX).into_iter().filter_map(|stored| read(&stored)) {
             if matches!(slot, Slot::Lease { .. }) {
                 revision = (revision + 1).max(version.saturating_add(REVISION_GAP));
             }
             state.apply(change, revision, true);
-            let document: Arc<dyn Document> = Arc::new(Kept(Arc::clone(state), slot.clone()));
+            let document: Arc<dyn Document> = Arc::new(Kept(Arc::clone(state), slot.clone(), layout.into()));
             store.track(&slot.name(), &document);
             kept.insert(slot.name(), document);
         }
@@ -173,8 +178,9 @@ impl Backend for Embedded {
                     kept.remove(&name);
                     self.store.remove(&name, urgency);
                 } else {
-                    let document =
-                        kept.entry(name.clone()).or_insert_with(|| Arc::new(Kept(Arc::clone(&self.state), slot)));
+                    let document = kept
+                        .entry(name.clone())
+                        .or_insert_with(|| Arc::new(Kept(Arc::clone(&self.state), slot, Mutex::default())));
                     self.store.save(&name, urgency, Arc::clone(document));
                 }
             }

@@ -180,7 +180,7 @@ func heartbeat(kubelet *kubernetes.Clientset, name string) {
 // delay prints the median and the 99th percentile of how much later than a direct watch the hub's
 // gives each event, in milliseconds.
 func delay(direct, hub *kubernetes.Clientset, services int) {
-	const events = 500
+	const events = 1000
 	from := metav1.ListOptions{ResourceVersion: change(direct, services)}
 	time.Sleep(time.Second)
 	arrivals := func(client *kubernetes.Clientset) chan time.Time {

@@ -1,0 +1,146 @@
+//! Fewer packets for small exchanges. Each packet costs 52 bytes of headers, and often an acknowledgement.
+
+use std::{
+    io::{self, IoSlice},
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    net::TcpStream,
+};
+
+const GATHER_BYTES: usize = 4096;
+
+/// Holds small writes back for one round of the scheduler. HTTP/2 flushes a request's head before its
+/// body has had a turn; here they leave as one TLS record.
+pub struct Gathered<S> {
+    stream: S,
+    waiting: Vec<u8>,
+    has_yielded: bool,
+}
+
+impl<S: AsyncWrite + Unpin> Gathered<S> {
+    pub fn new(stream: S) -> Self {
+        Self { stream, waiting: Vec::new(), has_yielded: false }
+    }
+
+    fn poll_drain(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        while !self.waiting.is_empty() {
+            match ready!(Pin::new(&mut self.stream).poll_write(cx, &self.waiting))? {
+                0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
+                written => drop(self.waiting.drain(..written)),
+            }
+        }
+        self.has_yielded = false;
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl<S: AsyncRead + Unpin> AsyncRead for Gathered<S> {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_read(cx, buf)
+    }
+}
+
+impl<S: AsyncWrite + Unpin> AsyncWrite for Gathered<S> {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+        if self.waiting.len() + buf.len() > GATHER_BYTES {
+            ready!(self.poll_drain(cx))?;
+        }
+        if buf.len() > GATHER_BYTES {
+            return Pin::new(&mut self.stream).poll_write(cx, buf);
+        }
+        self.waiting.extend_from_slice(buf);
+        Poll::Ready(Ok(buf.len()))
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if !self.waiting.is_empty() && !std::mem::replace(&mut self.has_yielded, true) {
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        ready!(self.poll_drain(cx))?;
+        Pin::new(&mut self.stream).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        ready!(self.poll_drain(cx))?;
+        Pin::new(&mut self.stream).poll_shutdown(cx)
+    }
+}
+
+/// Acknowledges a reply's head and body together. After a pause Linux would acknowledge each at once,
+/// and it forgets the setting, so that is made again with each write.
+pub struct DelayedAcks(pub TcpStream);
+
+impl AsyncRead for DelayedAcks {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_read(cx, buf)
+    }
+}
+
+impl AsyncWrite for DelayedAcks {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(buf)])
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let _ = self.0.set_quickack(false);
+        Pin::new(&mut self.0).poll_write_vectored(cx, bufs)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_shutdown(cx)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_flush_waits_one_turn_for_more() {
+        let mut gathered = Gathered::new(Vec::new());
+        gathered.write_all(b"head").await.unwrap();
+        assert!(gathered.flush().now_or_never().is_none() && gathered.stream.is_empty());
+        gathered.write_all(b"body").await.unwrap();
+        gathered.flush().now_or_never().unwrap().unwrap();
+        assert_eq!(gathered.stream, b"headbody");
+    }
+
+    #[tokio::test]
+    async fn writes_of_any_size_pass_a_narrow_stream_in_order() {
+        let (mut rng, (near, mut far), mut received) =
+            (fastrand::Rng::with_seed(1), tokio::io::duplex(700), Vec::new());
+        let writes = Vec::from_iter((0..200).map(|index| vec![index; rng.usize(..GATHER_BYTES * 2) >> rng.u8(..8)]));
+        let send = async {
+            let mut gathered = Gathered::new(near);
+            for write in &writes {
+                gathered.write_all(write).await.unwrap();
+                if rng.bool() {
+                    gathered.flush().await.unwrap();
+                }
+            }
+            gathered.shutdown().await.unwrap();
+        };
+        tokio::join!(send, far.read_to_end(&mut received)).1.unwrap();
+        assert!(received == writes.concat());
+    }
+}
