@@ -1,12 +1,16 @@
 ARG BUILD_IMAGE=docker.io/library/rust:1.95-bookworm
+# It needs glibc and libgcc, and nothing else.
 ARG RUN_IMAGE=gcr.io/distroless/cc-debian12
 
 FROM ${BUILD_IMAGE} AS build
 WORKDIR /src
 COPY . .
-RUN cargo build --release --locked --bin poolhub
+# OpenYurt's chart runs the command `yurthub`.
+RUN cargo build --release --locked --bin poolhub \
+ && install -D -t /out target/release/poolhub \
+ && ln -s poolhub /out/yurthub
 
-# Run it on the host's network, with the kubeconfig, --root-dir and --disk-cache-path mounted.
+# configs/static-pod.yaml runs it.
 FROM ${RUN_IMAGE}
-COPY --from=build /src/target/release/poolhub /usr/local/bin/poolhub
+COPY --from=build /out/ /usr/local/bin/
 ENTRYPOINT ["/usr/local/bin/poolhub"]

@@ -1,13 +1,22 @@
-//! The management port: health, readiness, status and metrics.
+//! The management port: health, readiness, status, metrics, and what the node's own users may ask for.
 
 mod metrics;
+mod status;
+mod upgrade;
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeSet,
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
+use bytes::Bytes;
 use http::{Method, Request, Response, StatusCode};
 use hyper::body::Incoming;
 use parking_lot::Mutex;
-use serde_json::{Value, json};
+use serde_json::Value;
+use tracing::info;
 
 use crate::{
     api::response::{self, Body},
@@ -16,16 +25,35 @@ use crate::{
     filter::Filters,
     identity::{LocalCallers, Origin},
     listener::{Handler, Peer, read_whole},
+    logs,
     pods::Pods,
     pool::Coordinator,
     proxy::Proxy,
-    store::Store,
-    upstream::{Link, Via},
+    store::{Store, StoreConfig},
+    upstream::Link,
 };
 
 const TEXT: &str = "text/plain; charset=utf-8";
-
+const BODY_LIMIT: usize = 128 << 10;
 const NODE_ONLY: &str = "only the node's own users may do this, on loopback and from outside a pod";
+const ROUTES: &str = "routes: /v1/healthz /v1/readyz /v1/status /v1/token /v1/kubeconfig /v1/log-level /v1/cache/remove \
+                      /metrics /pods /openyurt.io/v1/namespaces/NAMESPACE/pods/NAME/{upgrade,imagepull}";
+
+type Refusal = (StatusCode, String);
+
+pub struct Manifests {
+    /// Where kubelet finds its static pods.
+    pub directory: PathBuf,
+    pub backups: PathBuf,
+}
+
+/// What came of the last reload.
+#[derive(Default, serde::Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Reloaded {
+    pub problems: Vec<String>,
+    pub need_restart: Vec<&'static str>,
+}
 
 pub struct Admin {
     pub node: String,
@@ -38,7 +66,12 @@ pub struct Admin {
     pub enrolment: Arc<Enrolment>,
     pub local_callers: Arc<LocalCallers>,
     pub store: Store,
+    /// Absent in cloud mode.
+    pub store_config: Option<StoreConfig>,
     pub coordinator: Arc<Coordinator>,
+    pub manifests: Manifests,
+    pub started: Instant,
+    pub reloaded: Mutex<Reloaded>,
     /// What keeps the hub from being ready, by name. Losing the cloud is never among them.
     pub pending: Mutex<BTreeSet<&'static str>>,
 }
@@ -55,62 +88,93 @@ impl Handler for Admin {
     }
 
     async fn handle(self: Arc<Self>, origin: Arc<Origin>, request: Request<Incoming>) -> Response<Body> {
-        let mut pending = Vec::from_iter(self.pending.lock().iter().copied());
-        pending.extend((!self.enrolment.credential.is_complete()).then_some("the node's client certificate"));
-        match request.uri().path() {
-            "/v1/token" => {
-                let (code, text) =
-                    self.set_token(&origin, request).await.err().unwrap_or((StatusCode::OK, "OK".into()));
-                response::whole(code, TEXT, text + "\n")
-            }
-            "/v1/kubeconfig" => match self.kubeconfig(&origin, request).await {
-                Ok(kubeconfig) => response::whole(StatusCode::OK, "application/json", format!("{kubeconfig:#}\n")),
-                Err((code, text)) => response::whole(code, TEXT, text + "\n"),
-            },
-            _ if ![Method::GET, Method::HEAD].contains(request.method()) => {
-                response::whole(StatusCode::METHOD_NOT_ALLOWED, TEXT, "use GET\n")
-            }
-            "/v1/readyz" if !pending.is_empty() => {
-                response::whole(StatusCode::INTERNAL_SERVER_ERROR, TEXT, format!("pending: {}\n", pending.join(", ")))
-            }
-            // Installers compare the body with exactly this.
-            "/v1/healthz" | "/v1/readyz" => response::whole(StatusCode::OK, TEXT, "OK"),
-            "/v1/status" => response::json(&self.status()),
-            "/metrics" => {
-                response::whole(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", metrics::render(&self))
-            }
-            _ => response::whole(
-                StatusCode::NOT_FOUND,
-                TEXT,
-                "routes: /v1/healthz /v1/readyz /v1/status /v1/token /v1/kubeconfig /metrics\n",
-            ),
-        }
+        Box::pin(self.route(&origin, request))
+            .await
+            .unwrap_or_else(|(code, text)| response::whole(code, TEXT, text + "\n"))
     }
 }
 
+fn bad(cause: &str) -> Refusal {
+    (StatusCode::BAD_REQUEST, cause.into())
+}
+
 impl Admin {
-    async fn check_post(&self, origin: &Origin, method: &Method) -> Result<(), (StatusCode, String)> {
-        if ![Method::POST, Method::PUT].contains(method) {
-            return Err((StatusCode::METHOD_NOT_ALLOWED, "use POST".into()));
-        }
-        if !self.local_callers.is_node(origin).await {
-            return Err((StatusCode::FORBIDDEN, NODE_ONLY.into()));
-        }
-        Ok(())
+    fn pending(&self) -> Vec<&'static str> {
+        let mut pending = Vec::from_iter(self.pending.lock().iter().copied());
+        pending.extend((!self.enrolment.credential.is_complete()).then_some("the node's client certificate"));
+        pending
     }
 
-    async fn kubeconfig(&self, origin: &Origin, request: Request<Incoming>) -> Result<Value, (StatusCode, String)> {
-        self.check_post(origin, request.method()).await?;
-        let seconds = request.uri().query().and_then(|query| query.strip_prefix("seconds=")?.parse().ok());
-        let life = Duration::from_secs(seconds.ok_or((StatusCode::BAD_REQUEST, "give ?seconds=N".into()))?);
+    async fn route(&self, origin: &Origin, request: Request<Incoming>) -> Result<Response<Body>, Refusal> {
+        let (uri, reads) = (request.uri().clone(), [Method::GET, Method::HEAD].contains(request.method()));
+        let text = |text: &str| response::whole(StatusCode::OK, TEXT, format!("{text}\n"));
+        Ok(match Vec::from_iter(uri.path().split('/').skip(1))[..] {
+            ["v1", "token"] => self.set_token(&self.posted(origin, request).await?).await.map(|()| text("OK"))?,
+            ["v1", "kubeconfig"] => {
+                self.posted(origin, request).await?;
+                response::whole(
+                    StatusCode::OK,
+                    "application/json",
+                    format!("{:#}\n", self.kubeconfig(uri.query()).await?),
+                )
+            }
+            ["v1", "log-level"] => {
+                if !reads {
+                    set_log_level(&self.posted(origin, request).await?)?;
+                }
+                text(logs::level())
+            }
+            ["v1", "cache", "remove"] => {
+                let name = self.posted(origin, request).await?;
+                self.cache
+                    .discard(&String::from_utf8_lossy(&name))
+                    .ok_or((StatusCode::NOT_FOUND, "that is not held".into()))?;
+                text("OK")
+            }
+            ["openyurt.io", "v1", "namespaces", namespace, "pods", name, action @ ("upgrade" | "imagepull")] => {
+                self.posted(origin, request).await?;
+                // A line of text with this label is what YurtHub's clients get.
+                response::whole(StatusCode::OK, "application/json", self.act_on_pod(namespace, name, action).await?)
+            }
+            _ if !reads => return Err((StatusCode::METHOD_NOT_ALLOWED, "use GET".into())),
+            ["v1", "readyz"] if !self.pending().is_empty() => {
+                return Err((StatusCode::INTERNAL_SERVER_ERROR, format!("pending: {}", self.pending().join(", "))));
+            }
+            // Installers compare the body with exactly this.
+            ["v1", "healthz" | "readyz"] => response::whole(StatusCode::OK, TEXT, "OK"),
+            ["v1", "status"] => response::json(&self.status()),
+            ["metrics"] => {
+                response::whole(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", metrics::render(self))
+            }
+            ["pods"] => {
+                self.check_node(origin).await?;
+                self.pod_list().await?
+            }
+            _ => return Err((StatusCode::NOT_FOUND, ROUTES.into())),
+        })
+    }
+
+    async fn check_node(&self, origin: &Origin) -> Result<(), Refusal> {
+        self.local_callers.is_node(origin).await.then_some(()).ok_or((StatusCode::FORBIDDEN, NODE_ONLY.into()))
+    }
+
+    /// The body of a write by one of the node's own users.
+    async fn posted(&self, origin: &Origin, request: Request<Incoming>) -> Result<Bytes, Refusal> {
+        if ![Method::POST, Method::PUT].contains(request.method()) {
+            return Err((StatusCode::METHOD_NOT_ALLOWED, "use POST".into()));
+        }
+        self.check_node(origin).await?;
+        read_whole(request.into_body(), BODY_LIMIT).await.map_err(|status| (status.code, status.to_string()))
+    }
+
+    async fn kubeconfig(&self, query: Option<&str>) -> Result<Value, Refusal> {
+        let seconds = query.and_then(|query| query.strip_prefix("seconds=")?.parse().ok());
+        let life = Duration::from_secs(seconds.ok_or_else(|| bad("give ?seconds=N"))?);
         self.coordinator.kubeconfig(life).await.map_err(|cause| (StatusCode::SERVICE_UNAVAILABLE, cause))
     }
 
-    async fn set_token(&self, origin: &Origin, request: Request<Incoming>) -> Result<(), (StatusCode, String)> {
-        let bad = |cause: &str| (StatusCode::BAD_REQUEST, cause.to_owned());
-        self.check_post(origin, request.method()).await?;
-        let body = read_whole(request.into_body(), 4096).await.map_err(|status| (status.code, status.to_string()))?;
-        let body: Value = serde_json::from_slice(&body).map_err(|_| bad("the body is not JSON"))?;
+    async fn set_token(&self, body: &[u8]) -> Result<(), Refusal> {
+        let body: Value = serde_json::from_slice(body).map_err(|_| bad("the body is not JSON"))?;
         let token = body["jointoken"]
             .as_str()
             .filter(|token| !token.is_empty())
@@ -123,34 +187,12 @@ impl Admin {
             .await
             .map_err(|cause| (StatusCode::INTERNAL_SERVER_ERROR, cause))
     }
+}
 
-    fn status(&self) -> Value {
-        let store = self.store.watch_health().borrow().clone();
-        let (pod_check, reason) = self.local_callers.pod_check();
-        let (pool, cloud, (collections, bytes)) = (self.coordinator.status(), self.cloud.state(), self.cache.size());
-        let servers = self.cloud.report().into_iter().map(|server| {
-            json!({"address": server.address, "healthy": server.healthy, "problem": server.problem,
-                   "roundTripMs": server.round_trip.as_millis() as u64})
-        });
-        json!({
-            "node": self.node,
-            "pool": self.pool,
-            "role": format!("{:?}", pool.role),
-            "leader": pool.leader.as_deref().unwrap_or_default(),
-            "members": pool.members,
-            "membership": pool.membership,
-            "credential": self.enrolment.status(),
-            "callers": {"podCheck": pod_check, "reason": reason},
-            "pods": self.pods.as_ref().map(|pods| pods.status()),
-            "filters": self.filters.acting(),
-            "cloud": {"healthy": cloud.via != Via::None, "via": cloud.via, "servers": Vec::from_iter(servers)},
-            "relay": self.coordinator.relay_status(&self.cloud),
-            "peers": self.coordinator.peers(),
-            "coordinator": {"healthy": pool.is_healthy(), "ready": pool.ready},
-            "poolScopedSource": self.cache.pool_scoped_source().name(),
-            "cache": {"collections": collections, "bytes": bytes, "correctedPods": self.cache.corrected_pods(), "spooledEvents": self.cache.spool.count(), "unsaved": self.store.unsaved(), "storeHealthy": store.problem.is_none(),
-                      "storeProblem": store.problem, "storeRecoveries": store.recoveries},
-            "version": env!("CARGO_PKG_VERSION"),
-        })
-    }
+fn set_log_level(body: &[u8]) -> Result<(), Refusal> {
+    let known = logs::LEVELS.iter().find(|(name, _)| name.as_bytes() == body.trim_ascii());
+    let (name, level) = known.ok_or_else(|| bad("the level must be error, warn, info or debug"))?;
+    info!("the log level is now {name}");
+    logs::set_level(*level);
+    Ok(())
 }

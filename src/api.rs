@@ -32,6 +32,11 @@ pub use request::{ReadOptions, Resource, Target, Verb, VersionMatch, is_built_in
 pub use scope::{Filter, Scope};
 pub use status::Status;
 
+/// Of a JSON array; none for anything else.
+pub fn elements(list: &serde_json::Value) -> impl Iterator<Item = &serde_json::Value> {
+    list.as_array().into_iter().flatten()
+}
+
 /// Bytes from the network or the disk that are not what they claim to be.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]

@@ -1,6 +1,12 @@
 //! Wires the parts together, runs them, and drains.
 
-use std::{io, sync::Arc, time::Duration};
+mod reload;
+mod systemd;
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use parking_lot::Mutex;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -10,17 +16,17 @@ use tokio::{
     signal::unix::{SignalKind, signal},
     time::timeout,
 };
-use tracing::{Level, info, warn};
-use tracing_subscriber::{filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
+use tracing::{info, warn};
 
 use crate::{
-    admin::Admin,
+    admin::{Admin, Manifests},
     cache::Cache,
     cli::Config,
     enrol::Enrolment,
     filter::Filters,
+    heap,
     identity::PoolTrust,
-    listener,
+    listener, logs,
     pods::Pods,
     pool::{Coordinator, Wiring},
     proxy::Proxy,
@@ -29,16 +35,19 @@ use crate::{
     upstream::{Direct, Link, LinkConfig},
 };
 
+use systemd::notify;
+
 /// How long requests under way, and the release of the Lease, may take at a stop.
 const DRAIN_LIMIT: Duration = Duration::from_secs(5);
 /// How long systemd may hold kubelet back for the pods' listener, so that their first start can use it.
 const POD_LISTENER_LEAD: Duration = Duration::from_millis(250);
+const ADMIN_DRAIN_LIMIT: Duration = Duration::from_secs(1);
 const FIRST_VERDICT: &str = "the first verdict on the cloud";
 
 pub fn run(config: Config) -> Result<(), Vec<String>> {
-    let level = if config.verbose { Level::DEBUG } else { Level::INFO };
-    let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false);
-    tracing_subscriber::registry().with(lines).with(Targets::new().with_target("poolhub", level)).init();
+    heap::configure();
+    logs::start(config.logs);
+    listener::inherit();
     info!(node = config.proxy.node, version = env!("CARGO_PKG_VERSION"), "starting");
     config.notices.iter().for_each(|notice| warn!("{notice}"));
 
@@ -46,8 +55,11 @@ pub fn run(config: Config) -> Result<(), Vec<String>> {
     let _ = setrlimit(Resource::Nofile, Rlimit { current: descriptors.maximum, ..descriptors });
     // For the files that sled makes.
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o077));
-    let store =
-        Store::open(config.store.clone()).map_err(|error| vec![format!("--disk-cache-path or --root-dir: {error}")])?;
+    let store = config
+        .store
+        .clone()
+        .map_or_else(|| Ok(Store::forgetful()), Store::open)
+        .map_err(|error| vec![format!("--disk-cache-path or --root-dir: {error}")])?;
     // One thread is enough for a node's traffic, and the least memory.
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(|error| vec![error.to_string()])?;
@@ -62,11 +74,12 @@ async fn serve(config: Config, store: &Store) -> Result<(), Vec<String>> {
     let failed = |error: &dyn std::fmt::Display| vec![error.to_string()];
     let listen_for = |kind| signal(kind).map_err(|error| failed(&error));
     let (mut terminate, mut interrupt) = (listen_for(SignalKind::terminate())?, listen_for(SignalKind::interrupt())?);
+    let (mut hang_up, mut dump) = (listen_for(SignalKind::hangup())?, listen_for(SignalKind::user_defined1())?);
     let [proxy_port, admin_port, coordinator_port] = bind_all(&config)?;
 
     // In the order in which they stop.
-    let (clients, election, coordinator_server, core) =
-        (Tasks::default(), Tasks::default(), Tasks::default(), Tasks::default());
+    let [clients, election, coordinator_server, management, core] = std::array::from_fn(|_| Tasks::default());
+    listener::turn_away_others(&config.node_listeners(), &core);
     let round_trips = Arc::new(Table::load(store, "round-trip"));
     let credential = config.credential;
     let link = LinkConfig {
@@ -123,16 +136,22 @@ async fn serve(config: Config, store: &Store) -> Result<(), Vec<String>> {
         enrolment,
         local_callers,
         store: store.clone(),
+        store_config: config.store,
         coordinator,
+        manifests: Manifests { directory: config.static_pods, backups: config.root.join("replaced-manifests") },
+        started: Instant::now(),
+        reloaded: Mutex::default(),
         pending,
     });
-    admin_port.into_iter().for_each(|port| listener::serve(port, None, Arc::clone(&admin), &core));
+    admin_port.into_iter().for_each(|port| listener::serve(port, None, Arc::clone(&admin), &management));
     if let Some(pods) = &admin.pods {
         let _ = timeout(POD_LISTENER_LEAD, pods.tried()).await;
     }
 
     // kubelet may start now: its requests wait for the verdict, which comes within the timeout.
     notify(NotifyState::Ready);
+    clients.spawn(systemd::keep_status(Arc::clone(&admin)));
+    clients.spawn(systemd::feed_watchdog(Arc::clone(&admin), config.proxy_address.unwrap_or(config.admin_address)));
     let starting = Arc::clone(&admin);
     core.spawn(async move {
         starting.cloud.judged_up().await;
@@ -140,9 +159,16 @@ async fn serve(config: Config, store: &Store) -> Result<(), Vec<String>> {
     });
 
     let mut stop_signal = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
-    stop_signal().await;
+    loop {
+        tokio::select! {
+        () = stop_signal() => break,
+        _ = hang_up.recv() => reload::reload(&admin, &config.texts),
+        _ = dump.recv() => info!(status = %admin.status()),
+        }
+    }
     info!("draining");
     notify(NotifyState::Stopping);
+    notify(NotifyState::Status("Stopping"));
     admin.pending.lock().insert("the hub is stopping");
     store.hurry();
     let drain = async {
@@ -153,14 +179,9 @@ async fn serve(config: Config, store: &Store) -> Result<(), Vec<String>> {
         drained = timeout(DRAIN_LIMIT, drain) => drained.unwrap_or_else(|_| warn!("requests were still under way after {DRAIN_LIMIT:?}")),
         () = stop_signal() => {}
     }
+    let _ = timeout(ADMIN_DRAIN_LIMIT, management.stop()).await;
     core.stopping().cancel();
     Ok(())
-}
-
-fn notify(state: NotifyState) {
-    if let Err(error) = sd_notify::notify(&[state]) {
-        warn!(%error, "cannot notify systemd");
-    }
 }
 
 fn bind_all(config: &Config) -> Result<[Option<TcpListener>; 3], Vec<String>> {

@@ -23,6 +23,7 @@ mod rules;
 mod seeds;
 pub mod serve;
 mod settings;
+mod snapshot;
 mod spool;
 mod subscription;
 mod tokens;
@@ -58,18 +59,27 @@ pub use replies::{Kept, Replies};
 use route::Route;
 pub use route::{Offer, Source};
 pub use rules::Rule;
+pub use snapshot::{Content, Held};
 pub use spool::Spool;
 pub use subscription::{Batch, BatchKind, Start, Subscription, Update};
 pub use tokens::Tokens;
 
 /// How long the cloud waits for a heartbeat, by default.
-const NODE_GRACE: Duration = Duration::from_secs(40);
+pub const NODE_GRACE: Duration = Duration::from_secs(40);
+
+/// The settings that a reload may change. `yurt-hub-cfg` adds to both.
+#[derive(Clone)]
+pub struct Sharing {
+    pub pool_scoped: Vec<Resource>,
+    pub never_cache: Vec<Rule>,
+}
 
 pub struct CacheConfig {
-    pub pool_scoped: Vec<Resource>,
+    pub sharing: Sharing,
+    /// In cloud mode nothing else is held for clients.
+    pub only_shared: bool,
     /// Of the ConfigMap with live settings.
     pub namespace: String,
-    pub never_cache: Vec<Rule>,
     /// What has not been read for this long may be collected.
     pub unused_for: Duration,
     pub gc_period: Duration,
@@ -87,7 +97,9 @@ pub struct Cache {
     entries: Mutex<BTreeMap<String, Arc<Entry>>>,
     offer: watch::Sender<Offer>,
     history: history::History,
+    sharing: Mutex<Sharing>,
     rules: Mutex<Vec<Rule>>,
+    source_since: Mutex<Instant>,
     pool_scoped: watch::Sender<Arc<[Resource]>>,
     /// When kubelet last renewed its Lease here, if it ever has.
     kubelet_heard: Mutex<Option<Instant>>,
@@ -108,6 +120,8 @@ impl Cache {
     pub fn load(node: &str, config: CacheConfig, cloud: &Arc<Link>, store: &Store, tasks: &Tasks) -> Arc<Self> {
         let cache = Self {
             node: node.into(),
+            sharing: config.sharing.clone().into(),
+            source_since: Instant::now().into(),
             config,
             cloud: Arc::clone(cloud),
             store: store.clone(),
@@ -150,9 +164,11 @@ impl Cache {
         self.tasks.spawn(Arc::clone(self).follow_apis(self.config.gc_period));
         self.tasks.spawn(Arc::clone(self).review_corrections());
         self.tasks.spawn(Arc::clone(self).collect_garbage());
-        self.tasks.spawn(Arc::clone(self).keep_within_quota());
+        self.tasks.spawn(Arc::clone(self).tidy());
         self.tasks.spawn(Arc::clone(self).deliver_events());
-        self.tasks.spawn(Arc::clone(self).report_store());
+        if !self.config.only_shared {
+            self.tasks.spawn(Arc::clone(self).report_store());
+        }
     }
 
     async fn follow_link(self: Arc<Self>) {
@@ -173,6 +189,7 @@ impl Cache {
                 let source = self.pool_scoped_source();
                 if verdict != Verdict::Unknown && logged.replace((via, source)) != Some((via, source)) {
                     let others = if verdict == Verdict::Up { Source::Cloud.by(via) } else { Source::Cache };
+                    *self.source_since.lock() = Instant::now();
                     info!(pool_scoped = source.name(), others = others.name(), "source changed");
                 }
                 tokio::select! {
@@ -200,8 +217,31 @@ impl Cache {
         *self.kubelet_heard.lock() = Some(Instant::now());
     }
 
+    pub fn kubelet_silence(&self) -> Option<Duration> {
+        self.kubelet_heard.lock().map(|at| at.elapsed())
+    }
+
     pub fn is_kubelet_silent(&self) -> bool {
-        self.kubelet_heard.lock().is_some_and(|at| at.elapsed() > NODE_GRACE)
+        self.kubelet_silence() > Some(NODE_GRACE)
+    }
+
+    /// How long the present sources have been in use.
+    pub fn source_age(&self) -> Duration {
+        self.source_since.lock().elapsed()
+    }
+
+    /// Seconds since a source confirmed the stalest collection that is in use and not current.
+    pub fn age(&self) -> u64 {
+        let is_stale = |entry: &Arc<Entry>| {
+            entry.is_fed() && entry.source() == Source::Cache && entry.collection.version().is_some()
+        };
+        let oldest = self.all().into_iter().filter(is_stale).map(|entry| entry.confirmed_on()).min();
+        oldest.map_or(0, |on| jiff::Timestamp::now().as_second().saturating_sub(on).max(1).cast_unsigned())
+    }
+
+    /// The client that metrics name for the feeds of pool-scoped resources, as YurtHub's do.
+    pub fn sharer(&self) -> String {
+        format!("multiplexer-proxy-{}", self.node)
     }
 
     /// A peer that carries only heartbeats also carries the Node, which kubelet must see to correct.

@@ -1,7 +1,10 @@
 //! From flags, variables and files to a configuration that is known to be usable.
 
 mod cloud;
+mod commands;
 mod flags;
+mod help;
+pub mod installed;
 mod pods;
 mod pool;
 mod settings;
@@ -10,6 +13,7 @@ mod tests;
 mod values;
 
 use std::{
+    collections::BTreeMap,
     ffi::OsString,
     net::{IpAddr, SocketAddr},
     path::{Path, PathBuf},
@@ -17,20 +21,23 @@ use std::{
     time::Duration,
 };
 
+use tracing::Level;
+
 use crate::{
     api::Resource,
-    cache::CacheConfig,
+    cache::{CacheConfig, Sharing},
     enrol::TokenMode,
     filter::FilterConfig,
     identity::{LocalCallers, NodeCredential, PoolTrust},
+    logs::LogConfig,
     netlink,
-    operator::{Command, Invocation},
     pods::PodsConfig,
-    pool::{LONGEST_LIFE, PoolConfig},
+    pool::{Class, PoolConfig},
     proxy::{Limits, ProxyConfig},
     store::{KEY_LENGTH, StoreConfig, StoreKey},
     upstream::{Address, Balancing, Timing},
 };
+pub use commands::{CacheAction, Command, Operation, Place, Setup};
 use flags::{FLAGS, Form, Support};
 use settings::Settings;
 
@@ -39,7 +46,13 @@ pub enum Stop {
     Print(String),
     Problems(Vec<String>),
     /// A command other than the daemon.
-    Command(Invocation),
+    Command(Box<Command>),
+}
+
+impl Stop {
+    pub fn problems(self) -> Vec<String> {
+        if let Self::Problems(problems) = self { problems } else { vec!["these are not a hub's settings".into()] }
+    }
 }
 
 pub struct Config {
@@ -47,7 +60,10 @@ pub struct Config {
     pub servers: Vec<Address>,
     pub balancing: Balancing,
     pub timing: Timing,
-    pub store: StoreConfig,
+    /// Absent in cloud mode.
+    pub store: Option<StoreConfig>,
+    pub root: PathBuf,
+    pub static_pods: PathBuf,
     pub token_mode: Option<TokenMode>,
     pub local_callers: LocalCallers,
     pub filters: FilterConfig,
@@ -59,47 +75,56 @@ pub struct Config {
     pub proxy_address: Option<SocketAddr>,
     pub admin_address: SocketAddr,
     pub coordinator_address: Option<SocketAddr>,
-    pub verbose: bool,
+    pub logs: LogConfig,
+    /// Every setting as it was given or by default, to see what a reload changes.
+    pub texts: BTreeMap<&'static str, String>,
     /// What to log about settings that have no effect.
     pub notices: Vec<String>,
+}
+
+impl Config {
+    /// The ports for the node's own clients, which systemd may hold.
+    pub fn node_listeners(&self) -> Vec<SocketAddr> {
+        let for_pods = self.pods.iter().flat_map(|pods| [Some(pods.address), pods.plain]);
+        [self.proxy_address, Some(self.admin_address)].into_iter().chain(for_pods).flatten().collect()
+    }
+
+    /// Other hubs turn elsewhere when these refuse, so they close with the hub.
+    pub fn pool_listeners(&self) -> Vec<SocketAddr> {
+        let relays = !self.pool.coordinators.is_empty() && self.pool.relay != Class::Off;
+        self.coordinator_address.into_iter().chain(relays.then_some(self.pool.peer_address)).collect()
+    }
 }
 
 pub fn read(
     arguments: impl Iterator<Item = OsString>,
     variable: impl Fn(&str) -> Option<OsString>,
 ) -> Result<Config, Stop> {
-    let mut settings = Settings::gather(arguments, &variable)?;
-    if settings.command == Some("kubeconfig") {
-        return Err(invocation(&mut settings)
-            .filter(|_| settings.problems.is_empty())
-            .map_or(Stop::Problems(settings.problems), Stop::Command));
-    }
-    match resolve(&mut settings, &variable) {
-        Some(config) if settings.problems.is_empty() => Ok(config),
-        _ => Err(Stop::Problems(settings.problems)),
-    }
-}
-
-fn invocation(s: &mut Settings) -> Option<Invocation> {
-    let (valid_for, management) = (s.parse("valid-for", values::duration), socket(s, "bind-address", "serve-port"));
-    if valid_for.is_some_and(|life| !(Duration::from_secs(1)..=LONGEST_LIFE).contains(&life)) {
-        s.problem("valid-for", "must be from 1s to 24h");
-    }
-    Some(Invocation { command: Command::Kubeconfig { valid_for: valid_for? }, management: management? })
+    let mut s = Settings::gather(arguments, &variable)?;
+    let outcome = match s.command.filter(|command| command.name != "coordinator") {
+        Some(command) => commands::resolve(&mut s, command, &variable).map(Err),
+        None => {
+            s.problems.extend(s.words.iter().map(|word| format!("{word:?}: unexpected after the command")));
+            let (config, dry_run) = (resolve(&mut s, &variable), s.parse("dry-run", values::switch) == Some(true));
+            config
+                .map(|config| if dry_run { Err(Stop::Print("The settings are usable.\n".into())) } else { Ok(config) })
+        }
+    };
+    outcome.filter(|_| s.problems.is_empty()).unwrap_or(Err(Stop::Problems(s.problems)))
 }
 
 /// Parses everything before it gives up on anything.
 fn resolve(s: &mut Settings, variable: &impl Fn(&str) -> Option<OsString>) -> Option<Config> {
-    let (root, cache) = (directory(s, "root-dir"), directory(s, "disk-cache-path"));
+    let (root, static_pods) = (directory(s, "root-dir"), directory(s, "static-pod-path"));
     let cloud::Cloud { credential, servers, token_mode } = cloud::resolve(s, root.as_deref(), variable);
     let node = node_name(s, credential.as_ref());
     let balancing =
         s.parse("lb-mode", values::one_of(&[("rr", Balancing::RoundRobin), ("priority", Balancing::Priority)]));
-    s.parse("working-mode", values::one_of(&[("edge", ())]));
+    let is_cloud = s.parse("working-mode", is_cloud_mode);
     let timing = timing(s);
-    let store_key = root.as_deref().and_then(|root| store_key(s, root, variable));
-    let caching = caching(s);
-    let free_floor = s.parse("disk-free-floor", |text| (text != "auto").then(|| values::bytes(text)).transpose());
+    let store = store(s, root.as_deref(), variable);
+    let caching = caching(s, is_cloud == Some(true));
+
     // As for the API server, 0 means no limit.
     let [requests, caller_requests, caller_watches] =
         ["max-requests-in-flight", "caller-max-requests", "caller-max-watches"].map(|name| {
@@ -110,9 +135,11 @@ fn resolve(s: &mut Settings, variable: &impl Fn(&str) -> Option<OsString>) -> Op
         [s.list("node-uids", values::number(0..=u32::MAX)), vec![0, rustix::process::geteuid().as_raw()]].concat();
     let default_watch_timeout = s.parse("min-request-timeout", values::duration);
     let verbosity = s.parse("v", values::number(0..=100));
+    let json = s.parse("log-format", values::one_of(&[("text", false), ("json", true)]));
 
-    let serves = s.parse("serve-coordinator", values::switch).unwrap_or(false) || s.command == Some("coordinator");
-    let joins = s.parse("enable-coordinator", values::switch).unwrap_or(false) && s.command != Some("coordinator");
+    let is_coordinator = s.command.is_some_and(|command| command.name == "coordinator");
+    let serves = s.parse("serve-coordinator", values::switch).unwrap_or(false) || is_coordinator;
+    let joins = s.parse("enable-coordinator", values::switch).unwrap_or(false) && !is_coordinator;
     if (serves || joins)
         && token_mode.is_none()
         && credential.as_ref().is_some_and(|credential| {
@@ -125,7 +152,7 @@ fn resolve(s: &mut Settings, variable: &impl Fn(&str) -> Option<OsString>) -> Op
         );
     }
     let pool = pool::resolve(s, node.clone(), root.as_deref(), timing, serves, joins);
-    let proxy_address = socket(s, "bind-proxy-address", "proxy-port").filter(|_| s.command != Some("coordinator"));
+    let proxy_address = socket(s, "bind-proxy-address", "proxy-port").filter(|_| !is_coordinator);
     let admin_address = socket(s, "bind-address", "serve-port");
     let coordinator_address = coordinator_socket(s, serves);
     check_distinct(
@@ -133,7 +160,7 @@ fn resolve(s: &mut Settings, variable: &impl Fn(&str) -> Option<OsString>) -> Op
         [("proxy-port", proxy_address), ("serve-port", admin_address), ("coordinator-port", coordinator_address)],
     );
     let pods = pods::listener(s, node.as_deref(), root.as_deref(), proxy_address);
-    let filters = pods::filters(s, node.as_deref(), servers.first());
+    let filters = pods::filters(s, node.as_deref(), servers.first(), is_cloud == Some(true));
     let trusts_pods = s.parse("trust-host-network-pods", values::switch);
     let notices = notices(s);
     Some(Config {
@@ -141,12 +168,9 @@ fn resolve(s: &mut Settings, variable: &impl Fn(&str) -> Option<OsString>) -> Op
         servers,
         balancing: balancing?,
         timing: timing?,
-        // YurtHub ignores _internal, so a node can be rolled back to it.
-        store: StoreConfig {
-            directory: cache?.join("_internal/poolhub"),
-            key: store_key?,
-            free_floor: free_floor?.map(|bytes| bytes as u64),
-        },
+        store: Some(store?).filter(|_| is_cloud == Some(false)),
+        root: root?,
+        static_pods: static_pods?,
         token_mode,
         local_callers: LocalCallers::new(node_uids, trusts_pods?),
         filters: filters?,
@@ -161,8 +185,33 @@ fn resolve(s: &mut Settings, variable: &impl Fn(&str) -> Option<OsString>) -> Op
         proxy_address,
         admin_address: admin_address?,
         coordinator_address,
-        verbose: verbosity? >= 4,
+        logs: LogConfig { level: if verbosity? >= 4 { Level::DEBUG } else { Level::INFO }, json: json? },
+        texts: FLAGS
+            .iter()
+            .filter(|flag| flag.support == Support::Full)
+            .map(|flag| (flag.name, s.text(flag.name).into()))
+            .collect(),
         notices,
+    })
+}
+
+fn is_cloud_mode(mode: &str) -> Result<bool, String> {
+    if mode == "local" {
+        return Err(
+            "poolhub has no local mode, in which YurtHub only keeps iptables rules; keep YurtHub on this node".into()
+        );
+    }
+    values::one_of(&[("edge", false), ("cloud", true)])(mode)
+}
+
+fn store(s: &mut Settings, root: Option<&Path>, variable: &impl Fn(&str) -> Option<OsString>) -> Option<StoreConfig> {
+    let (cache, key) = (directory(s, "disk-cache-path"), root.and_then(|root| store_key(s, root, variable)));
+    let free_floor = s.parse("disk-free-floor", |text| (text != "auto").then(|| values::bytes(text)).transpose());
+    // YurtHub ignores _internal, so a node can be rolled back to it.
+    Some(StoreConfig {
+        directory: cache?.join("_internal/poolhub"),
+        key: key?,
+        free_floor: free_floor?.map(|bytes| bytes as u64),
     })
 }
 
@@ -180,7 +229,7 @@ fn store_key(s: &mut Settings, root: &Path, variable: &impl Fn(&str) -> Option<O
     None
 }
 
-fn caching(s: &mut Settings) -> Option<CacheConfig> {
+fn caching(s: &mut Settings, only_shared: bool) -> Option<CacheConfig> {
     let mut pool_scoped =
         [s.list("pool-scope-resources", values::pool_scoped), vec![Resource::services(), Resource::endpoint_slices()]]
             .concat();
@@ -192,9 +241,9 @@ fn caching(s: &mut Settings) -> Option<CacheConfig> {
     let minutes = s.parse("gc-frequency", values::number(0..=100_000))?;
     let gc_period = Duration::from_secs(60) * if minutes == 0 { 60 } else { minutes };
     Some(CacheConfig {
-        pool_scoped,
+        sharing: Sharing { pool_scoped, never_cache },
+        only_shared,
         namespace: namespace?,
-        never_cache,
         unused_for: unused_for?,
         gc_period,
         max_bytes: max_bytes?,
@@ -270,7 +319,7 @@ fn check_distinct(s: &mut Settings, sockets: [(&str, Option<SocketAddr>); 3]) {
 
 fn notices(s: &mut Settings) -> Vec<String> {
     let mut notices = std::mem::take(&mut s.notices);
-    for flag in FLAGS.iter().filter(|flag| flag.support != Support::Full) {
+    for flag in FLAGS.iter().filter(|flag| matches!(flag.support, Support::Ignored | Support::Refused)) {
         let Some(origin) = s.origin(flag.name).map(String::from) else { continue };
         let asks_for_nothing = if flag.form == Form::Switch {
             s.parse(flag.name, values::switch) != Some(true)
@@ -281,7 +330,7 @@ fn notices(s: &mut Settings) -> Vec<String> {
             Support::Ignored => notices.push(format!("{origin} is ignored: it has no meaning for poolhub")),
             _ if asks_for_nothing => {}
             Support::Refused => s.problem(flag.name, flag.help),
-            Support::Full => {}
+            Support::Full | Support::For(_) => {}
         }
     }
     notices

@@ -62,6 +62,9 @@ const SPECS: [&Spec; 9] = [
     &local_ca::SPEC,
 ];
 
+pub const EDGE_ONLY: [&str; 3] =
+    [discard_cloud_service::SPEC.name, forward_kube_service::SPEC.name, service_env_updater::SPEC.name];
+
 /// The filters that can be switched off by name.
 pub fn names() -> BTreeSet<&'static str> {
     SPECS.iter().map(|spec| spec.name).filter(|&name| name != local_ca::SPEC.name).collect()

@@ -16,11 +16,15 @@ mod files;
 mod filter;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod heap;
 #[cfg(feature = "bench")]
 #[doc(hidden)]
 pub mod hot_paths;
 mod identity;
+mod install;
 mod listener;
+mod logs;
+mod meter;
 mod netlink;
 mod operator;
 mod pods;
@@ -37,27 +41,34 @@ const BAD_CONFIGURATION: u8 = 64;
 
 /// Runs the program with the process's arguments and environment, until it is told to stop.
 pub fn run() -> ExitCode {
-    match cli::read(std::env::args_os(), |name| std::env::var_os(name)) {
-        Ok(config) => app::run(config).map_or_else(|problems| fail(&problems, 1), |()| ExitCode::SUCCESS),
-        Err(cli::Stop::Print(text)) => print(&text),
-        Err(cli::Stop::Problems(problems)) => fail(&problems, BAD_CONFIGURATION),
-        Err(cli::Stop::Command(invocation)) => {
-            let runtime =
-                tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(|error| error.to_string());
-            runtime
-                .and_then(|runtime| runtime.block_on(invocation.run()))
-                .map_or_else(|problem| fail(&[problem], 1), |text| print(&text))
+    let outcome = match cli::read(std::env::args_os(), |name| std::env::var_os(name)) {
+        Ok(config) => app::run(config),
+        Err(cli::Stop::Print(text)) => {
+            operator::text::print(&text);
+            Ok(())
         }
-    }
+        Err(cli::Stop::Problems(problems)) => return fail(&problems, BAD_CONFIGURATION),
+        Err(cli::Stop::Command(command)) => run_command(*command),
+    };
+    outcome.map_or_else(|problems| fail(&problems, 1), |()| ExitCode::SUCCESS)
 }
 
-fn print(text: &str) -> ExitCode {
-    // A closed pipe is the reader's choice.
-    let _ = std::io::Write::write_all(&mut std::io::stdout(), text.as_bytes());
-    ExitCode::SUCCESS
+fn run_command(command: cli::Command) -> operator::Outcome {
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(|error| vec![error.to_string()])?;
+    let outcome = match command {
+        cli::Command::Operate { hub, json, operation } => runtime.block_on(operator::run(hub, json, operation)),
+        cli::Command::Install(setup) => runtime.block_on(install::run(install::Direction::Install, setup)),
+        cli::Command::Uninstall(setup) => runtime.block_on(install::run(install::Direction::Uninstall, setup)),
+    };
+    // A name lookup may hang for as long as the link is down.
+    runtime.shutdown_background();
+    outcome
 }
 
 fn fail(problems: &[String], code: u8) -> ExitCode {
-    problems.iter().for_each(|problem| eprintln!("poolhub: {problem}"));
+    let lines = String::from_iter(problems.iter().map(|problem| format!("poolhub: {}\n", logs::printable(problem))));
+    // The terminal may have gone.
+    let _ = std::io::Write::write_all(&mut std::io::stderr(), lines.as_bytes());
     code.into()
 }

@@ -1,5 +1,6 @@
 //! The accept loop that every port shares: limits, TLS, and draining.
 
+mod inherited;
 mod room;
 mod stall;
 
@@ -32,6 +33,7 @@ use crate::{
     },
     tasks::Tasks,
 };
+pub use inherited::{inherit, turn_away_others};
 use room::Seat;
 pub use room::open_connections;
 use stall::Impatient;
@@ -39,6 +41,7 @@ use stall::Impatient;
 /// Twice what the API server takes.
 const HEADER_BYTES: usize = 2 << 20;
 const HEADER_COUNT: usize = 256;
+const FIRST_REQUEST_LIMIT: Duration = Duration::from_secs(1);
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
 /// Longer than the 90 s for which Go keeps an idle connection, so that the client closes first.
 const IDLE_LIMIT: Duration = Duration::from_secs(120);
@@ -69,7 +72,8 @@ pub trait Handler: Send + Sync + 'static {
     ) -> impl Future<Output = Response<Body>> + Send;
 }
 
-struct Serving<H: Handler>(Arc<H>, H::Client);
+/// The token is cancelled by the connection's first request.
+struct Serving<H: Handler>(Arc<H>, H::Client, CancellationToken);
 
 impl<H: Handler> Service<Request<Incoming>> for Serving<H> {
     type Response = Response<Body>;
@@ -77,6 +81,7 @@ impl<H: Handler> Service<Request<Incoming>> for Serving<H> {
     type Future = BoxFuture<'static, Result<Response<Body>, Infallible>>;
 
     fn call(&self, request: Request<Incoming>) -> Self::Future {
+        self.2.cancel();
         // hyper applies its limit only to a head that is still incomplete after a read.
         let size: usize = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len()).sum();
         if size > HEADER_BYTES {
@@ -147,11 +152,16 @@ async fn speak<H: Handler>(
     stopping: CancellationToken,
 ) -> hyper::Result<()> {
     let client = handler.identify(peer);
-    let service = Serving(handler, client);
+    let asked = CancellationToken::new();
+    let service = Serving(handler, client, asked.clone());
     macro_rules! until_drained {
         ($connection:expr) => {{
             let mut connection = Box::pin($connection);
             if let Some(outcome) = stopping.run_until_cancelled(&mut connection).await {
+                return outcome;
+            }
+            // One that was accepted just before the stop would otherwise be closed with its request unread.
+            if let Ok(Some(outcome)) = timeout(FIRST_REQUEST_LIMIT, asked.run_until_cancelled(&mut connection)).await {
                 return outcome;
             }
             connection.as_mut().graceful_shutdown();
@@ -192,7 +202,11 @@ pub fn protocols() -> Vec<Vec<u8>> {
     vec![b"h2".to_vec(), b"http/1.1".to_vec()]
 }
 
+/// Takes the socket that systemd passed for this address, if there is one.
 pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    if let Some(passed) = inherited::claim(address) {
+        return passed;
+    }
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.set_reuseaddr(true)?;
     if let Err(error) = socket.bind(address) {

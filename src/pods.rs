@@ -32,7 +32,9 @@ use crate::{
     tasks::Tasks,
     upstream::Link,
 };
+pub use certificate::LOCAL_FILES;
 use certificate::Shown;
+pub use link::remove as remove_link;
 
 /// The link is also checked whenever the kernel reports a change.
 const LINK_CHECK: Duration = Duration::from_secs(60);

@@ -33,7 +33,7 @@ use crate::{
     listener,
     store::{Store, Table},
     tasks::Tasks,
-    upstream::{Address, Balancing, Call, Link, LinkConfig, Timing, Via},
+    upstream::{Address, Balancing, Call, Link, LinkConfig, ServerReport, Timing, Via},
 };
 use client::{Client, READER_PATH};
 pub use elector::{ElectionTiming, Role};
@@ -44,7 +44,7 @@ pub use relay::Class;
 use relay::{Asker, carrier::Carrier};
 #[cfg(any(test, fuzzing))]
 pub use server::fuzz;
-pub use server::{EtcdConfig, LONGEST_LIFE};
+pub use server::{AUTHORITY_FILE, EtcdConfig, LONGEST_LIFE};
 use server::{Pass, Readers, SERVER_NAME, Server};
 use service::ServiceDialer;
 
@@ -91,7 +91,10 @@ pub struct PoolConfig {
 pub struct PoolStatus {
     pub role: Role,
     pub leader: Option<String>,
+    /// Healthy, and the next two: the leader's sync Lease is fresh, and this hub has uploaded.
     pub ready: bool,
+    pub synced: bool,
+    pub uploaded: bool,
     pub members: Vec<String>,
     pub membership: Membership,
 }
@@ -187,6 +190,10 @@ impl Coordinator {
 
     pub fn status(&self) -> PoolStatus {
         self.status.borrow().clone()
+    }
+
+    pub fn report(&self) -> Vec<ServerReport> {
+        self.joined.get().map(|joined| joined.client.link.report()).unwrap_or_default()
     }
 
     pub fn peers(&self) -> Vec<Peer> {

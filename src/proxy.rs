@@ -14,14 +14,12 @@ mod write;
 
 use std::{
     net::IpAddr,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
-    },
+    sync::{Arc, atomic::AtomicBool},
     time::Duration,
 };
 
 use http::{HeaderValue, Method, Request, Response, StatusCode, request::Parts};
+use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use jiff::Timestamp;
 use tokio::sync::Semaphore;
@@ -29,13 +27,14 @@ use tracing::debug;
 
 use crate::{
     api::{
-        Accept, Status, Target, Verb,
+        Accept, Malformed, Status, Target, Verb,
         response::{self, Body},
     },
     cache::{Cache, Hold, Source},
     filter::{Filters, Selector},
     identity::{Callers, LocalCallers, Origin, Verdicts},
     listener::{Handler, Peer},
+    meter::{self, Flight, Labels, Latencies, Meter},
     store::Store,
     tasks::Tasks,
     upstream::{self, Credential, Link},
@@ -69,8 +68,11 @@ pub struct Proxy {
     stragglers: Arc<Semaphore>,
     /// False once the API server has refused a patch of the Lease and taken the update.
     may_patch_lease: AtomicBool,
-    /// By source.
-    answered: [AtomicU64; Source::ALL.len()],
+    /// Lists and watches of pool-scoped resources; and the rest.
+    pub shared_requests: Meter,
+    pub own_requests: Meter,
+    /// By source and verb.
+    pub latencies: Latencies,
 }
 
 /// One request on its way through the proxy.
@@ -143,7 +145,9 @@ impl Proxy {
             tasks: tasks.clone(),
             stragglers: Arc::new(Semaphore::new(16)),
             may_patch_lease: true.into(),
-            answered: Default::default(),
+            shared_requests: Meter::default(),
+            own_requests: Meter::default(),
+            latencies: Latencies::default(),
         });
         let this = Arc::clone(&proxy);
         tasks.spawn(async move { this.callers.note_time_online().await });
@@ -154,8 +158,17 @@ impl Proxy {
         self.admission.refused()
     }
 
-    pub fn answered_from(&self, source: Source) -> u64 {
-        self.answered[source as usize].load(Relaxed)
+    pub fn set_limits(&self, limits: Limits) {
+        self.admission.set_limits(limits);
+    }
+
+    fn begin(&self, head: &Parts, target: Option<&Target>, credential: &Credential) -> Flight {
+        let is_shared = target.is_some_and(|target| {
+            matches!(target.verb, Verb::List | Verb::Watch) && self.cache.pool_scoped().contains(&target.resource)
+        });
+        let labels = Labels::new(meter::client_of(&head.headers), &head.method, target);
+        if is_shared { &self.shared_requests } else { &self.own_requests }
+            .begin(labels, *credential == Credential::Node)
     }
 }
 
@@ -172,12 +185,17 @@ impl Handler for Proxy {
 
     async fn handle(self: Arc<Self>, origin: Arc<Origin>, request: Request<Incoming>) -> Response<Body> {
         let (head, body) = request.into_parts();
+        // As in Go's server, this asks only whether the port is served.
+        if head.method == Method::OPTIONS && head.uri == "*" {
+            return Response::new(response::body(""));
+        }
         let credential = match access::shown_credential(&head.headers) {
             Some(credential) => credential,
             None if self.local_callers.is_node(&origin).await => Credential::Node,
             None => Credential::None,
         };
-        let accept = Accept::of(&head);
+        let (accept, target) = (Accept::of(&head), Target::parse(&head.method, &head.uri));
+        let flight = self.begin(&head, target.as_ref().ok().and_then(Option::as_ref), &credential);
         let mut exchange = Exchange {
             cloud: Arc::clone(&self.cloud),
             proxy: self,
@@ -189,7 +207,7 @@ impl Handler for Proxy {
             stalled: false,
             holds: Vec::new(),
         };
-        let answer = exchange.route(origin.address, body).await;
+        let answer = exchange.route(origin.address, target, body).await;
         let Answer { mut response, source, confirmed_on, .. } =
             answer.unwrap_or_else(|status| Answer::local(status.response(exchange.accept.status_encoding())));
 
@@ -200,9 +218,10 @@ impl Handler for Proxy {
                 .headers_mut()
                 .insert("x-poolhub-age", Timestamp::now().as_second().saturating_sub(confirmed_on).max(0).into());
         }
-        exchange.proxy.answered[source as usize].fetch_add(1, Relaxed);
+        exchange.proxy.latencies.observe([source.name(), flight.verb], flight.answered());
         // No query: that of an exec holds its command line.
         debug!(method = %exchange.head.method, path = exchange.head.uri.path(), status = response.status().as_u16(), source = source.name());
+        let response = response.map(|body| body.inspect_frame(move |frame| flight.count(frame)).boxed_unsync());
         let Some(ticket) = exchange.ticket else { return response };
         if source != Source::Cache
             && (response.status() == StatusCode::UNAUTHORIZED || exchange.credential == Credential::None)
@@ -214,8 +233,13 @@ impl Handler for Proxy {
 }
 
 impl Exchange {
-    async fn route(&mut self, address: IpAddr, body: Incoming) -> Result<Answer, Status> {
-        let target = Target::parse(&self.head.method, &self.head.uri)?;
+    async fn route(
+        &mut self,
+        address: IpAddr,
+        target: Result<Option<Target>, Malformed>,
+        body: Incoming,
+    ) -> Result<Answer, Status> {
+        let target = target?;
         let upgrades = forward::asks_for_upgrade(&self.head.headers);
         if self.credential != Credential::Node {
             let is_long = |target: &Target| {

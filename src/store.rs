@@ -7,6 +7,7 @@ mod database;
 mod disk;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+mod inspect;
 mod log;
 mod record;
 mod table;
@@ -129,6 +130,16 @@ impl Store {
         };
         let queue = writer::start(config, disk, lock).map_err(unusable)?;
         Ok(Self { queue, loaded: Arc::new(Mutex::new(loaded)) })
+    }
+
+    /// One that writes nothing, and so has nothing at the next start.
+    pub fn forgetful() -> Self {
+        Self { queue: Arc::default(), loaded: Arc::default() }
+    }
+
+    /// False if the thread that writes has died.
+    pub fn has_writer(&self) -> bool {
+        self.queue.has_writer()
     }
 
     /// The documents found at start whose names begin with `prefix`. Each is handed out once.

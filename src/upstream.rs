@@ -4,6 +4,7 @@ mod connection;
 mod dial;
 mod health;
 mod packets;
+mod plain;
 mod relay;
 mod reply;
 
@@ -28,17 +29,21 @@ use crate::{
         Malformed, is_built_in_path,
         response::{self, Body},
     },
+    meter::{Latencies, Meter, OnBehalfOf},
     netlink,
     store::Table,
     tasks::Tasks,
 };
 pub use dial::{Address, Dialer, Dialled, Direct, HttpProxy, Io, Tls};
 pub use health::Verdict;
+pub use plain::ask_plainly;
 use relay::Relay;
 pub use relay::Tunnels;
 pub use reply::Reply;
 use server::Server;
 pub use timing::Timing;
+
+const USER_AGENT: &str = concat!("poolhub/", env!("CARGO_PKG_VERSION"));
 
 /// What a request shows the server. Each kind has connections of its own, because the API server
 /// prefers a connection's certificate to a request's token.
@@ -137,6 +142,10 @@ pub struct ServerReport {
     pub round_trip: Duration,
     pub bytes_received: u64,
     pub bytes_sent: u64,
+    pub connections: u64,
+    pub requests: Arc<Meter>,
+    /// By verb.
+    pub latencies: Arc<Latencies>,
 }
 
 /// A handle on the ways to a set of servers.
@@ -373,7 +382,10 @@ impl Link {
     /// Sends a request of the hub's own, and leaves the reply's body to the caller.
     pub async fn open(&self, credential: &Credential, call: Call<'_>) -> Result<Response<Body>, Error> {
         let mut request = Request::builder().method(call.method).uri(call.uri).header(header::ACCEPT, call.accept);
-        request = request.header(header::USER_AGENT, concat!("poolhub/", env!("CARGO_PKG_VERSION")));
+        request = request.header(header::USER_AGENT, USER_AGENT);
+        if let Some(client) = call.client {
+            request = request.extension(OnBehalfOf(client));
+        }
         if call.gzip {
             request = request.header(header::ACCEPT_ENCODING, "gzip");
         }
@@ -399,6 +411,7 @@ fn repeatable(request: &Request<Body>) -> Option<Request<Body>> {
     (request.method() == Method::GET && hyper::body::Body::is_end_stream(request.body())).then(|| {
         let mut copy = Request::new(response::body(""));
         (*copy.uri_mut(), *copy.headers_mut()) = (request.uri().clone(), request.headers().clone());
+        *copy.extensions_mut() = request.extensions().clone();
         copy
     })
 }
@@ -411,6 +424,8 @@ pub struct Call<'a> {
     pub gzip: bool,
     pub content_type: &'a str,
     pub body: Bytes,
+    /// Whom metrics name, in place of the hub.
+    pub client: Option<Arc<str>>,
 }
 
 impl<'a> Call<'a> {
@@ -426,6 +441,7 @@ impl<'a> Call<'a> {
             gzip: true,
             content_type: "application/json",
             body: body.into(),
+            client: None,
         }
     }
 }

@@ -1,74 +1,222 @@
 //! Prometheus metrics, read from the hub's state at each scrape.
 
-use prometheus::{IntCounterVec, IntGaugeVec, Opts, Registry, TextEncoder};
+use std::{collections::BTreeMap, sync::atomic::Ordering::Relaxed};
+
+use prometheus::{
+    TextEncoder,
+    proto::{self, LabelPair, Metric, MetricFamily, MetricType},
+};
 
 use super::Admin;
-use crate::{cache::Source, listener};
+use crate::{
+    cache::Source,
+    listener,
+    meter::{BUCKETS, Histogram, Labels, Meter},
+    upstream::ServerReport,
+};
 
-pub fn render(hub: &Admin) -> String {
-    let registry = Registry::new();
-    let encoded = collect(hub, &registry).and_then(|()| TextEncoder::new().encode_to_string(&registry.gather()));
-    encoded.unwrap_or_else(|error| format!("# {}\n", error.to_string().escape_debug()))
+type Pairs<'a> = &'a [(&'static str, &'a str)];
+
+/// A value for labels that a family already has is added to it.
+#[derive(Default)]
+struct Families(BTreeMap<&'static str, (MetricFamily, BTreeMap<Vec<String>, usize>)>);
+
+impl Families {
+    fn metric(&mut self, kind: MetricType, name: &'static str, help: &str, labels: Pairs) -> &mut Metric {
+        let (family, places) = self.0.entry(name).or_default();
+        family.set_name(name.into());
+        family.set_help(help.into());
+        family.set_field_type(kind);
+        let values = labels.iter().map(|&(_, value)| value.into()).collect();
+        let place = *places.entry(values).or_insert_with(|| {
+            let pair = |&(name, value): &(&str, &str)| {
+                let mut pair = LabelPair::default();
+                pair.set_name(name.into());
+                pair.set_value(value.into());
+                pair
+            };
+            family.mut_metric().push(Metric::from_label(labels.iter().map(pair).collect()));
+            family.get_metric().len() - 1
+        });
+        &mut family.mut_metric()[place]
+    }
+
+    fn gauge(&mut self, name: &'static str, help: &str, labels: Pairs, value: u64) {
+        let (metric, mut gauge) = (self.metric(MetricType::GAUGE, name, help, labels), proto::Gauge::default());
+        gauge.set_value(metric.get_gauge().get_value() + value as f64);
+        metric.set_gauge(gauge);
+    }
+
+    fn counter(&mut self, name: &'static str, help: &str, labels: Pairs, value: f64) {
+        let (metric, mut counter) = (self.metric(MetricType::COUNTER, name, help, labels), proto::Counter::default());
+        counter.set_value(metric.get_counter().get_value() + value);
+        metric.set_counter(counter);
+    }
+
+    fn histogram(&mut self, name: &'static str, help: &str, labels: Pairs, times: &Histogram) {
+        let bucket = |(count, bound)| {
+            let mut bucket = proto::Bucket::default();
+            bucket.set_cumulative_count(count);
+            bucket.set_upper_bound(bound);
+            bucket
+        };
+        let mut histogram = proto::Histogram::default();
+        histogram.set_bucket(times.buckets.into_iter().zip(BUCKETS).map(bucket).collect());
+        histogram.set_sample_count(times.count);
+        histogram.set_sample_sum(times.seconds);
+        self.metric(MetricType::HISTOGRAM, name, help, labels).set_histogram(histogram);
+    }
 }
 
-fn collect(hub: &Admin, registry: &Registry) -> prometheus::Result<()> {
-    let gauges = |name, help, labels| {
-        let family = IntGaugeVec::new(Opts::new(name, help), labels)?;
-        registry.register(Box::new(family.clone())).map(|()| family)
-    };
-    let counters = |name, help, labels| {
-        let family = IntCounterVec::new(Opts::new(name, help), labels)?;
-        registry.register(Box::new(family.clone())).map(|()| family)
-    };
+pub fn render(hub: &Admin) -> String {
+    let mut families = Families::default();
+    state(hub, &mut families);
+    requests(hub, &mut families);
+    upstream(hub, &mut families);
+    process(&mut families);
+    let families = Vec::from_iter(families.0.into_values().map(|(family, _)| family));
+    TextEncoder::new().encode_to_string(&families).unwrap_or_else(|error| format!("# {:?}\n", error.to_string()))
+}
+
+#[rustfmt::skip]
+fn state(hub: &Admin, out: &mut Families) {
     let (pool, (collections, bytes)) = (hub.coordinator.status(), hub.cache.size());
     let (health, store) = (hub.store.watch_health().borrow().clone(), hub.store.figures());
+    let works = health.problem.is_none();
     for (name, help, value) in [
-        ("node_yurthub_pool_coordinator_yurthub_role", "0 Init, 1 Leader, 2 Follower, 3 Pending.", pool.role as usize),
+        ("node_yurthub_pool_coordinator_yurthub_role", "0 Init, 1 Leader, 2 Follower, 3 Pending.", pool.role as u64),
         ("node_yurthub_pool_coordinator_healthy_status", "1 if the coordinator is healthy.", pool.is_healthy().into()),
         ("node_yurthub_pool_coordinator_ready_status", "1 if the coordinator is ready.", pool.ready.into()),
-        ("poolhub_collections", "Collections held.", collections),
-        ("poolhub_collection_bytes", "Bytes of the objects in them.", bytes),
-        ("poolhub_spooled_events", "Events waiting for the cloud.", hub.cache.spool.count()),
-        ("poolhub_store_healthy", "1 if the last write to disk worked.", health.problem.is_none().into()),
-        ("poolhub_store_live_bytes", "Bytes of the store's records.", store.live_bytes as usize),
-        ("poolhub_store_disk_bytes", "Bytes that its two copies take on disk.", store.disk_bytes as usize),
-        (
-            "poolhub_store_commit_age_seconds",
-            "Time since the last commit.",
-            store.since_commit.unwrap_or_default().as_secs() as usize,
-        ),
-        ("poolhub_store_waiting_documents", "Documents with changes that are not on disk.", store.waiting),
-        (
-            "node_yurthub_error_keys_count",
-            "Documents that the disk has failed to take.",
-            if health.problem.is_some() { store.waiting } else { 0 },
-        ),
-        ("poolhub_open_connections", "Connections from clients and peers.", listener::open_connections()),
-        ("poolhub_tasks", "Tasks of the runtime.", tokio::runtime::Handle::current().metrics().num_alive_tasks()),
+        ("node_yurthub_error_keys_count", "Documents that the disk has failed to take.", if works { 0 } else { store.waiting as u64 }),
+        ("node_yurthub_error_keys_persistency_status", "1 if the last write to disk worked.", works.into()),
+        ("poolhub_ready", "1 if /v1/readyz answers OK.", hub.pending().is_empty().into()),
+        ("poolhub_collections", "Collections held.", collections as u64),
+        ("poolhub_collection_bytes", "Bytes of the objects in them.", bytes as u64),
+        ("poolhub_cache_age_seconds", "Since a source confirmed the stalest collection in use; 0 if all are current.", hub.cache.age()),
+        ("poolhub_spooled_events", "Events waiting for the cloud.", hub.cache.spool.count() as u64),
+        ("poolhub_store_healthy", "1 if the last write to disk worked.", works.into()),
+        ("poolhub_store_live_bytes", "Bytes of the store's records.", store.live_bytes),
+        ("poolhub_store_disk_bytes", "Bytes that its two copies take on disk.", store.disk_bytes),
+        ("poolhub_store_commit_age_seconds", "Time since the last commit.", store.since_commit.unwrap_or_default().as_secs()),
+        ("poolhub_store_waiting_documents", "Documents with changes that are not on disk.", store.waiting as u64),
+        ("poolhub_open_connections", "Connections from clients and peers.", listener::open_connections() as u64),
+        ("poolhub_tasks", "Tasks of the runtime.", tokio::runtime::Handle::current().metrics().num_alive_tasks() as u64),
     ] {
-        gauges(name, help, &[])?.with_label_values::<&str>(&[]).set(value as i64);
+        out.gauge(name, help, &[], value);
     }
-    for (name, help, value) in [
-        ("poolhub_store_commits_total", "Commits to disk.", store.commits),
-        ("poolhub_store_recoveries_total", "Times that damage to the store was found.", health.recoveries),
-        ("node_yurthub_rejected_requests_counter", "Requests refused with 429.", hub.proxy.refused()),
+    out.counter("poolhub_store_commits_total", "Commits to disk.", &[], store.commits as f64);
+    out.counter("poolhub_store_recoveries_total", "Times that damage to the store was found.", &[], health.recoveries as f64);
+    for (certificate, status) in [("node", Some(hub.enrolment.status())), ("pods", hub.pods.as_ref().map(|pods| pods.status()))] {
+        if let Some(expires) = status.and_then(|status| status["expires"].as_str()?.parse::<jiff::Timestamp>().ok()) {
+            let (name, at) = ("poolhub_certificate_expiry_timestamp_seconds", expires.as_second().max(0).cast_unsigned());
+            out.gauge(name, "When a certificate from the cluster expires.", &[("certificate", certificate)], at);
+        }
+    }
+}
+
+/// The label really is spelt in the plural.
+fn pairs<'a>(labels: &'a Labels, further: Pairs<'a>) -> Vec<(&'static str, &'a str)> {
+    let Labels { client, verb, resource, subresource } = labels;
+    let mut pairs =
+        [&[("client", &**client), ("resource", resource), ("subresources", subresource), ("verb", verb)], further]
+            .concat();
+    pairs.sort_unstable();
+    pairs
+}
+
+fn last_latencies(meter: &Meter, kind: &str, out: &mut Families) {
+    for (labels, series) in meter.series() {
+        let (name, help) = ("node_yurthub_proxy_latency_collector", "Milliseconds until the last such reply began.");
+        // Of several servers' figures one stands.
+        out.metric(MetricType::GAUGE, name, help, &pairs(&labels, &[("type", kind)]))
+            .set_gauge(proto::Gauge::default());
+        out.gauge(name, help, &pairs(&labels, &[("type", kind)]), series.last_latency_ms.load(Relaxed));
+    }
+}
+
+#[rustfmt::skip]
+fn requests(hub: &Admin, out: &mut Families) {
+    for (meter, each, total, help) in [
+        (&hub.proxy.own_requests, "node_yurthub_in_flight_requests_collector", "node_yurthub_in_flight_requests_total",
+         "Requests under way, other than lists and watches of pool-scoped resources."),
+        (&hub.proxy.shared_requests, "node_yurthub_aggregated_in_flight_requests_collector", "node_yurthub_aggregated_in_flight_requests_total",
+         "Lists and watches of pool-scoped resources under way."),
     ] {
-        counters(name, help, &[])?.with_label_values::<&str>(&[]).inc_by(value);
+        out.gauge(total, help, &[], 0);
+        for (labels, series) in meter.series() {
+            out.gauge(each, help, &pairs(&labels, &[]), series.in_flight.load(Relaxed));
+            out.gauge(total, help, &[], series.in_flight.load(Relaxed));
+        }
+        last_latencies(meter, "full_latency", out);
     }
-    let healthy = gauges("node_yurthub_server_healthy_status", "1 if the API server is healthy.", &["server"])?;
-    let traffic = counters(
-        "poolhub_upstream_bytes_total",
-        "TCP payload exchanged with the API server.",
-        &["server", "direction"],
-    )?;
-    for server in hub.cloud.report() {
-        healthy.with_label_values(&[&server.address]).set(server.healthy.into());
-        traffic.with_label_values(&[&server.address, "received"]).inc_by(server.bytes_received);
-        traffic.with_label_values(&[&server.address, "sent"]).inc_by(server.bytes_sent);
+    out.counter("node_yurthub_rejected_requests_counter", "Requests refused with 429.", &[], hub.proxy.refused() as f64);
+    let mut answered = BTreeMap::from(Source::ALL.map(|source| (source.name(), 0)));
+    for ([source, verb], times) in hub.proxy.latencies.histograms() {
+        *answered.entry(source).or_default() += times.count;
+        out.histogram("poolhub_request_duration_seconds", "Time until a reply begins.", &[("source", source), ("verb", verb)], &times);
     }
-    let requests = counters("poolhub_requests_total", "Requests answered, by source.", &["source"])?;
-    for source in Source::ALL {
-        requests.with_label_values(&[source.name()]).inc_by(hub.proxy.answered_from(source));
+    for (source, count) in answered {
+        out.counter("poolhub_requests_total", "Requests answered, by source.", &[("source", source)], count as f64);
     }
-    Ok(())
+}
+
+#[rustfmt::skip]
+fn upstream(hub: &Admin, out: &mut Families) {
+    let servers = hub.cloud.report();
+    for ServerReport { address, healthy, connections, bytes_received, bytes_sent, .. } in &servers {
+        out.gauge("node_yurthub_server_healthy_status", "1 if the API server is healthy.", &[("server", address)], (*healthy).into());
+        let authority = address.split('/').nth(2).unwrap_or(address);
+        out.gauge("node_yurthub_closable_conns_collector", "Open connections to the API server.", &[("server", authority)], *connections);
+        for (direction, bytes) in [("received", bytes_received), ("sent", bytes_sent)] {
+            let labels = [("direction", direction), ("server", address)];
+            out.counter("poolhub_upstream_bytes_total", "TCP payload exchanged with the API server.", &labels, *bytes as f64);
+        }
+    }
+    let servers = Vec::from_iter(servers.into_iter().chain(hub.cloud.relay_report()));
+    for server in &servers {
+        for (labels, series) in server.requests.series() {
+            let bytes = series.bytes_received.load(Relaxed) as f64;
+            out.counter("node_yurthub_proxy_traffic_collector", "Bytes of the cloud's replies.", &pairs(&labels, &[]), bytes);
+        }
+        for ([verb, _], times) in server.latencies.histograms() {
+            let labels = [("server", &*server.address), ("verb", verb)];
+            out.histogram("poolhub_upstream_duration_seconds", "Time until the cloud's reply begins.", &labels, &times);
+        }
+        last_latencies(&server.requests, "apiserver_latency", out);
+    }
+    let sharer = hub.cache.sharer();
+    for server in servers.into_iter().chain(hub.coordinator.report()) {
+        for (labels, series) in server.requests.series().iter().filter(|(labels, _)| labels.client == *sharer) {
+            let (name, help) = ("node_yurthub_target_for_multiplexer_requests_collector", "Where pool-scoped resources are being read.");
+            out.gauge(name, help, &pairs(labels, &[("server", &server.address)]), series.in_flight.load(Relaxed));
+        }
+    }
+}
+
+fn process(out: &mut Families) {
+    let architecture = match std::env::consts::ARCH {
+        "x86_64" => "amd64",
+        "aarch64" => "arm64",
+        other => other,
+    };
+    let build = [
+        ("build_date", ""),
+        ("compiler", "rustc"),
+        ("component_name", "yurthub"),
+        ("git_commit", ""),
+        ("git_version", concat!("poolhub-", env!("CARGO_PKG_VERSION"))),
+        ("go_version", ""),
+        ("nodepoollabelkey", "apps.openyurt.io/nodepool"),
+        ("platform", &format!("linux/{architecture}")),
+    ];
+    out.gauge("openyurt_version_info", "The build.", &build, 1);
+
+    let stat = std::fs::read_to_string("/proc/self/stat").unwrap_or_default();
+    // By its number in proc(5). The second is the program's name, in brackets.
+    let field = |number: usize| stat.rsplit_once(") ")?.1.split(' ').nth(number - 3)?.parse::<u64>().ok();
+    if let (Some(user), Some(system), Some(pages)) = (field(14), field(15), field(24)) {
+        let seconds = (user + system) as f64 / rustix::param::clock_ticks_per_second() as f64;
+        out.counter("process_cpu_seconds_total", "User and system time.", &[], seconds);
+        out.gauge("process_resident_memory_bytes", "Resident memory.", &[], pages * rustix::param::page_size() as u64);
+    }
 }

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Encoding, Malformed, Object, Resource, proto, schema, transcode};
+use super::{Encoding, Malformed, Object, Resource, elements, proto, schema, transcode};
 
 /// What a pod's status says about reaching it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,10 +38,6 @@ impl Reach {
 
 pub fn resources() -> [Resource; 2] {
     [Resource::endpoint_slices(), Resource::new("", "v1", "endpoints")]
-}
-
-fn elements(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
 }
 
 pub struct Rewrite<'a> {

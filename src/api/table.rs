@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::Kind;
+use super::{Kind, elements};
 
 struct Column {
     name: &'static str,
@@ -103,10 +103,6 @@ fn text(value: &Value) -> String {
 
 fn or(text: String, otherwise: &str) -> String {
     if text.is_empty() { otherwise.into() } else { text }
-}
-
-fn elements(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
 }
 
 fn joined(list: &Value, show: fn(&Value) -> String) -> String {

@@ -107,6 +107,8 @@ pub struct Entry {
 pub(super) struct Control {
     /// The newest that the owner has shown.
     pub credential: Credential,
+    /// The client whose WAN bytes the feed's are: the last to read it.
+    pub client: Option<Arc<str>>,
     pub wanted: Option<u64>,
     /// The cloud's history has been rewritten: only its own list will do, and watchers must expire.
     pub void: bool,
@@ -131,6 +133,7 @@ impl Entry {
             layout: Mutex::default(),
             control: Mutex::new(Control {
                 credential: Credential::None,
+                client: None,
                 wanted: None,
                 void: false,
                 accepted_at: None,
@@ -195,6 +198,10 @@ impl Entry {
 
     pub(super) fn is_refused(&self) -> bool {
         matches!(*self.feed.borrow(), FeedState::Refused { .. })
+    }
+
+    pub fn charge_to(&self, client: &str) {
+        self.control.lock().client = Some(client.into());
     }
 
     /// Notes a read that takes no hold.

@@ -422,7 +422,10 @@ impl Feed<'_> {
     }
 
     async fn open(&mut self, link: &Link, call: Call<'_>) -> Result<Response<Body>, Failure> {
-        let response = timeout(link.stall_limit(), link.open(&self.credential(), call))
+        let is_shared = self.cache.is_shared(&self.entry.key);
+        let client =
+            if is_shared { Some(self.cache.sharer().into()) } else { self.entry.control.lock().client.clone() };
+        let response = timeout(link.stall_limit(), link.open(&self.credential(), Call { client, ..call }))
             .await
             .map_err(|_| upstream::Error::Stalled)??;
         if response.status() != StatusCode::OK {

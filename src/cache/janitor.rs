@@ -78,7 +78,7 @@ impl Cache {
         }
     }
 
-    pub(super) async fn keep_within_quota(self: Arc<Self>) {
+    pub(super) async fn tidy(self: Arc<Self>) {
         let mut mounted = BTreeSet::new();
         loop {
             tokio::time::sleep(QUOTA_REVIEW.min(self.config.unused_for)).await;

@@ -11,7 +11,7 @@ use crate::{
     store::{Document, Rendered, Store, Stored},
 };
 
-const PREFIX: &str = "collection/";
+pub const TABLE: &str = "collection";
 
 #[derive(Serialize, Deserialize)]
 struct Head {
@@ -29,18 +29,18 @@ struct Head {
 }
 
 pub fn name(id: &str) -> String {
-    format!("{PREFIX}{id}")
+    format!("{TABLE}/{id}")
 }
 
 pub fn load(store: &Store) -> impl Iterator<Item = Arc<Entry>> {
-    store.take(PREFIX).into_iter().filter_map(|stored| {
+    store.take(&name("")).into_iter().filter_map(|stored| {
         let entry = Arc::new(read(&stored)?);
         store.track(&stored.name, &(Arc::clone(&entry) as _));
         Some(entry)
     })
 }
 
-fn read(stored: &Stored) -> Option<Entry> {
+pub fn read(stored: &Stored) -> Option<Entry> {
     let head: Head = serde_json::from_slice(&stored.head).ok()?;
     let (layout, items) =
         Layout::read(stored, head.format.encoding, &head.superseded).filter(|(_, items)| items.len() == head.count)?;

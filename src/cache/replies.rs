@@ -14,6 +14,7 @@ use crate::{
     upstream::Reply,
 };
 
+pub(super) const TABLE: &str = "reply";
 /// Past this the oldest replies go, the node's last.
 const BYTE_LIMIT: usize = 32 << 20;
 /// Counted for each reply beside its body, which bounds their number.
@@ -80,7 +81,7 @@ pub struct Indexed {
 }
 
 impl Indexed {
-    fn new(key: &str, kept: Arc<Kept>) -> Option<Self> {
+    pub(super) fn new(key: &str, kept: Arc<Kept>) -> Option<Self> {
         let mut words = key.split(' ');
         Some(Self { reader: Identity::from_key(words.next()?), uri: words.next()?.into(), kept })
     }
@@ -90,7 +91,7 @@ pub struct Replies(Table<Kept>);
 
 impl Replies {
     pub(super) fn load(store: &Store) -> Self {
-        Self(Table::load(store, "reply"))
+        Self(Table::load(store, TABLE))
     }
 
     /// Every form in which the answer to `uri` is kept, newest first.
@@ -124,6 +125,10 @@ impl Replies {
 
     pub fn forget(&self, reader: &Identity, uri: &str) {
         self.0.scan(&prefix(reader, uri)).iter().for_each(|(key, _)| self.0.remove(key));
+    }
+
+    pub(super) fn remove(&self, key: &str) -> Option<()> {
+        self.0.get(key).map(|_| self.0.remove(key))
     }
 
     pub(super) fn index(&self) -> Vec<Indexed> {

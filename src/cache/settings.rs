@@ -9,7 +9,7 @@ use std::{
 use tokio::sync::watch;
 use tracing::{info, warn};
 
-use super::{Cache, Key, Rule};
+use super::{Cache, Key, Rule, Sharing};
 use crate::{
     api::{Encoding, Resource, Scope, Shape},
     identity::Identity,
@@ -22,7 +22,14 @@ const RULES_KEY: &str = "never_cache";
 
 impl Cache {
     pub fn excludes(&self, reader: &Identity, scope: Option<&Scope>) -> bool {
-        self.rules.lock().iter().any(|rule| rule.matches(&self.node, reader, scope))
+        let is_pool_scoped = || scope.is_some_and(|scope| self.pool_scoped.borrow().contains(&scope.resource));
+        (self.config.only_shared && !is_pool_scoped())
+            || self.rules.lock().iter().any(|rule| rule.matches(&self.node, reader, scope))
+    }
+
+    pub fn reconfigure(&self, sharing: Sharing) {
+        *self.sharing.lock() = sharing;
+        self.apply_settings();
     }
 
     /// The hub's own settings are exempt, or it would forget the rules at an offline start.
@@ -76,7 +83,7 @@ impl Cache {
             resource
         };
         let all = BTreeSet::from_iter(
-            listed_resources(live).into_iter().filter_map(parse).chain(self.config.pool_scoped.iter().cloned()),
+            listed_resources(live).into_iter().filter_map(parse).chain(self.sharing.lock().pool_scoped.clone()),
         );
         let all: Arc<[Resource]> = all.into_iter().collect();
         if self.pool_scoped.send_if_modified(|known| std::mem::replace(known, all.clone()) != all) {
@@ -90,7 +97,8 @@ impl Cache {
         let parse = |text: &str| {
             text.parse().inspect_err(|error| warn!(rule = text, %error, "ignoring a rule in {CONFIG_MAP}")).ok()
         };
-        let rules: Vec<Rule> = self.config.never_cache.iter().cloned().chain(live.filter_map(parse)).collect();
+        let rules: Vec<Rule> =
+            self.sharing.lock().never_cache.clone().into_iter().chain(live.filter_map(parse)).collect();
         if std::mem::replace(&mut *self.rules.lock(), rules.clone()) == rules {
             return;
         }

@@ -13,6 +13,7 @@ use crate::{
     store::{Store, Table, Urgency},
 };
 
+pub(super) const TABLE: &str = "token";
 /// Past this the oldest tokens go, the node's last.
 const LIMIT: usize = 4096;
 /// kubelet asks again for a token that is this close to its expiry, each time it syncs the pod.
@@ -28,11 +29,33 @@ struct Issued {
     identity: Option<Identity>,
 }
 
+/// What a token was asked for.
+pub struct Purpose {
+    pub asker: Identity,
+    /// Its UID.
+    pub pod: String,
+    /// As `namespace/name`.
+    pub account: String,
+    pub audiences: Vec<String>,
+}
+
+impl Purpose {
+    pub(super) fn of(key: &str) -> Option<Self> {
+        let [asker, pod, rest] = Vec::from_iter(key.splitn(3, ' '))[..] else { return None };
+        let (account, audiences) = serde_json::from_str(rest).ok()?;
+        Some(Self { asker: Identity::from_key(asker), pod: pod.into(), account, audiences })
+    }
+}
+
+pub(super) fn issued_on(stored: &[u8]) -> Option<i64> {
+    serde_json::from_slice::<Issued>(stored).ok().map(|issued| issued.on)
+}
+
 pub struct Tokens(Table<Issued>);
 
 impl Tokens {
     pub(super) fn load(store: &Store) -> Self {
-        Self(Table::load(store, "token"))
+        Self(Table::load(store, TABLE))
     }
 
     /// Keeps the answer to a request for a token that is bound to a pod. `account` is its key.
@@ -81,13 +104,16 @@ impl Tokens {
         })
     }
 
+    pub(super) fn remove(&self, key: &str) -> Option<()> {
+        self.0.get(key).map(|_| self.0.remove(key))
+    }
+
     /// `keep` is given each token's pod UID and account.
     pub(super) fn retain(&self, keep: impl Fn(&str, &Scope) -> bool) {
         self.0.retain(|key, _| {
-            let [_, uid, rest] = Vec::from_iter(key.splitn(3, ' '))[..] else { return false };
-            let account = serde_json::from_str::<(String, Value)>(rest).unwrap_or_default().0;
+            let Some(Purpose { pod, account, .. }) = Purpose::of(key) else { return false };
             let (namespace, name) = account.split_once('/').unwrap_or_default();
-            keep(uid, &Scope::named(Resource::new("", "v1", "serviceaccounts"), namespace, name))
+            keep(&pod, &Scope::named(Resource::new("", "v1", "serviceaccounts"), namespace, name))
         });
     }
 }

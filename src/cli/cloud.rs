@@ -4,7 +4,7 @@ use std::{ffi::OsString, path::Path};
 
 use rustls::pki_types::ServerName;
 
-use super::{settings::Settings, values};
+use super::{flags, settings::Settings, values};
 use crate::{
     enrol::{Layout, TokenMode},
     identity::{ClusterAccess, CredentialSource, NodeCredential},
@@ -25,10 +25,18 @@ type Variables<'a> = &'a dyn Fn(&str) -> Option<OsString>;
 
 pub fn resolve(s: &mut Settings, root: Option<&Path>, variable: Variables) -> Cloud {
     let mut servers = s.list("server-addr", Address::parse);
+    let organizations = s.list("hub-cert-organizations", |name| match name.starts_with("openyurt:tenant:") {
+true => Err("poolhub does not substitute a tenant's token: each caller keeps its own. Drop this organization, or keep YurtHub on this node".into()),
+false => Ok(name.to_owned()),
+});
     let (setting, file, preferred) = match (s.path("kubeconfig"), s.text("bootstrap-mode")) {
         (Some(file), _) => ("kubeconfig", file, None),
         (None, "kubeletcertificate") => ("bootstrap-mode", KUBELET_KUBECONFIG.into(), Some(KUBELET_CERTIFICATE.into())),
-        (None, _) => return root.map(|root| enrolling(s, Layout(root.into()), servers, variable)).unwrap_or_default(),
+        (None, _) => {
+            return root
+                .map(|root| enrolling(s, Layout(root.into()), servers, organizations, variable))
+                .unwrap_or_default();
+        }
     };
     let unused = ["join-token", "bootstrap-file"].into_iter().filter(|name| !s.text(name).is_empty());
     let unused =
@@ -49,11 +57,23 @@ pub fn resolve(s: &mut Settings, root: Option<&Path>, variable: Variables) -> Cl
 }
 
 fn report(s: &mut Settings, setting: &str, file: &Path, problems: Vec<String>) {
-    problems.iter().for_each(|problem| s.problem(setting, format!("{}: {problem}", file.display())));
+    let misspelt = ClusterAccess::unknown_keys(file).into_iter().map(|key| {
+        format!("{key:?} is not a key of a kubeconfig{}", flags::nearest(&key, ClusterAccess::KEYS.split(' ')))
+    });
+    problems
+        .into_iter()
+        .chain(misspelt)
+        .for_each(|problem| s.problem(setting, format!("{}: {problem}", file.display())));
 }
 
 /// Token mode. A node that has enrolled starts whatever has become of its bootstrap credential.
-fn enrolling(s: &mut Settings, layout: Layout, mut servers: Vec<Address>, variable: Variables) -> Cloud {
+fn enrolling(
+    s: &mut Settings,
+    layout: Layout,
+    mut servers: Vec<Address>,
+    organizations: Vec<String>,
+    variable: Variables,
+) -> Cloud {
     let credential = NodeCredential::load(layout.source()).ok();
     let is_enrolled = credential.as_ref().is_some_and(NodeCredential::is_complete);
     // Not through `parse`, which would quote it.
@@ -70,7 +90,6 @@ fn enrolling(s: &mut Settings, layout: Layout, mut servers: Vec<Address>, variab
             "required, since --discovery-token-unsafe-skip-ca-verification is false",
         );
     }
-    let organizations = s.list("hub-cert-organizations", |name| Ok(name.to_owned()));
     let shapes = [("auto", !organizations.is_empty()), ("stock", false), ("openyurt", true)];
     let is_openyurt = s.parse("client-certificate-shape", values::one_of(&shapes)).unwrap_or(true);
     if !is_openyurt && !organizations.is_empty() {

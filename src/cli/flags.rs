@@ -17,6 +17,8 @@ pub enum Support {
     Ignored,
     /// For a feature that poolhub lacks and could not do without.
     Refused,
+    /// Not a setting, but an option of these commands, on the command line only. The daemon is "".
+    For(&'static [&'static str]),
 }
 
 pub struct Flag {
@@ -35,6 +37,16 @@ const fn flag(name: &'static str, form: Form, default: &'static str, help: &'sta
 
 const fn other(support: Support, name: &'static str, form: Form, help: &'static str) -> Flag {
     Flag { name, form, default: "", help, support }
+}
+
+const fn option(commands: &'static [&'static str], flag: Flag) -> Flag {
+    Flag { support: For(commands), ..flag }
+}
+
+impl Flag {
+    pub fn short(&self) -> Option<char> {
+        ["output", "watch"].contains(&self.name).then(|| self.name.chars().next())?
+    }
 }
 
 const ANY: Form = Value("VALUE");
@@ -111,16 +123,27 @@ pub const FLAGS: &[Flag] = &[
     flag("leader-elect-resource-lock", Value("KIND"), "leases", "Must be leases"),
     flag("leader-elect-resource-namespace", Value("NAME"), "kube-system", "Namespace of the election's Lease"),
     flag("leader-elect-resource-name", Value("NAME"), "yurthub", "Name of the election's Lease"),
-    flag("working-mode", Value("MODE"), "edge", "Must be edge"),
+    flag("working-mode", Value("MODE"), "edge", "edge, or cloud: nothing is stored, and only pool-scoped resources are held"),
+    flag("static-pod-path", Value("DIR"), "/etc/kubernetes/manifests", "Where the upgrade route replaces a static pod's manifest"),
+    flag("site-registries", List("HOST"), "", "Image registries that are reachable offline, for poolhub doctor"),
+    flag("log-format", Value("FORMAT"), "text", "text or json"),
     flag("v", Value("LEVEL"), "0", "From 4 on, log each request and each retry"),
 
-    other(Refused, "host-control-plane-address", ANY, "poolhub has no local mode"),
+    option(&["", "coordinator", "install", "uninstall"], flag("dry-run", Switch, "false", "Check everything, and neither start nor change anything")),
+    option(&["install"], flag("kubelet-unit", Value("NAME"), "kubelet.service", "kubelet's systemd unit; empty to leave kubelet alone")),
+    option(&["install", "uninstall"], flag("ready-for", Value("DURATION"), "20s", "How long the node must stay Ready, or all is rolled back")),
+    option(&["uninstall"], flag("force", Switch, "false", "Go on even if kubelet cannot reach the cloud by itself")),
+    option(&["uninstall"], flag("purge", Switch, "false", "Also remove the binary, the settings, the cache and the hub's own keys")),
+    option(&["status"], flag("watch", Switch, "false", "Show it again every 2 s")),
+    option(&["status", "doctor", "cache"], flag("output", Value("FORMAT"), "text", "text or json")),
+
+    other(Refused, "host-control-plane-address", ANY, "poolhub has no local mode; keep YurtHub on this node"),
 
     other(Ignored, "enable-iptables", Switch, ""),
     other(Ignored, "profiling", Switch, ""),
     other(Ignored, "heartbeat-failed-retry", ANY, ""),
     other(Ignored, "kubelet-health-grace-period", ANY, ""),
-    
+
     // klog's.
     other(Ignored, "add-dir-header", Switch, ""),
     other(Ignored, "alsologtostderr", Switch, ""),
@@ -135,16 +158,23 @@ pub const FLAGS: &[Flag] = &[
     other(Ignored, "log-flush-frequency", ANY, ""),
     other(Ignored, "stderrthreshold", ANY, ""),
     other(Ignored, "vmodule", ANY, ""),
+    other(Ignored, "logging-format", ANY, ""),
 ];
 
 /// Underscores stand for dashes, as in Kubernetes' own programs.
 pub fn find(name: &str) -> Option<&'static Flag> {
-    FLAGS.iter().find(|flag| flag.name == name.replace('_', "-"))
+    FLAGS
+        .iter()
+        .find(|flag| flag.name == name.replace('_', "-") || flag.short().is_some_and(|short| name.chars().eq([short])))
 }
 
 /// The end of a message about an unknown name.
 pub fn suggest(name: &str) -> String {
-    let scored = FLAGS.iter().map(|flag| (strsim::jaro_winkler(&name.to_lowercase(), flag.name), flag.name));
+    nearest(name, FLAGS.iter().map(|flag| flag.name))
+}
+
+pub fn nearest<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> String {
+    let scored = known.map(|known| (strsim::jaro_winkler(&name.to_lowercase(), &known.to_lowercase()), known));
     let nearest = scored.max_by(|a, b| a.0.total_cmp(&b.0)).filter(|(score, _)| *score > 0.8);
     nearest.map_or_else(String::new, |(_, name)| format!("; did you mean {name}?"))
 }

@@ -65,7 +65,7 @@ fn link_ip(text: &str) -> Result<IpAddr, String> {
     }
 }
 
-pub fn filters(s: &mut Settings, node: Option<&str>, server: Option<&Address>) -> Option<FilterConfig> {
+pub fn filters(s: &mut Settings, node: Option<&str>, server: Option<&Address>, is_cloud: bool) -> Option<FilterConfig> {
     let known = filter::names();
     let disabled = s.list("disabled-resource-filters", |name| Ok(name.to_owned()));
     for unknown in disabled.iter().filter(|name| *name != "*" && !known.contains(name.as_str())) {
@@ -74,7 +74,11 @@ pub fn filters(s: &mut Settings, node: Option<&str>, server: Option<&Address>) -
     }
     let [any, forward, through_hub] = ["enable-resource-filter", "forward-kube-service", "access-server-through-hub"]
         .map(|name| s.parse(name, values::switch));
-    let is_enabled = |name: &&str| any == Some(true) && !disabled.iter().any(|off| off == name || off == "*");
+    let is_enabled = |name: &&str| {
+        any == Some(true)
+            && !(is_cloud && filter::EDGE_ONLY.contains(name))
+            && !disabled.iter().any(|off| off == name || off == "*")
+    };
     Some(FilterConfig {
         node: node?.into(),
         pool: s.text("nodepool-name").into(),

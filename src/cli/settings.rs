@@ -7,12 +7,13 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use clap::{Arg, ArgAction, Command, error::ErrorKind};
 use serde_json::Value;
 
 use super::{
     Stop,
+    commands::{COMMANDS, Spec},
     flags::{self, FLAGS, Flag, Form, Support},
+    help, installed,
 };
 
 /// Their values add up. Of any other flag's, the last wins.
@@ -23,8 +24,6 @@ const ADDITIVE: [&str; 5] = [
     "discovery-token-ca-cert-hash",
     "hub-cert-organizations",
 ];
-
-const COMMANDS: [&str; 2] = ["coordinator", "kubeconfig"];
 
 struct Given {
     text: String,
@@ -37,38 +36,14 @@ struct Given {
 #[derive(Default)]
 pub struct Settings {
     given: BTreeMap<&'static str, Given>,
-    pub command: Option<&'static str>,
+    pub command: Option<&'static Spec>,
+    /// What follows the command, other than flags.
+    pub words: Vec<String>,
+    wants_help: bool,
+    wants_version: bool,
     pub problems: Vec<String>,
     /// What to log about settings that have no effect.
     pub notices: Vec<String>,
-}
-
-fn command() -> Command {
-    let argument = |flag: &Flag| {
-        let help = if flag.default.is_empty() {
-            flag.help.into()
-        } else {
-            format!("{} [default: {}]", flag.help, flag.default)
-        };
-        let argument = Arg::new(flag.name)
-            .long(flag.name)
-            .help(help)
-            .hide(flag.support != Support::Full)
-            .action(ArgAction::Append);
-        match flag.form {
-            Form::Switch => {
-                argument.value_name("BOOL").num_args(0..=1).require_equals(true).default_missing_value("true")
-            }
-            Form::Value(name) => argument.value_name(name),
-            Form::List(name) => argument.value_name(format!("{name},...")),
-        }
-    };
-    Command::new("poolhub")
-        .version(env!("CARGO_PKG_VERSION"))
-        .about(env!("CARGO_PKG_DESCRIPTION"))
-        .override_usage("poolhub [OPTIONS]               run the hub\n       poolhub coordinator [OPTIONS]   run only a pool's coordinator\n       poolhub kubeconfig [OPTIONS]    print a read-only kubeconfig for the pool's coordinator")
-        .after_help("Flags override POOLHUB_* variables (POOLHUB_NODE_NAME for --node-name), which override --config.")
-        .args(FLAGS.iter().map(argument))
 }
 
 impl Settings {
@@ -78,11 +53,15 @@ impl Settings {
     ) -> Result<Self, Stop> {
         let mut settings = Self::default();
         let known = settings.screen(arguments.skip(1));
+        if settings.wants_help {
+            return Err(Stop::Print(help::help(settings.command)));
+        }
+        if settings.wants_version {
+            return Err(Stop::Print(concat!("poolhub ", env!("CARGO_PKG_VERSION"), "\n").into()));
+        }
         let matches =
-            command().no_binary_name(true).try_get_matches_from(known).map_err(|error| match error.kind() {
-                ErrorKind::DisplayHelp | ErrorKind::DisplayVersion => Stop::Print(error.to_string()),
-                _ => Stop::Problems(vec![error.to_string()]),
-            })?;
+            help::parser().try_get_matches_from(known).map_err(|error| Stop::Problems(vec![error.to_string()]))?;
+        let command = settings.command.map_or("", |command| command.name);
         for flag in FLAGS {
             let values =
                 Vec::from_iter(matches.get_many::<String>(flag.name).into_iter().flatten().map(String::as_str));
@@ -92,12 +71,24 @@ impl Settings {
                     settings.give(flag, values.join(","), format!("--{}", flag.name), "")
                 }
                 (Some(&last), _) => settings.give(flag, last.into(), format!("--{}", flag.name), ""),
+                (None, _) if matches!(flag.support, Support::For(_)) => {}
                 (None, Some(Ok(text))) if !text.is_empty() => settings.give(flag, text, name, ""),
                 (None, Some(Err(_))) => settings.problems.push(format!("{name}: not UTF-8")),
                 (None, _) => {}
             }
         }
-        if let Some(file) = settings.path("config") {
+        for flag in
+            FLAGS.iter().filter(|flag| matches!(flag.support, Support::For(commands) if !commands.contains(&command)))
+        {
+            if settings.origin(flag.name).is_some() {
+                settings.problem(flag.name, format!("not an option of {}", format!("poolhub {command}").trim_end()));
+            }
+        }
+        // An install keeps what that file says, and reads it apart from what it is given.
+        let reads_installed = settings.command.is_some_and(|command| command.settings.starts_with("config"));
+        let installed = Some(PathBuf::from(installed::CONFIG_FILE))
+            .filter(|file| reads_installed && std::fs::File::open(file).is_ok());
+        if let Some(file) = settings.path("config").or(installed) {
             settings.read_file(&file);
         }
         Ok(settings)
@@ -113,13 +104,14 @@ impl Settings {
                 argument.split_once('=').map_or((&*argument, None), |(name, value)| (name, Some(value.to_owned())));
             let mut value = || attached.clone().or_else(|| arguments.next_if(|next| !next.starts_with("--")));
             match (name, flags::find(name.trim_start_matches('-')).filter(|_| name.starts_with('-'))) {
-                _ if let Some(command) = COMMANDS.iter().find(|command| **command == name) => {
+                _ if self.command.is_none()
+                    && let Some(command) = COMMANDS.iter().find(|command| command.name == name) =>
+                {
                     self.command = Some(command)
                 }
-                ("-h" | "--help" | "help", _) => known.push("--help".into()),
-                ("-V" | "--version", _) => {
-                    known.extend((attached.as_deref() != Some("false")).then(|| "--version".into()))
-                }
+                ("-h" | "--help", _) => self.wants_help = true,
+                ("help", _) if self.command.is_none() => self.wants_help = true,
+                ("-V" | "--version", _) => self.wants_version = attached.as_deref() != Some("false"),
                 (_, Some(flag)) if flag.form == Form::Switch => {
                     known.push(format!("--{}={}", flag.name, attached.as_deref().unwrap_or("true")))
                 }
@@ -138,7 +130,11 @@ impl Settings {
                 ("true" | "false", _) => self.problems.push(format!(
                     "{name}: a switch takes its value after an equals sign, as in --serve-coordinator={name}"
                 )),
-                _ => self.problems.push(format!("{name:?}: unknown command; expected {}", COMMANDS.join(" or "))),
+                _ if self.command.is_some() => self.words.push(argument),
+                _ => self.problems.push(format!(
+                    "{name:?}: unknown command{}",
+                    flags::nearest(name, COMMANDS.iter().map(|command| command.name))
+                )),
             }
         }
         known
@@ -159,7 +155,10 @@ impl Settings {
         };
         for (key, entry) in entries {
             let origin = format!("{}: {}", file.display(), key.escape_debug());
-            match (flags::find(&key).filter(|flag| flag.name != "config"), entry) {
+            match (
+                flags::find(&key).filter(|flag| flag.name != "config" && !matches!(flag.support, Support::For(_))),
+                entry,
+            ) {
                 (None, _) => self.problems.push(format!("{origin}: unknown key{}", flags::suggest(&key))),
                 (Some(_), None) => {}
                 (Some(flag), Some(entry)) => match entry.text(flag.form) {
@@ -168,6 +167,17 @@ impl Settings {
                 },
             }
         }
+    }
+
+    /// What an install is to save: every setting that was given, with paths that work from anywhere.
+    pub fn to_save(&self) -> Vec<(&'static str, String)> {
+        let given = FLAGS.iter().filter(|flag| self.origin(flag.name).is_some() && flag.name != "config");
+        let text = |flag: &Flag| {
+            let path = self.path(flag.name).filter(|_| matches!(flag.form, Form::Value("FILE" | "DIR")));
+            let absolute = path.and_then(|path| std::path::absolute(path).ok()?.into_os_string().into_string().ok());
+            (flag.name, absolute.unwrap_or_else(|| self.text(flag.name).into()))
+        };
+        given.filter(|flag| matches!(flag.support, Support::Full | Support::Refused)).map(text).collect()
     }
 
     /// How the user spelt a setting, if it was given.

@@ -33,7 +33,7 @@ fn a_kubeconfig_is_enough() {
     let config = try_read(&home(), "--kubeconfig HOME/node.conf", &[]).unwrap();
     assert_eq!((&*config.proxy.node, config.servers[0].to_string()), ("n1", "https://cloud.example:6443".into()));
     assert_eq!(config.proxy_address.unwrap().to_string(), "127.0.0.1:10261");
-    assert_eq!(config.store.directory.to_str(), Some("/etc/kubernetes/cache/_internal/poolhub"));
+    assert_eq!(config.store.as_ref().unwrap().directory.to_str(), Some("/etc/kubernetes/cache/_internal/poolhub"));
     assert!(config.pool.coordinators.is_empty() && config.coordinator_address.is_none() && config.notices.is_empty());
 }
 
@@ -51,7 +51,7 @@ fn flags_in_gos_spellings_override_variables_which_override_the_file() {
         [11, 22, 3]
     );
     assert_eq!(
-        (config.proxy.default_watch_timeout, config.servers.len(), config.verbose),
+        (config.proxy.default_watch_timeout, config.servers.len(), config.logs.level == Level::DEBUG),
         (Duration::from_secs(90), 3, true)
     );
     assert_eq!(config.pool.members, ["a", "b"]);
@@ -125,4 +125,19 @@ fn the_example_config_and_the_manual_match_the_flags() {
             flag.name
         );
     }
+    let named = manual.split('`').filter_map(|quoted| quoted.strip_prefix("--")?.split(['=', ' ']).next());
+    for name in named.filter(|name| !["flag", "enable-x"].contains(name)) {
+        assert!(flags::find(name).is_some(), "the manual has --{name}, which is no flag");
+    }
+}
+
+#[test]
+fn a_kubeconfig_that_does_not_work_has_its_misspelt_keys_named() {
+    let home = home();
+    let text = fs::read_to_string(home.path().join("node.conf")).unwrap();
+    fs::write(home.path().join("node.conf"), text.replace("client-key", "client_key")).unwrap();
+    let problems = try_read(&home, "--kubeconfig HOME/node.conf", &[]).err().unwrap().join("\n");
+    assert!(problems.contains("\"client_key\" is not a key of a kubeconfig; did you mean client-key?"), "{problems}");
+    fs::write(home.path().join("node.conf"), text + "harmless: true").unwrap();
+    assert!(try_read(&home, "--kubeconfig HOME/node.conf", &[]).is_ok());
 }

@@ -49,6 +49,34 @@ pub struct ClusterAccess {
 }
 
 impl ClusterAccess {
+    /// Every key that client-go reads, at any depth but within a plugin's or an extension's own.
+    pub const KEYS: &str = "apiVersion kind preferences current-context clusters users contexts name cluster user context namespace \
+server tls-server-name insecure-skip-tls-verify certificate-authority certificate-authority-data proxy-url disable-compression \
+client-certificate client-certificate-data client-key client-key-data token tokenFile as as-uid as-groups as-user-extra \
+username password auth-provider exec extensions";
+
+    /// client-go ignores them, so they matter only as the likely cause of another problem.
+    pub fn unknown_keys(path: &Path) -> Vec<String> {
+        let config: Value =
+            fs::File::open(path).ok().and_then(|file| serde_saphyr::from_reader(file).ok()).unwrap_or_default();
+        let mut mappings = vec![&config];
+        for (list, inner) in [("clusters", "cluster"), ("users", "user"), ("contexts", "context")] {
+            mappings.extend(crate::api::elements(&config[list]).flat_map(|entry| [entry, &entry[inner]]));
+        }
+        // A long one may be a credential that has lost its place.
+        let keys = mappings
+            .into_iter()
+            .filter_map(Value::as_object)
+            .flat_map(|mapping| mapping.keys())
+            .filter(|key| key.len() < 32);
+        keys.filter(|key| !Self::KEYS.split(' ').any(|known| known == *key)).take(5).cloned().collect()
+    }
+
+    /// The first cluster's, even if the file has no user.
+    pub fn server_of(path: &Path) -> Option<String> {
+        Kubeconfig::read_from(path).ok()?.clusters.into_iter().next()?.cluster?.server
+    }
+
     /// A kubeconfig with one context.
     pub fn kubeconfig(cluster: Value, user: Value) -> Value {
         json!({

@@ -27,6 +27,8 @@ const NAMES: [&str; 4] =
 const STEM: &str = "yurthub-server";
 const LOCAL_FILE: &str = "poolhub-local-server.pem";
 const LOCAL_CA_FILE: &str = "poolhub-local-ca.crt";
+/// What only this hub has a use for: the local CA's files, and the key of a request that was never approved.
+pub const LOCAL_FILES: [&str; 3] = [LOCAL_FILE, LOCAL_CA_FILE, "yurthub-server-pending.key"];
 const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
 
 #[derive(Clone)]

@@ -7,6 +7,7 @@ use rustix::{io::Errno, net::AddressFamily};
 use crate::netlink::{self, attribute, octets};
 
 const RTM_NEWLINK: u16 = 16;
+const RTM_DELLINK: u16 = 17;
 const RTM_GETLINK: u16 = 18;
 const RTM_NEWADDR: u16 = 20;
 const NLM_F_ACK: u16 = 0x4;
@@ -23,7 +24,7 @@ const IFA_F_NODAD: u8 = 0x02;
 
 /// Makes whatever is missing of the link and its address. Blocks while the kernel's routing lock is held.
 pub fn ensure(name: &str, ip: IpAddr) -> io::Result<()> {
-    let named = attribute(IFLA_IFNAME, &[name.as_bytes(), &[0]].concat());
+    let named = named(name);
     let (index, flags) = match find(&named) {
         Err(Errno::NODEV) => create(&named).and_then(|()| find(&named)),
         found => found,
@@ -42,6 +43,17 @@ pub fn ensure(name: &str, ip: IpAddr) -> io::Result<()> {
         Ok(_) | Err(Errno::EXIST) => Ok(()),
         Err(error) => Err(error.into()),
     }
+}
+
+pub fn remove(name: &str) -> io::Result<()> {
+    match netlink::ask(None, RTM_DELLINK, NLM_F_ACK, &[link_message(0, 0), named(name)].concat()) {
+        Ok(_) | Err(Errno::NODEV) => Ok(()),
+        Err(error) => Err(error.into()),
+    }
+}
+
+fn named(name: &str) -> Vec<u8> {
+    attribute(IFLA_IFNAME, &[name.as_bytes(), &[0]].concat())
 }
 
 /// An `ifinfomsg` that sets these flags.

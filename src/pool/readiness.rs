@@ -113,7 +113,11 @@ pub async fn run(
             instance: client.instance.borrow().clone(),
             ..offer
         });
-        if status.send_if_modified(|status| std::mem::replace(&mut status.ready, ready) != ready) {
+        let is_news = status.send_if_modified(|status| {
+            (status.synced, status.uploaded) = (readiness.fresh_until > Some(Instant::now()), is_uploaded);
+            std::mem::replace(&mut status.ready, ready) != ready
+        });
+        if is_news {
             info!(ready, "the coordinator's readiness changed");
         }
         tokio::select! {

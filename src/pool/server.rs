@@ -43,7 +43,7 @@ use crate::{
 };
 use backend::{Backend, Change};
 pub use etcd::EtcdConfig;
-pub use readers::{LONGEST_LIFE, Pass, Readers, SERVER_NAME};
+pub use readers::{AUTHORITY_FILE, LONGEST_LIFE, Pass, Readers, SERVER_NAME};
 use state::State;
 
 const WATCH_TIMEOUT: Duration = Duration::from_secs(1800);

@@ -17,7 +17,7 @@ use tokio::{
 
 use super::{PoolStatus, Role};
 use crate::{
-    api::{Encoding, Object, Resource},
+    api::{Encoding, Object, Resource, elements},
     cache::{Cache, Key},
     identity::PoolTrust,
     upstream::{Address, Dialer, Dialled, Direct, Error, Link},
@@ -33,10 +33,6 @@ pub struct ServiceDialer {
     pub namespace: String,
     pub status: watch::Receiver<PoolStatus>,
     pub last: Mutex<Option<SocketAddr>>,
-}
-
-fn elements(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
 }
 
 impl ServiceDialer {

@@ -54,7 +54,7 @@ struct Ledger {
 }
 
 pub struct Admission {
-    limits: Limits,
+    limits: Mutex<Limits>,
     ledger: Mutex<Ledger>,
     turns: Semaphore,
     refused: AtomicU64,
@@ -69,7 +69,11 @@ pub struct Ticket {
 
 impl Admission {
     pub fn new(limits: Limits) -> Self {
-        Self { limits, ledger: Mutex::default(), turns: Semaphore::new(1), refused: AtomicU64::new(0) }
+        Self { limits: limits.into(), ledger: Mutex::default(), turns: Semaphore::new(1), refused: AtomicU64::new(0) }
+    }
+
+    pub fn set_limits(&self, limits: Limits) {
+        *self.limits.lock() = limits;
     }
 
     pub fn refused(&self) -> u64 {
@@ -83,7 +87,8 @@ impl Admission {
 
     /// A request `is_long` if it lasts until its client ends it: a watch, a followed log, an exec.
     pub fn admit(self: &Arc<Self>, account: Account, is_long: bool) -> Result<Ticket, Status> {
-        let (mut ledger, Limits { requests, caller_requests, caller_watches }) = (self.ledger.lock(), self.limits);
+        let (mut ledger, Limits { requests, caller_requests, caller_watches }) =
+            (self.ledger.lock(), *self.limits.lock());
         let [own_requests, own_watches] = ledger.accounts.get(&account).copied().unwrap_or_default();
         let debt = if let Account::Stranger(address) = &account { ledger.debts.get(address) } else { None };
         let refusal = match is_long {

@@ -55,12 +55,8 @@ impl Exchange {
             // No filter hides an object from a get or a patch.
             _ => edit::standalone(encoding, &reply.body, &show).map(|shown| shown.unwrap_or(reply.body.clone())),
         };
-        let edited = edited.map_err(|error| Status::unavailable(format!("the reply cannot be filtered: {error}")))?;
-        reply.headers.remove(header::CONTENT_ENCODING);
-        reply.headers.remove(header::CONTENT_LENGTH);
-        let mut response = Response::new(response::body(edited));
-        (*response.status_mut(), *response.headers_mut()) = (reply.status, reply.headers);
-        Ok(response)
+        reply.body = edited.map_err(|error| Status::unavailable(format!("the reply cannot be filtered: {error}")))?;
+        Ok(reply.into_response())
     }
 }
 

@@ -13,6 +13,7 @@ use crate::{
         Entry, Hold, Key, NoRoom, Settled, Source,
         serve::{View, WatchLife},
     },
+    meter,
 };
 
 enum Miss {
@@ -73,6 +74,7 @@ impl Exchange {
         let hold = cache
             .hold(key, &self.credential, resumes_from)
             .map_err(|lack| if lack == NoRoom::ForCaller { Miss::OverShare } else { Miss::Other })?;
+        hold.charge_to(&meter::client_of(&self.head.headers));
         // A resumed watch shows nothing stale, so it need not wait for the feed to catch up.
         let covered = || self.held(read).is_some_and(|held| held.is_ok());
         let source = match hold.settle(self.stalled || resumes_from.is_some(), covered).await {

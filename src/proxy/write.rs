@@ -2,7 +2,7 @@
 //! node's own bookkeeping.
 
 use bytes::Bytes;
-use http::{Response, StatusCode, header};
+use http::{Response, StatusCode};
 use hyper::body::Incoming;
 
 use super::{Answer, Exchange, bookkeeping::Chore, consistent::refresh_urgency};
@@ -110,12 +110,7 @@ impl Exchange {
                     (Some(Chore::Token), None) => {}
                     _ => self.keep_written(&writer, target, chore, &reply),
                 }
-                let mut response = Response::new(response::body(reply.body));
-                (*response.status_mut(), *response.headers_mut()) = (reply.status, reply.headers);
-                if response.headers_mut().remove(header::CONTENT_ENCODING).is_some() {
-                    response.headers_mut().remove(header::CONTENT_LENGTH);
-                }
-                return Ok(Answer::cloud(response));
+                return Ok(Answer::cloud(reply.into_response()));
             }
             _ => {}
         }

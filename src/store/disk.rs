@@ -34,25 +34,31 @@ impl StoreConfig {
         created.or_else(|error| File::open(path).or(Err(error)))
     }
 
-    fn data(&self) -> PathBuf {
+    pub(super) fn data(&self) -> PathBuf {
         self.directory.join("data")
     }
 
-    fn codec(&self) -> io::Result<Codec> {
-        let refused = || io::Error::other("the cipher refused the key");
-        let file = match &self.key {
-            StoreKey::Given(secret) => return Codec::from_secret(secret.expose_secret()).ok_or_else(refused),
-            StoreKey::Kept(file) => file,
-        };
-        let named = |error: io::Error| io::Error::new(error.kind(), format!("{}: {error}", file.display()));
-        match fs::read(file).map(|key| Codec::new(&key)) {
-            Ok(Some(codec)) => return Ok(codec),
-            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(named(error)),
-            _ => {}
+    /// `None` if a key that the hub keeps is missing or damaged.
+    pub(super) fn existing_codec(&self) -> io::Result<Option<Codec>> {
+        match &self.key {
+            StoreKey::Given(secret) => Ok(Codec::from_secret(secret.expose_secret())),
+            StoreKey::Kept(file) => match fs::read(file) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+                key => Ok(Codec::new(&key.map_err(|error| naming(file, error))?)),
+            },
         }
-        let key = record::random::<{ record::KEY_LENGTH }>()?;
-        write_durably(file, &key).map_err(named)?;
-        Codec::new(&key).ok_or_else(refused)
+    }
+
+    fn codec(&self) -> io::Result<Codec> {
+        let codec = match (self.existing_codec()?, &self.key) {
+            (None, StoreKey::Kept(file)) => {
+                let key = record::random::<{ record::KEY_LENGTH }>()?;
+                write_durably(file, &key).map_err(|error| naming(file, error))?;
+                Codec::new(&key)
+            }
+            (codec, _) => codec,
+        };
+        codec.ok_or_else(|| io::Error::other("the cipher refused the key"))
     }
 
     /// Moves the data, or only sled's directory. One copy is kept under each name.
@@ -82,7 +88,7 @@ impl StoreConfig {
     }
 
     /// The log, if it has every commit that the mark says was durable.
-    fn current_log(&self, mark: Mark) -> Option<Log> {
+    pub(super) fn current_log(&self, mark: Mark) -> Option<Log> {
         let log = Log::read(&self.data().join("log"))
             .inspect_err(|error| warn!(%error, "cannot read the store's log"))
             .ok()?;
@@ -249,13 +255,17 @@ impl Disk {
     }
 }
 
-fn is_same(log: &Log, contents: &Contents) -> bool {
+fn naming(file: &Path, error: io::Error) -> io::Error {
+    io::Error::new(error.kind(), format!("{}: {error}", file.display()))
+}
+
+pub(super) fn is_same(log: &Log, contents: &Contents) -> bool {
     log.keys().len() == contents.records.len() && contents.records.iter().all(|(key, value)| log.has(key, value))
 }
 
 /// Names the format, and the last commit that is durable in both copies.
 #[derive(Clone, Copy, PartialEq)]
-enum Mark {
+pub(super) enum Mark {
     Durable(u64),
     NewerFormat(u64),
     Unreadable,
@@ -271,7 +281,7 @@ impl Mark {
         write_durably(&data.join("mark"), Self::text(FORMAT, commit).as_bytes())
     }
 
-    fn read(data: &Path) -> Self {
+    pub(super) fn read(data: &Path) -> Self {
         let text = fs::read_to_string(data.join("mark")).unwrap_or_default();
         let number = |index| text.split(' ').nth(index).and_then(|word| word.parse().ok());
         match number(1).zip(number(3)).filter(|&(format, commit)| text == Self::text(format, commit)) {

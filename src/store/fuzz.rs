@@ -1,21 +1,11 @@
 //! The store's parsers, as a fuzzer meets them.
 
-use std::{collections::BTreeMap, io};
+use std::collections::BTreeMap;
 
 use super::{
     Part, Rendered, log,
-    record::{Codec, KEY_LENGTH, Records},
+    record::{Codec, KEY_LENGTH},
 };
-
-impl Records for BTreeMap<Vec<u8>, Vec<u8>> {
-    fn keys(&self) -> Vec<Vec<u8>> {
-        self.keys().cloned().collect()
-    }
-
-    fn get(&self, key: &[u8]) -> io::Result<Option<Vec<u8>>> {
-        Ok(self.get(key).cloned())
-    }
-}
 
 /// The input is read as a log, and as records; and it must come back unchanged from a document.
 pub fn run(data: &[u8]) {

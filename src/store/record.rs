@@ -1,6 +1,9 @@
 //! How a document lies in records. `docs/architecture.md` describes the format.
 
-use std::io::{self, Read, Write};
+use std::{
+    collections::BTreeMap,
+    io::{self, Read, Write},
+};
 
 use flate2::{Compression, bufread::DeflateDecoder, write::DeflateEncoder};
 use ring::{
@@ -37,6 +40,16 @@ pub trait Records {
     fn keys(&self) -> Vec<Vec<u8>>;
 
     fn get(&self, key: &[u8]) -> io::Result<Option<Vec<u8>>>;
+}
+
+impl Records for BTreeMap<Vec<u8>, Vec<u8>> {
+    fn keys(&self) -> Vec<Vec<u8>> {
+        self.keys().cloned().collect()
+    }
+
+    fn get(&self, key: &[u8]) -> io::Result<Option<Vec<u8>>> {
+        Ok(self.get(key).cloned())
+    }
 }
 
 pub struct Codec(LessSafeKey);

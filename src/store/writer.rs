@@ -88,6 +88,7 @@ struct State {
     usage: Usage,
     commits: u64,
     committed_at: Option<Instant>,
+    /// Absent once the store is closed, or if it never had a disk.
     thread: Option<JoinHandle<()>>,
 }
 
@@ -108,6 +109,9 @@ pub fn start(config: StoreConfig, disk: Option<Disk>, lock: Option<File>) -> io:
 impl Queue {
     pub fn push(&self, name: &str, urgency: Urgency, document: Option<Arc<dyn Document>>) {
         let mut state = self.state.lock();
+        if state.thread.is_none() {
+            return;
+        }
         match &document {
             Some(document) => state.live.insert(name.into(), Arc::downgrade(document)),
             None => state.live.remove(name),
@@ -130,6 +134,10 @@ impl Queue {
         let mut state = self.state.lock();
         (state.schedule, state.live) = Default::default();
         state.generation += 1;
+    }
+
+    pub fn has_writer(&self) -> bool {
+        !self.state.lock().thread.as_ref().is_some_and(JoinHandle::is_finished)
     }
 
     pub fn generation(&self) -> u64 {
@@ -206,6 +214,7 @@ impl Writer {
         loop {
             let outcome = self.commit(&mut changes);
             self.report(outcome, changes);
+            crate::heap::trim();
             if is_last {
                 break;
             }

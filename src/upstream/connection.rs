@@ -42,6 +42,7 @@ const HEADER_BYTES: u32 = 2 << 20;
 pub struct Traffic {
     pub received: AtomicU64,
     pub sent: AtomicU64,
+    pub open: AtomicU64,
     pub last_read: Mutex<Option<Instant>>,
 }
 
@@ -76,6 +77,7 @@ pub struct Socket {
 
 impl Socket {
     pub fn new(stream: Box<dyn Io>, traffic: &Arc<Traffic>, ended: CancellationToken) -> Self {
+        traffic.open.fetch_add(1, Relaxed);
         let waits = [(); 2].map(|()| Box::pin(ended.clone().cancelled_owned()));
         let pulse = Arc::new(Pulse { last_read: Instant::now().into(), last_taken: Instant::now().into(), ended });
         Self { stream, traffic: Arc::clone(traffic), pulse, ended: waits }
@@ -91,6 +93,7 @@ impl Socket {
 
 impl Drop for Socket {
     fn drop(&mut self) {
+        self.traffic.open.fetch_sub(1, Relaxed);
         self.pulse.ended.cancel();
     }
 }

@@ -3,12 +3,16 @@
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
-use http::{HeaderMap, Response, StatusCode};
+use http::{HeaderMap, Response, StatusCode, header};
 use http_body_util::BodyExt;
 use serde_json::Value;
 
 use super::Error;
-use crate::api::{Encoding, Malformed, gzip, response::Body, transcode};
+use crate::api::{
+    Encoding, Malformed, gzip,
+    response::{self, Body},
+    transcode,
+};
 
 pub struct Reply {
     pub status: StatusCode,
@@ -54,6 +58,15 @@ impl Reply {
         let frame = tokio::time::timeout(stall, body.frame()).await.map_err(|_| Error::Stalled)?;
         let frame = frame.transpose().map_err(|error| Error::from_cause(&error))?;
         Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
+    }
+
+    /// For a client: uncompressed, and with a body that may have been edited.
+    pub fn into_response(mut self) -> Response<Body> {
+        self.headers.remove(header::CONTENT_ENCODING);
+        self.headers.remove(header::CONTENT_LENGTH);
+        let mut response = Response::new(response::body(self.body));
+        (*response.status_mut(), *response.headers_mut()) = (self.status, self.headers);
+        response
     }
 
     pub fn encoding(&self) -> Result<Encoding, Malformed> {

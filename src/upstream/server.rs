@@ -9,6 +9,7 @@ use std::{
 };
 
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
+use http_body_util::BodyExt;
 use parking_lot::Mutex;
 use rustls::pki_types::ServerName;
 use tokio::{
@@ -24,7 +25,8 @@ use super::{
     timing::RoundTrip,
 };
 use crate::{
-    api::response::Body,
+    api::{Target, response::Body},
+    meter::{self, Flight, Labels, Latencies, Meter, OnBehalfOf},
     store::{Table, Urgency},
     tasks::Tasks,
 };
@@ -66,6 +68,8 @@ pub struct Server {
     round_trip: Arc<Mutex<RoundTrip>>,
     remembered: Arc<Table<Duration>>,
     traffic: Arc<Traffic>,
+    requests: Arc<Meter>,
+    latencies: Arc<Latencies>,
     /// By credential and lane, each with a lock that lets one request dial for all.
     pools: [[(Pool, tokio::sync::Mutex<()>); 3]; 3],
     /// When a connection last fell silent, unless that turned out to be an outage.
@@ -109,6 +113,8 @@ impl Server {
             round_trip: Arc::new(Mutex::new(round_trip)),
             remembered: Arc::clone(remembered),
             traffic: Arc::default(),
+            requests: Arc::default(),
+            latencies: Arc::default(),
             pools: Default::default(),
             last_silence: Arc::default(),
             last_server_error: Mutex::default(),
@@ -184,6 +190,9 @@ impl Server {
             round_trip: self.round_trip.lock().estimate(),
             bytes_received: self.traffic.received.load(Relaxed),
             bytes_sent: self.traffic.sent.load(Relaxed),
+            connections: self.traffic.open.load(Relaxed),
+            requests: Arc::clone(&self.requests),
+            latencies: Arc::clone(&self.latencies),
         }
     }
 
@@ -218,7 +227,7 @@ impl Server {
         credential: &Credential,
         mut request: Request<Body>,
     ) -> Result<Response<Body>, (Error, Option<Box<Request<Body>>>)> {
-        let path = request.uri().clone();
+        let (path, flight) = (request.uri().clone(), self.begin(credential, &request));
         *request.uri_mut() = self.address.uri(&path, connection.multiplexed).map_err(|error| (error, None))?;
         let host = HeaderValue::from_str(self.address.authority().as_str()).ok().filter(|_| !connection.multiplexed);
         let authorization = match credential {
@@ -230,15 +239,29 @@ impl Server {
             request.headers_mut().remove(&name);
             request.headers_mut().extend(value.map(|value| (name, value)));
         }
-        let sent = Instant::now();
         let response = connection.send(request).await.map_err(|(error, mut unsent)| {
             if let Some(request) = &mut unsent {
                 *request.uri_mut() = path;
             }
             (error, unsent)
         })?;
-        self.record_round_trip(sent.elapsed());
-        Ok(response)
+        let latency = flight.answered();
+        self.record_round_trip(latency);
+        self.latencies.observe([flight.verb, ""], latency);
+        Ok(response.map(|body| body.inspect_frame(move |frame| flight.count(frame)).boxed_unsync()))
+    }
+
+    fn begin(&self, credential: &Credential, request: &Request<Body>) -> Flight {
+        let client = request
+            .extensions()
+            .get()
+            .map_or_else(|| meter::client_of(request.headers()), |OnBehalfOf(client)| client.to_string());
+        let target = Target::parse(request.method(), request.uri()).ok().flatten();
+        let flight = self
+            .requests
+            .begin(Labels::new(client, request.method(), target.as_ref()), *credential == Credential::Node);
+        flight.series.bytes_sent.fetch_add(hyper::body::Body::size_hint(request.body()).lower(), Relaxed);
+        flight
     }
 
     fn record_round_trip(&self, sample: Duration) {

@@ -11,15 +11,19 @@ async fn the_management_port_systemd_and_a_clean_stop() {
     let lab = Lab::stock(None).await;
     let systemd = UnixDatagram::bind(lab.path("notify")).unwrap();
     systemd.set_nonblocking(true).unwrap();
-    let notified = async || {
+    let notified = async |expected: &str| {
         let mut message = [0; 64];
-        let length = until("systemd is notified", async || systemd.recv(&mut message).ok()).await;
-        String::from_utf8_lossy(&message[..length]).trim().to_owned()
+        until("systemd is told so", async || {
+            let length = systemd.recv(&mut message).ok()?;
+            (message[..length].trim_ascii() == expected.as_bytes()).then_some(())
+        })
+        .await
     };
     let mut hub = lab.hub(1);
     hub.variables.push(("NOTIFY_SOCKET", lab.path("notify").display().to_string()));
     hub.start().await;
-    assert_eq!(notified().await, "READY=1");
+    notified("READY=1").await;
+    notified("STATUS=Online; Services from the cloud").await;
 
     let status = hub.status().await;
     let contract =
@@ -38,7 +42,7 @@ async fn the_management_port_systemd_and_a_clean_stop() {
 
     // That Service would not be due on disk for a minute.
     hub.stop().await;
-    assert_eq!(notified().await, "STOPPING=1");
+    notified("STOPPING=1").await;
     assert!(watch.ended().await);
     assert!(!hub.log().contains("/api/v1"), "a request was logged");
     hub.link.cut(Cut::Refused).await;

@@ -12,7 +12,6 @@ use crate::lab::{
     until, until_eq,
 };
 
-const NODE_LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
 const EVENTS: &str = "/api/v1/namespaces/default/events";
 const CSI_NODES: &str = "/apis/storage.k8s.io/v1/csinodes";
 

@@ -15,7 +15,6 @@ use crate::lab::{
 };
 
 const PEER_LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/poolhub-peers/leases";
-const NODE_LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
 
 async fn start(lab: &Lab, relays: [&str; 3]) -> [Hub; 3] {
     let mut hubs = lab.pool(1).await;

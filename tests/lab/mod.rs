@@ -293,6 +293,10 @@ pub async fn until_eq<T: PartialEq<E> + Debug, E: Debug>(
     }
 }
 
+pub fn assert_has(text: &str, parts: &[&str]) {
+    parts.iter().for_each(|part| assert!(text.contains(part), "{part:?} is not in:\n{text}"));
+}
+
 /// Prints past the test harness's capture.
 pub fn announce(line: &str) {
     std::io::stderr().write_all(format!("{line}\n").as_bytes()).unwrap();

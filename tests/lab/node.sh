@@ -9,10 +9,12 @@
 #   node.sh cut N | heal N      black-holes or restores its link to the control plane
 #
 # DIR/hub.sh, if there is one, starts the hub. DIR/settings gives BIN, CA, KUBECONFIG_FILE and GATES,
-# and may give KUBELET_FLAG and HOST_KUBE_PROXY=no. What DIR/etc holds is added to /etc.
+# and may give KUBELET_FLAG, HOST_KUBE_PROXY=no and INIT=systemd. What DIR/etc holds is added to /etc.
 set -euo pipefail
 
 self=$(readlink -f "$0")
+# shellcheck source=tests/lab/systemd.sh
+. "$(dirname "$self")/systemd.sh"
 controllers=(cpu cpuacct cpuset memory devices freezer blkio pids systemd)
 
 wait_for() {
@@ -95,28 +97,38 @@ clean() {
 }
 
 isolate() {
-  local controller setting file
   hostname "n$2"
+  [ "${INIT:-}" != systemd ] || [ -d var-lib/dpkg ] || cp -a /var/lib/dpkg var-lib
   mount -t tmpfs tmpfs /run
   mount --bind "$1/var-lib" /var/lib
   mount --bind "$1/var-log" /var/log
   [ ! -d "$1/etc" ] || mount -t overlay -o "lowerdir=$1/etc:/etc" overlay /etc
   umount -R /sys
   mount -t sysfs sysfs /sys
+  mount_cgroups
+  pin_sysctls
+  mount --make-rshared /
+}
+
+mount_cgroups() {
+  local controller
   mount -t tmpfs tmpfs /sys/fs/cgroup
   for controller in "${controllers[@]}"; do
     mkdir "/sys/fs/cgroup/$controller"
     mount -t cgroup -o "$(awk -F: -v name="$controller" '$2 ~ "(^|,|=)" name "(,|$)" {print $2}' /proc/self/cgroup |
       sed 's/^name=/none,&/')" cgroup "/sys/fs/cgroup/$controller"
   done
-  # kubelet would write these machine-wide settings. It sees plain files with the values it wants.
+}
+
+# kubelet would write these machine-wide settings. It sees plain files with the values it wants.
+pin_sysctls() {
+  local setting file
   for setting in vm/overcommit_memory=1 vm/panic_on_oom=0 kernel/panic=10 kernel/panic_on_oops=1 \
     kernel/keys/root_maxkeys=1000000 kernel/keys/root_maxbytes=25000000; do
     file=$(mktemp -p /run)
     echo "${setting#*=}" >"$file"
     mount --bind "$file" "/proc/sys/${setting%=*}"
   done
-  mount --make-rshared /
 }
 
 # Descriptor 9 is the lab's network namespace.
@@ -177,6 +189,7 @@ inside() {
   isolate "$1" "$2"
   connect "$2"
   configure "$2"
+  [ "${INIT:-}" != systemd ] || boot_systemd "$2"
   touch /run/lab-node-booted
   containerd --config containerd.toml >>containerd.log 2>&1 &
   if [ -f hub.sh ]; then
@@ -199,7 +212,7 @@ inside() {
 }
 
 case ${1:-} in
-  network | images | boot | clean | inside) "$@" ;;
+  network | images | boot | clean | inside | init) "$@" ;;
   cut) nft add element inet lab cut "{ 10.77.0.1$2 }" ;;
   heal) nft delete element inet lab cut "{ 10.77.0.1$2 }" ;;
   *) echo "usage: see the top of $0" >&2; exit 2 ;;

@@ -29,6 +29,10 @@ pub fn go() -> PathBuf {
     set_up(&["--go"]).join("go")
 }
 
+pub fn monitoring(program: &str) -> PathBuf {
+    set_up(&["--monitoring"]).join(program)
+}
+
 pub fn poolhub() -> PathBuf {
     if let Some(binary) = std::env::var_os("POOLHUB_LAB_BINARY") {
         return binary.into();

@@ -2,11 +2,15 @@
 //! namespaces of its own and runs its tests one at a time.
 
 mod disks;
+mod install;
 #[path = "../lab/mod.rs"]
 mod lab;
 mod node;
 mod pods;
 mod relay;
+#[path = "../bench/yurthub.rs"]
+#[allow(dead_code, reason = "the benchmark uses more of it")]
+mod yurthub;
 
 use std::time::Instant;
 

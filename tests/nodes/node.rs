@@ -65,6 +65,13 @@ impl Site {
         Node { process: None, index: index.to_string(), name, disk }
     }
 
+    /// One that boots systemd, with kubelet set up as by kubeadm, and neither a hub nor kube-proxy.
+    pub fn systemd_node(&self, index: u8) -> Node {
+        let node = self.node(index, None, "");
+        node.set("INIT", "systemd");
+        node
+    }
+
     pub async fn until_ready(&self, node: &Node) {
         until_eq("the Node is Ready", true, async || {
             is_ready(&self.lab.admin.get(&format!("/api/v1/nodes/{}", node.name)).await.json())
@@ -117,9 +124,17 @@ impl Node {
 
     /// A shell command in the node's namespaces. `None` until they exist.
     pub fn command(&self, line: &str) -> Option<Command> {
-        let outer = self.process.as_ref()?.id();
-        let init = fs::read_to_string(format!("/proc/{outer}/task/{outer}/children")).ok()?.trim().to_owned();
-        fs::metadata(format!("/proc/{init}/root/run/lab-node-booted")).ok()?;
+        let first_child = |pid: &String| {
+            Some(
+                fs::read_to_string(format!("/proc/{pid}/task/{pid}/children"))
+                    .ok()?
+                    .split_whitespace()
+                    .next()?
+                    .to_owned(),
+            )
+        };
+        let mut descendants = std::iter::successors(Some(self.process.as_ref()?.id().to_string()), first_child);
+        let init = descendants.find(|pid| fs::metadata(format!("/proc/{pid}/root/run/lab-node-booted")).is_ok())?;
         let mut inside = command("nsenter");
         inside.args(["--target", &init, "--mount", "--net", "--pid", "--uts", "--", "bash", "-c", line]);
         Some(inside)

@@ -243,6 +243,12 @@ async fn every_caller_gets_the_api_servers_answer_or_a_refusal() {
     for (place, code) in [("root", 200), ("nobody", 403), ("host", 403)] {
         assert_eq!(codes(&node, place, &post).await, [code], "{place}");
     }
+    let own =
+        ["pods", "v1/log-level -d info", "v1/cache/remove -d x", "openyurt.io/v1/namespaces/a/pods/b/upgrade -d x"]
+            .map(|route| format!("http://127.0.0.1:10267/{route}"));
+    for (place, expected) in [("root", [200, 200, 404, 503]), ("nobody", [403; 4]), ("host", [403; 4])] {
+        assert_eq!(codes(&node, place, &own).await, expected, "{place}");
+    }
     node.heal().await;
     node.until_hub("/cloud/healthy", true).await;
     let forward = format!(

@@ -26,7 +26,7 @@ use crate::{
 /// What stock clients ask for by SNI.
 pub const SERVER_NAME: &str = "poolhub-coordinator";
 pub const LONGEST_LIFE: Duration = Duration::from_secs(24 * 3600);
-const FILE: &str = "poolhub-coordinator-ca.pem";
+pub const AUTHORITY_FILE: &str = "poolhub-coordinator-ca.pem";
 const NAME_PREFIX: &str = "poolhub:reader:";
 
 /// What a reader needs, in PEM.
@@ -52,10 +52,10 @@ impl Readers {
         let mut params = timeless_params("poolhub coordinator CA");
         (params.is_ca, params.key_usages) =
             (IsCa::Ca(BasicConstraints::Constrained(0)), vec![KeyUsagePurpose::KeyCertSign]);
-        let key = match fs::read_to_string(pki.join(FILE)).ok().and_then(|pem| KeyPair::from_pem(&pem).ok()) {
+        let key = match fs::read_to_string(pki.join(AUTHORITY_FILE)).ok().and_then(|pem| KeyPair::from_pem(&pem).ok()) {
             Some(key) => key,
             None => new_key().map_err(io::Error::other).inspect(|key| {
-                let stored = files::write_durably(&pki.join(FILE), key.serialize_pem().as_bytes());
+                let stored = files::write_durably(&pki.join(AUTHORITY_FILE), key.serialize_pem().as_bytes());
                 stored.unwrap_or_else(|error| warn!(%error, "cannot keep the coordinator's CA"));
             })?,
         };

@@ -13,6 +13,7 @@ use tracing::{debug, info, warn};
 use super::{ATTEMPT_LIMIT, Lane, Server};
 use crate::{
     api::response,
+    meter::OnBehalfOf,
     upstream::{Credential, Error, Reply, Verdict, connection::Connection, health::Health, timing::RoundTrip},
 };
 
@@ -126,6 +127,7 @@ impl Server {
     async fn probe(&self, connection: Arc<Connection>) -> Result<StatusCode, Error> {
         let mut request = Request::new(response::body(""));
         *request.uri_mut() = Uri::from_static("/readyz");
+        request.extensions_mut().insert(OnBehalfOf(crate::upstream::USER_AGENT.into()));
         let response = self.send_on(connection, &Credential::Node, request).await.map_err(|(error, _)| error)?;
         let status = Reply::read(response, ATTEMPT_LIMIT, || {}).await?.status;
         let mut unready_since = self.unready_since.lock();

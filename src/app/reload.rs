@@ -1,0 +1,48 @@
+//! Reads the settings again, and applies those that can change while the hub runs.
+
+use std::collections::BTreeMap;
+
+use tracing::{info, warn};
+
+use crate::{
+    admin::{Admin, Reloaded},
+    cli, logs,
+    upstream::Tls,
+};
+
+const LIVE: [&str; 8] = [
+    "v",
+    "never-cache",
+    "pool-scope-resources",
+    "max-requests-in-flight",
+    "caller-max-requests",
+    "caller-max-watches",
+    // Only commands read these.
+    "valid-for",
+    "site-registries",
+];
+
+/// With any problem, nothing changes.
+pub fn reload(hub: &Admin, at_start: &BTreeMap<&'static str, String>) {
+    let config = match cli::read(std::env::args_os(), |name| std::env::var_os(name)) {
+        Ok(config) => config,
+        Err(stop) => {
+            let problems = stop.problems();
+            problems.iter().for_each(|problem| warn!("keeping the old settings: {problem}"));
+            hub.reloaded.lock().problems = problems;
+            return;
+        }
+    };
+    logs::set_level(config.logs.level);
+    hub.cache.reconfigure(config.cache.sharing);
+    hub.proxy.set_limits(config.proxy.limits);
+    hub.enrolment.credential.reload();
+    let differs = |name: &&str| !LIVE.contains(name) && at_start.get(name) != config.texts.get(name);
+    let need_restart = Vec::from_iter(config.texts.keys().copied().filter(differs));
+    if need_restart.is_empty() {
+        info!("reloaded the settings");
+    } else {
+        warn!("reloaded the settings, but these change only at a restart: {}", need_restart.join(", "));
+    }
+    *hub.reloaded.lock() = Reloaded { problems: Vec::new(), need_restart };
+}

@@ -1,0 +1,67 @@
+//! The cache as its store has it, for an operator's commands; and dropping a part of it at their word.
+
+use std::sync::Arc;
+
+use tracing::info;
+
+use super::{Cache, Kept, persist, replies, tokens};
+use crate::{
+    api::{Scope, list::List},
+    identity::Identity,
+    store::Stored,
+};
+
+pub struct Held {
+    /// Its document's.
+    pub name: String,
+    pub reader: Identity,
+    /// When the API server last confirmed it.
+    pub on: i64,
+    pub content: Content,
+}
+
+pub enum Content {
+    Collection(Scope, List),
+    Reply(String, Arc<Kept>),
+    Token(tokens::Purpose),
+}
+
+impl Held {
+    /// `None` for the hub's own bookkeeping. The error is the name of a document that does not decode.
+    pub fn read(stored: &Stored) -> Option<Result<Self, String>> {
+        let (table, key) = stored.name.split_once('/')?;
+        let read = match table {
+            persist::TABLE => persist::read(stored).and_then(|entry| {
+                let content = Content::Collection(entry.key.scope.clone(), entry.collection.source_list()?);
+                Some((entry.key.owner.clone(), entry.confirmed_on(), content))
+            }),
+            replies::TABLE => serde_json::from_slice(&stored.head)
+                .ok()
+                .and_then(|kept| replies::Indexed::new(key, kept))
+                .map(|reply| (reply.reader, reply.kept.on, Content::Reply(reply.uri, reply.kept))),
+            tokens::TABLE => tokens::Purpose::of(key)
+                .zip(tokens::issued_on(&stored.head))
+                .map(|(purpose, on)| (purpose.asker.clone(), on, Content::Token(purpose))),
+            _ => return None,
+        };
+        let name = stored.name.clone();
+        Some(read.map(|(reader, on, content)| Self { name: name.clone(), reader, on, content }).ok_or(name))
+    }
+}
+
+impl Cache {
+    /// Drops what a document holds, if it is held. A collection that is in use is listed again.
+    pub fn discard(&self, name: &str) -> Option<()> {
+        match name.split_once('/')? {
+            (persist::TABLE, id) => {
+                let entry = self.entries.lock().get(id).cloned()?;
+                if entry.is_fed() { self.forget(&entry) } else { self.remove(&entry) }
+            }
+            (replies::TABLE, key) => self.replies.remove(key)?,
+            (tokens::TABLE, key) => self.tokens.remove(key)?,
+            _ => return None,
+        }
+        info!(name, "dropped from the cache, as asked");
+        Some(())
+    }
+}

@@ -1,0 +1,180 @@
+//! The changes that an install is made of, and the journal that can undo them.
+
+use std::{
+    fmt,
+    fs::{self, Permissions},
+    io::{self, Write},
+    net::SocketAddr,
+    os::unix::{fs::PermissionsExt, process::CommandExt},
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use tokio::net::TcpListener;
+
+use super::{Survey, waiting};
+use crate::{files, operator::text::say, pods};
+
+pub enum Action {
+    Write {
+        path: PathBuf,
+        bytes: Vec<u8>,
+        mode: u32,
+    },
+    MakeDirectory(PathBuf),
+    /// A rollback brings a file back, but not a directory.
+    Remove(PathBuf),
+    RemoveIfEmpty(PathBuf),
+    RemoveLink(String),
+    /// With its arguments, separated by spaces.
+    Systemctl(String),
+    /// Done only by a rollback that gets back to here.
+    OnRollback(String),
+    FreePorts,
+    AwaitHub,
+    AwaitCoordinator(SocketAddr),
+    AwaitNode,
+}
+
+impl Action {
+    /// `None` if the file has these contents.
+    pub fn write(path: impl Into<PathBuf>, bytes: impl Into<Vec<u8>>, mode: u32) -> Option<Self> {
+        let (path, bytes) = (path.into(), bytes.into());
+        (!fs::read(&path).is_ok_and(|present| present == bytes)).then_some(Self::Write { path, bytes, mode })
+    }
+
+    pub fn make_directory(path: &Path) -> Option<Self> {
+        (!path.is_dir()).then(|| Self::MakeDirectory(path.into()))
+    }
+
+    pub fn remove(path: impl Into<PathBuf>) -> Option<Self> {
+        Some(path.into()).filter(|path| path.symlink_metadata().is_ok()).map(Self::Remove)
+    }
+
+    /// With its directory, if nothing else is in it.
+    pub fn remove_with_directory(path: &Path) -> impl Iterator<Item = Self> + use<> {
+        let directory = path.parent().map(|directory| Self::RemoveIfEmpty(directory.into()));
+        Self::remove(path).zip(directory).into_iter().flat_map(<[_; 2]>::from)
+    }
+
+    pub fn reload() -> Self {
+        Self::Systemctl("daemon-reload".into())
+    }
+
+    pub fn is_shown(&self) -> bool {
+        !matches!(self, Self::OnRollback(_) | Self::FreePorts | Self::RemoveIfEmpty(_))
+    }
+}
+
+impl fmt::Display for Action {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Write { path, .. } => write!(f, "write {}", path.display()),
+            Self::MakeDirectory(path) => write!(f, "make {}", path.display()),
+            Self::Remove(path) | Self::RemoveIfEmpty(path) => write!(f, "remove {}", path.display()),
+            Self::RemoveLink(name) => write!(f, "remove the link {name}"),
+            Self::Systemctl(line) | Self::OnRollback(line) => write!(f, "run systemctl {line}"),
+            Self::FreePorts => f.write_str("free the reserved ports"),
+            Self::AwaitHub => f.write_str("see the hub answer from the cloud"),
+            Self::AwaitCoordinator(address) => write!(f, "see the coordinator listen on {address}"),
+            Self::AwaitNode => f.write_str("see the node stay Ready"),
+        }
+    }
+}
+
+/// Its standard output. It has a process group of its own, so that Ctrl-C cannot cut a rollback short.
+pub fn systemctl(line: &str) -> Result<String, String> {
+    let output = Command::new("systemctl").args(line.split(' ')).stdin(Stdio::null()).process_group(0).output();
+    let output = output.map_err(|error| format!("systemctl: {error}"))?;
+    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).trim().to_owned();
+    if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr).replace('\n', " ")) }
+}
+
+pub struct Journal {
+    ports: Vec<TcpListener>,
+    /// Last first.
+    undo: Vec<Action>,
+}
+
+impl Journal {
+    pub fn new(ports: Vec<TcpListener>) -> Self {
+        Self { ports, undo: Vec::new() }
+    }
+
+    pub async fn perform(&mut self, action: &Action, node: &Survey) -> Result<(), String> {
+        let done = match action {
+            Action::Write { path, bytes, mode } => self.write(path, bytes, *mode),
+            Action::MakeDirectory(path) => self.make_directory(path, 0o700),
+            Action::Remove(path) if path.is_dir() => fs::remove_dir_all(path),
+            Action::Remove(path) => self.keep(path).and_then(|()| fs::remove_file(path)).or_else(unless_absent),
+            Action::RemoveIfEmpty(path) => fs::remove_dir(path).or(Ok(())),
+            Action::RemoveLink(name) => pods::remove_link(name),
+            Action::Systemctl(line) => return systemctl(line).map(drop),
+            Action::OnRollback(line) => {
+                self.undo.push(Action::Systemctl(line.clone()));
+                Ok(())
+            }
+            Action::FreePorts => {
+                self.ports.clear();
+                Ok(())
+            }
+            Action::AwaitHub => return Box::pin(waiting::hub(node)).await,
+            Action::AwaitCoordinator(address) => return waiting::listener(*address).await,
+            Action::AwaitNode => return Box::pin(waiting::node(node)).await,
+        };
+        // Each step is on disk before the next: kubelet must never be left pointing at a hub that is not there.
+        rustix::fs::sync();
+        done.map_err(|error| error.to_string())
+    }
+
+    /// Notes how to bring a file back as it is now.
+    fn keep(&mut self, path: &Path) -> io::Result<()> {
+        self.undo.push(match fs::read(path) {
+            Ok(bytes) => Action::Write { path: path.into(), bytes, mode: fs::metadata(path)?.permissions().mode() },
+            Err(error) => unless_absent(error).map(|()| Action::Remove(path.into()))?,
+        });
+        Ok(())
+    }
+
+    /// Its missing ancestors are made for anyone to read.
+    fn make_directory(&mut self, path: &Path, mode: u32) -> io::Result<()> {
+        if !path.is_dir() {
+            path.parent().map_or(Ok(()), |parent| self.make_directory(parent, 0o755))?;
+            fs::create_dir(path)?;
+            self.undo.push(Action::Remove(path.into()));
+            fs::set_permissions(path, Permissions::from_mode(mode))?;
+        }
+        Ok(())
+    }
+
+    fn write(&mut self, path: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
+        // A file that its owner has linked elsewhere stays linked.
+        let path = &path.canonicalize().unwrap_or_else(|_| path.into());
+        path.parent().map_or(Ok(()), |parent| self.make_directory(parent, 0o755))?;
+        self.keep(path)?;
+        let draft = files::draft_of(path)?;
+        let written = files::private().open(&draft).and_then(|mut file| {
+            file.write_all(bytes)
+                .and_then(|()| file.set_permissions(Permissions::from_mode(mode)))
+                .and_then(|()| file.sync_all())
+        });
+        written.and_then(|()| files::publish(&draft, path)).inspect_err(|_| _ = fs::remove_file(&draft))
+    }
+
+    /// Goes on past a failure, and returns what could not be undone.
+    pub async fn roll_back(mut self, node: &Survey) -> Vec<String> {
+        let mut left = Vec::new();
+        self.ports.clear();
+        for action in std::mem::take(&mut self.undo).iter().rev() {
+            say(&format!("{:13}{action}", "rollback"));
+            left.extend(
+                self.perform(action, node).await.err().map(|cause| format!("rollback: cannot {action}: {cause}")),
+            );
+        }
+        left
+    }
+}
+
+fn unless_absent(error: io::Error) -> io::Result<()> {
+    if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) }
+}

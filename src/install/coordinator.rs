@@ -1,0 +1,45 @@
+//! The node's part in a pool.
+
+use super::{Action, Checks, Component, Direction, Survey};
+use crate::pool;
+
+pub struct Coordinator;
+
+impl Component for Coordinator {
+    fn name(&self) -> &'static str {
+        "coordinator"
+    }
+
+    fn check(&self, node: &Survey, checks: &mut Checks) {
+        let Some(config) = &node.config else { return };
+        if node.direction == Direction::Uninstall {
+            let serves = config.coordinator_address.filter(|_| node.is_hub_active);
+            checks
+                .notes
+                .extend(serves.map(|_| "hubs that use this node's coordinator will read from the cloud".into()));
+            return;
+        }
+        config.pool_listeners().into_iter().for_each(|address| checks.reserve(node, address));
+        if !config.pool.coordinators.is_empty() && !node.may_list_slices {
+            checks
+                .problems
+                .push("a pool needs nodes to read EndpointSlices: kubectl apply -f configs/rbac.yaml".into());
+        }
+    }
+
+    /// Another node's coordinator is not awaited: a site's hubs are installed in any order.
+    fn reconcile(&self, node: &Survey, earlier: &[&Action]) -> Vec<Action> {
+        let starts = earlier.iter().any(|action| matches!(action, Action::AwaitHub));
+        node.config
+            .iter()
+            .filter_map(|config| config.coordinator_address)
+            .filter(|_| starts)
+            .map(Action::AwaitCoordinator)
+            .collect()
+    }
+
+    fn remove(&self, node: &Survey) -> Vec<Action> {
+        let purged = node.config.iter().filter(|_| node.setup.purge);
+        purged.filter_map(|config| Action::remove(config.pool.pki.join(pool::AUTHORITY_FILE))).collect()
+    }
+}

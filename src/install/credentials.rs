@@ -1,0 +1,36 @@
+//! The hub's way into the cloud, and the directory for its keys.
+
+use super::{Action, Checks, Component, Direction, Survey, files::check_writable};
+use crate::{pods, store::StoreKey};
+
+pub struct Credentials;
+
+impl Component for Credentials {
+    fn name(&self) -> &'static str {
+        "credentials"
+    }
+
+    fn check(&self, node: &Survey, checks: &mut Checks) {
+        let Some(config) = node.config.as_ref().filter(|_| node.direction == Direction::Install) else { return };
+        check_writable(&config.root, checks);
+        match &node.hub_access {
+            Some(access) => checks.problems.extend(access.clone().err()),
+            None => checks.notes.push("the hub will enrol, so its credential is tried only once it runs".into()),
+        }
+    }
+
+    fn reconcile(&self, node: &Survey, _: &[&Action]) -> Vec<Action> {
+        node.config.iter().filter_map(|config| Action::make_directory(&config.root)).collect()
+    }
+
+    /// Certificates from the cluster stay: YurtHub can use them.
+    fn remove(&self, node: &Survey) -> Vec<Action> {
+        let Some(config) = node.config.as_ref().filter(|_| node.setup.purge) else { return Vec::new() };
+        let key = config
+            .store
+            .iter()
+            .filter_map(|store| if let StoreKey::Kept(file) = &store.key { Some(file.clone()) } else { None });
+        let own = pods::LOCAL_FILES.map(|file| config.pool.pki.join(file)).into_iter().chain(key);
+        own.flat_map(|file| Action::remove_with_directory(&file)).collect()
+    }
+}

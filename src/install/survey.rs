@@ -1,0 +1,195 @@
+//! What is found on the node and in the cloud before anything is decided.
+
+use std::{collections::BTreeSet, fs, net::SocketAddr, path::Path, sync::Arc};
+
+use http::StatusCode;
+use serde_json::Value;
+
+use super::{Direction, action::systemctl, config_file, kubelet::Kubelet};
+use crate::{
+    api::{Resource, Scope},
+    cli::{Config, Setup, installed},
+    store::{Store, Table},
+    tasks::Tasks,
+    upstream::{Call, Credential, Direct, Link, LinkConfig},
+};
+
+const KUBEADM_KUBECONFIG: &str = "/etc/kubernetes/kubelet.conf";
+const CREDENTIALS: [&str; 4] = ["kubeconfig", "bootstrap-mode", "bootstrap-file", "join-token"];
+
+pub struct Survey {
+    pub direction: Direction,
+    /// Its settings include those that were found.
+    pub setup: Setup,
+    /// What the hub runs with, or will. An uninstall goes on without.
+    pub config: Option<Config>,
+    /// To save for the hub, if it has no file of variables yet.
+    pub proxy_variables: installed::Variables,
+    /// `None` if it is to be left alone.
+    pub kubelet: Option<Result<Kubelet, String>>,
+    /// Whether the hub's credential gets this Node from the cloud. `None` before it has enrolled.
+    pub hub_access: Option<Result<(), String>>,
+    pub may_list_slices: bool,
+    /// The way to the cloud that kubelet has without the hub.
+    pub witness: Result<Witness, String>,
+    /// Whether the Node is Ready, by that way.
+    pub is_ready: Result<bool, String>,
+    /// This node's, as the cloud had them.
+    pub pods: Option<Vec<Value>>,
+    pub is_hub_active: bool,
+    pub is_hub_enabled: bool,
+    pub runs_yurthub: bool,
+    hub_ports: BTreeSet<u16>,
+}
+
+pub struct Witness {
+    link: Arc<Link>,
+    node: String,
+}
+
+impl Witness {
+    fn of(config: &Config) -> Self {
+        let link = LinkConfig {
+            name: "the API server",
+            addresses: config.servers.clone(),
+            balancing: config.balancing,
+            tls: config.credential.clone(),
+            dialer: Arc::new(Direct),
+            timing: config.timing,
+        };
+        let link = Link::start(link, &Arc::new(Table::load(&Store::forgetful(), "")), &Tasks::default());
+        Self { link, node: config.proxy.node.clone() }
+    }
+
+    /// `None` for a 404.
+    async fn get(&self, uri: &str) -> Result<Option<Value>, String> {
+        // Nothing is known of the link yet, and it may be a slow one.
+        if tokio::time::timeout(self.link.patience() * 5, self.link.until_up()).await.is_err() {
+            let causes = self
+                .link
+                .report()
+                .into_iter()
+                .map(|server| format!("{}: {}", server.address, server.problem.unwrap_or_default()));
+            return Err(format!("the cloud is not reachable: {}", Vec::from_iter(causes).join("; ")));
+        }
+        let reply = self.link.call(&Credential::Node, Call::get(uri)).await.map_err(|error| error.to_string())?;
+        match reply.status {
+            StatusCode::OK => reply.json().map(Some).map_err(|error| error.to_string()),
+            StatusCode::NOT_FOUND => Ok(None),
+            _ => Err(format!("the cloud answers {}", reply.message())),
+        }
+    }
+
+    pub async fn is_ready(&self) -> Result<bool, String> {
+        let node = self.get(&Resource::nodes().path_of("", &self.node)).await?.unwrap_or_default();
+        let mut conditions = crate::api::elements(&node["status"]["conditions"]);
+        Ok(conditions.any(|condition| condition["type"] == "Ready" && condition["status"] == "True"))
+    }
+
+    async fn pods(&self) -> Option<Vec<Value>> {
+        let uri = Scope::all(Resource::pods()).with_field("spec.nodeName", &self.node).to_string();
+        self.get(&uri).await.ok()??["items"].as_array().cloned()
+    }
+
+    pub async fn lease(&self) -> Result<Value, String> {
+        Ok(self.get(&Resource::leases().path_of("kube-node-lease", &self.node)).await?.unwrap_or_default())
+    }
+}
+
+impl Survey {
+    pub async fn take(direction: Direction, mut setup: Setup) -> Result<Self, Vec<String>> {
+        if !Path::new("/run/systemd/system").is_dir() {
+            return Err(vec!["systemd is not running here; run the hub as a static pod, or from your own init".into()]);
+        }
+        if direction == Direction::Uninstall {
+            setup.kubelet_unit = Kubelet::redirected_unit().unwrap_or_default();
+        }
+        let kubelet = (!setup.kubelet_unit.is_empty()).then(|| Kubelet::find(&setup.kubelet_unit));
+        let found = kubelet.as_ref().and_then(|kubelet| kubelet.as_ref().ok());
+        let (saved, kubelets) = (installed::variables(), found.map(Kubelet::proxy_variables).unwrap_or_default());
+        let own_kubeconfig = found.and_then(Kubelet::own_kubeconfig);
+        if direction == Direction::Install && !has_credential(&setup) {
+            let file = own_kubeconfig
+                .clone()
+                .or_else(|| Path::new(KUBEADM_KUBECONFIG).exists().then(|| KUBEADM_KUBECONFIG.into()));
+            setup.settings.extend(file.map(|file| ("kubeconfig", file)));
+        }
+        let config = match installed::read(&setup.settings, saved.as_ref().unwrap_or(&kubelets)) {
+            Err(problems) if direction == Direction::Install => {
+                return Err(problems.into_iter().chain(kubelet.and_then(Result::err)).collect());
+            }
+            config => config.ok(),
+        };
+        let as_hub = config.as_ref().filter(|config| config.credential.is_complete()).map(Witness::of);
+        let (mut hub_access, mut may_list_slices) = (None, true);
+        if let Some(hub) = as_hub.as_ref().filter(|_| direction == Direction::Install) {
+            let access = hub.is_ready().await.map(drop);
+            let slices = Scope::all(Resource::endpoint_slices()).uri(&[("limit", "1")]);
+            may_list_slices = access.is_err() || hub.get(&slices).await.is_ok();
+            hub_access = Some(access);
+        }
+        let witness = match own_kubeconfig {
+            Some(file) => {
+                let name = config.as_ref().map(|config| ("node-name", config.proxy.node.clone()));
+                let own = Vec::from_iter([("kubeconfig", file)].into_iter().chain(name));
+                installed::read_alone(&own, &kubelets)
+                    .map(|own| Witness::of(&own))
+                    .map_err(|problems| problems.join("; "))
+            }
+            None => as_hub
+                .filter(|_| direction == Direction::Install)
+                .ok_or("kubelet has no kubeconfig that leads to the cloud".into()),
+        };
+        let is_ready = match &witness {
+            Ok(_) if kubelet.is_none() || setup.force => Ok(true),
+            Ok(witness) => witness.is_ready().await,
+            Err(cause) => Err(cause.clone()),
+        };
+        let pods = match &witness {
+            Ok(witness) if kubelet.is_some() && !setup.force && is_ready.is_ok() => witness.pods().await,
+            _ => None,
+        };
+        let is = |question| systemctl(question).is_ok();
+        let is_hub_active = is("is-active poolhub.service");
+        Ok(Self {
+            direction,
+            setup,
+            config,
+            proxy_variables: if saved.is_none() { kubelets } else { Default::default() },
+            kubelet,
+            hub_access,
+            may_list_slices,
+            witness,
+            is_ready,
+            pods,
+            is_hub_active,
+            is_hub_enabled: is("is-enabled poolhub.service") && is("is-enabled poolhub.socket"),
+            runs_yurthub: is("is-active yurthub.service"),
+            hub_ports: if is_hub_active || is("is-active poolhub.socket") { present_ports() } else { BTreeSet::new() },
+        })
+    }
+
+    /// Whether a port that is taken is taken by an earlier install.
+    pub fn hub_listens_on(&self, address: SocketAddr) -> bool {
+        self.hub_ports.contains(&address.port())
+    }
+}
+
+/// Given now, or in the config file. The package's file names kubeadm's kubeconfig, which may not exist.
+fn has_credential(setup: &Setup) -> bool {
+    let saved = config_file::parse(&fs::read_to_string(installed::CONFIG_FILE).unwrap_or_default());
+    let is_saved =
+        |name: &str| saved[name].as_str().is_some_and(|text| text != KUBEADM_KUBECONFIG || Path::new(text).exists());
+    CREDENTIALS.iter().any(|name| is_saved(name) || setup.settings.iter().any(|(given, _)| given == name))
+}
+
+fn present_ports() -> BTreeSet<u16> {
+    let config = installed::read(&[], &installed::variables().unwrap_or_default());
+    let own = config
+        .iter()
+        .flat_map(|config| config.node_listeners().into_iter().chain(config.pool_listeners()))
+        .map(|address| address.port());
+    let sockets = systemctl("show --value --property=Listen poolhub.socket").unwrap_or_default();
+    own.chain(sockets.split_whitespace().filter_map(|word| word.parse().ok()).map(|address: SocketAddr| address.port()))
+        .collect()
+}

@@ -1,0 +1,151 @@
+//! Waits for the hub and for the node, and says what was still wrong when time ran out.
+
+use std::{net::SocketAddr, time::Duration};
+
+use http::{Method, StatusCode};
+use serde_json::Value;
+use tokio::{
+    net::TcpStream,
+    time::{Instant, sleep},
+};
+
+use super::{Direction, Survey, kubelet::Kubelet};
+use crate::{api::Resource, operator::status_of, upstream::ask_plainly};
+
+/// Long enough to enrol.
+const HUB_LIMIT: Duration = Duration::from_secs(90);
+const POLL: Duration = Duration::from_millis(250);
+const CLOUD_POLL: Duration = Duration::from_secs(2);
+/// kubelet renews its Lease four times in the Lease's duration, by default 40 s.
+const DEFAULT_LEASE_SECONDS: u64 = 40;
+
+async fn until(limit: Duration, mut is_so: impl AsyncFnMut() -> Result<(), String>) -> Result<(), String> {
+    let deadline = Instant::now() + limit;
+    loop {
+        match is_so().await {
+            Err(_) if Instant::now() < deadline => sleep(POLL).await,
+            outcome => return outcome,
+        }
+    }
+}
+
+/// Until it gives this machine's root what it would give kubelet.
+pub async fn hub(node: &Survey) -> Result<(), String> {
+    let Some((config, proxy)) = node.config.as_ref().and_then(|config| Some((config, config.proxy_address?))) else {
+        return Ok(());
+    };
+    let serves = async || {
+        let status = status_of(config.admin_address).await?;
+        let causes =
+            [&status["credential"]["enrolment"], &status["cloud"]["servers"][0]["problem"], &status["pending"][0]];
+        if status["cloud"]["healthy"] != true || !status["pending"][0].is_null() {
+            return Err(causes.into_iter().find_map(Value::as_str).unwrap_or("it is offline").into());
+        }
+        if let Some(problem) = status["cache"]["storeProblem"].as_str() {
+            return Err(format!("it cannot write its store: {problem}"));
+        }
+        let path = Resource::nodes().path_of("", &config.proxy.node);
+        match ask_plainly(proxy, Method::GET, &path, "").await.map_err(|error| error.to_string())? {
+            reply if [StatusCode::OK, StatusCode::NOT_FOUND].contains(&reply.status) || node.kubelet.is_none() => {
+                Ok(())
+            }
+            reply => Err(format!("it answers {}", reply.message())),
+        }
+    };
+    until(HUB_LIMIT, serves).await.map_err(|cause| format!("{cause}. See journalctl -u poolhub"))
+}
+
+pub async fn listener(address: SocketAddr) -> Result<(), String> {
+    until(HUB_LIMIT, async || TcpStream::connect(address).await.map(drop).map_err(|error| error.to_string())).await
+}
+
+struct Sighting {
+    kubelet: u32,
+    is_ready: bool,
+    lease: Value,
+}
+
+/// Whether a node stays Ready. The cloud goes on calling a node Ready for most of a minute after its
+/// kubelet has died, so only a Lease that is seen to be renewed counts. Clocks are never compared.
+#[derive(Default)]
+struct Steadiness {
+    last: Option<(u32, Value)>,
+    renewed_at: Option<Instant>,
+    /// Since when all has been well, and the renewals seen since.
+    well: Option<(Instant, u32)>,
+}
+
+impl Steadiness {
+    /// `Ok` once all has been well for `span`; until then, what is lacking.
+    fn judge(&mut self, now: Instant, seen: Result<Sighting, String>, span: Duration) -> Result<(), String> {
+        let well = self.well.take();
+        let Sighting { kubelet, is_ready, lease } = seen?;
+        let last = self.last.replace((kubelet, lease["spec"]["renewTime"].clone()));
+        if last.as_ref().is_some_and(|(before, _)| *before != kubelet) {
+            self.renewed_at = None;
+            return Err("kubelet keeps restarting".into());
+        }
+        let is_renewed = last.is_some_and(|(_, before)| before != lease["spec"]["renewTime"]);
+        self.renewed_at = is_renewed.then_some(now).or(self.renewed_at);
+        let fresh_for =
+            Duration::from_secs(lease["spec"]["leaseDurationSeconds"].as_u64().unwrap_or(DEFAULT_LEASE_SECONDS) / 2);
+        if self.renewed_at.is_none_or(|at| now - at > fresh_for) {
+            return Err("kubelet does not renew its Lease".into());
+        }
+        if !is_ready {
+            return Err("the Node is not Ready".into());
+        }
+        let (since, renewals) =
+            *self.well.insert(well.map_or((now, 0), |(since, renewals)| (since, renewals + u32::from(is_renewed))));
+        if now - since >= span && renewals > 0 { Ok(()) } else { Err("it has not been Ready for long enough".into()) }
+    }
+}
+
+pub async fn node(node: &Survey) -> Result<(), String> {
+    let (witness, unit, span) = (node.witness.as_ref()?, &node.setup.kubelet_unit, node.setup.ready_for);
+    let look = async || {
+        let kubelet = Kubelet::find(unit).map_err(|_| "kubelet is not running")?;
+        if kubelet.uses_the_hub() != (node.direction == Direction::Install) {
+            return Err("kubelet runs with the wrong kubeconfig: another drop-in may override poolhub's".into());
+        }
+        Ok(Sighting { kubelet: kubelet.pid, lease: witness.lease().await?, is_ready: witness.is_ready().await? })
+    };
+    // Time for a start, a first renewal and one setback.
+    let (mut steadiness, deadline) = (Steadiness::default(), Instant::now() + span * 2 + Duration::from_secs(30));
+    loop {
+        let seen = tokio::time::timeout_at(deadline + CLOUD_POLL * 5, look())
+            .await
+            .unwrap_or(Err("the cloud does not answer".into()));
+        match steadiness.judge(Instant::now(), seen, span) {
+            Err(_) if Instant::now() < deadline => sleep(CLOUD_POLL).await,
+            outcome => return outcome.map_err(|cause| format!("{cause}. See journalctl -u {unit} -u poolhub")),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    /// When the node first counts as steady, if it is sighted as `at` says every second.
+    fn steady_at(at: impl Fn(u64) -> (u32, bool, u64)) -> Option<u64> {
+        let (start, mut steadiness) = (Instant::now(), Steadiness::default());
+        (0..90).find(|&second| {
+            let (kubelet, is_ready, renewal) = at(second);
+            let seen = Sighting { kubelet, is_ready, lease: json!({"spec": {"renewTime": renewal}}) };
+            steadiness.judge(start + Duration::from_secs(second), Ok(seen), Duration::from_secs(20)).is_ok()
+        })
+    }
+
+    #[test]
+    fn only_a_kubelet_that_keeps_running_and_renewing_is_steady() {
+        assert_eq!(steady_at(|second| (1, true, second / 10)), Some(30));
+        assert_eq!(steady_at(|second| (1, second != 15, second / 10)), Some(36));
+        assert_eq!(steady_at(|_| (1, true, 0)), None, "Ready in the cloud, but dead");
+        assert_eq!(steady_at(|second| (1, true, second.min(1))), None, "it renewed once");
+        assert_eq!(steady_at(|second| (second as u32 / 15, true, second)), None, "it crashes");
+        assert_eq!(steady_at(|second| (1, false, second)), None);
+    }
+}

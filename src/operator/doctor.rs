@@ -1,0 +1,256 @@
+//! `poolhub doctor`: would every pod restart if the node rebooted offline now? Judged from the disk,
+//! since that is all that a reboot leaves.
+
+mod needs;
+
+use std::path::Path;
+
+use serde::Serialize;
+use serde_json::Value;
+
+use super::{
+    Outcome, Snapshot,
+    text::{self, count, say},
+};
+use crate::{
+    api::{Field, Object, Part, Resource, Scope, elements},
+    cache::{Content, Held, NODE_GRACE},
+    cli::installed,
+    store::StoreConfig,
+};
+use needs::Need;
+
+const UNIT_LINK: &str = "/etc/systemd/system/multi-user.target.wants/poolhub.service";
+const REFETCH: &str = "While the node is online, `systemctl restart kubelet` makes it fetch everything through the hub. \
+                       Containers keep running.";
+
+#[derive(Default, Serialize)]
+struct Findings {
+    name: String,
+    /// Each keeps it from restarting.
+    missing: Vec<String>,
+    warnings: Vec<String>,
+}
+
+#[derive(Default, Serialize)]
+struct Diagnosis {
+    safe: bool,
+    node: Findings,
+    pods: Vec<Findings>,
+}
+
+/// The node's name and its pods, from the newest list of them that the node has read.
+pub fn own_pods(held: &[Held]) -> Option<(String, Vec<Value>)> {
+    let lists = held.iter().filter(|held| held.reader.is_node()).filter_map(|held| {
+        let Content::Collection(scope, list) = &held.content else { return None };
+        let node = scope.field_selector().strip_prefix("spec.nodeName=")?.to_owned();
+        let is_whole =
+            *scope == Scope::all(Resource::pods()).with_field("spec.nodeName", &node) && list.format.kind.name == "Pod";
+        let pods = list.items.iter().map(|pod| pod.to_json().ok()).collect::<Option<_>>();
+        Some((list.version, node, pods.filter(|_| is_whole)?))
+    });
+    lists.max_by_key(|(version, ..)| *version).map(|(_, node, pods)| (node, pods))
+}
+
+/// What the node could read offline.
+struct Shelf<'a>(&'a [Held]);
+
+impl Shelf<'_> {
+    fn contents(&self) -> impl Iterator<Item = &Content> {
+        self.0.iter().filter(|held| held.reader.is_node()).map(|held| &held.content)
+    }
+
+    /// With any selectors: kubelet's and kube-proxy's differ from one version to the next.
+    fn has_list(&self, plural: &str) -> bool {
+        self.contents().any(|content| {
+            matches!(content, Content::Collection(scope, list) if scope.resource.plural == plural && scope.namespace.is_empty()
+                && scope.name().is_none() && list.format.kind.name != "PartialObjectMetadata")
+        })
+    }
+
+    /// `None` if unknown, and `Some(None)` if it is known not to exist. The newest word counts.
+    fn find(&self, plural: &str, namespace: &str, name: &str) -> Option<Option<Object>> {
+        let resource = Resource::new("", "v1", plural);
+        let (path, wanted) = (resource.path_of(namespace, name), Scope::named(resource, namespace, name));
+        let words = self.contents().filter_map(|content| match content {
+            Content::Collection(scope, list)
+                if scope.contains(&wanted) && list.format.kind.name != "PartialObjectMetadata" =>
+            {
+                Some((
+                    list.version,
+                    list.items.iter().find(|item| (item.namespace(), item.name()) == (namespace, name)).cloned(),
+                ))
+            }
+            Content::Reply(uri, kept) if *uri == path && !kept.found => Some((kept.version, None)),
+            Content::Reply(uri, kept) if *uri == path => Some((kept.version, Some(kept.object()?.1))),
+            _ => None,
+        });
+        words.max_by_key(|(version, _)| *version).map(|(_, object)| object)
+    }
+
+    /// The error says what is missing.
+    fn require(&self, plural: &str, namespace: &str, name: &str) -> Result<Object, String> {
+        let kind = match plural {
+            "configmaps" => "ConfigMap",
+            "secrets" => "Secret",
+            "nodes" => "Node",
+            "persistentvolumes" => "PersistentVolume",
+            _ => "PersistentVolumeClaim",
+        };
+        let found =
+            self.find(plural, namespace, name).ok_or("is not held").and_then(|found| found.ok_or("does not exist"));
+        found.map_err(|lack| format!("{kind} {} {lack}", Object::key_of(namespace, name)))
+    }
+
+    fn check_claim(&self, namespace: &str, name: &str) -> Result<(), String> {
+        let claim = Part::of(&self.require("persistentvolumeclaims", namespace, name)?);
+        let volume = claim.get(Field("spec", 2)).and_then(|spec| spec.text(Field("volumeName", 3))).unwrap_or_default();
+        if volume.is_empty() {
+            return Err(format!("PersistentVolumeClaim {namespace}/{name} is not bound"));
+        }
+        self.require("persistentvolumes", "", &volume).map(drop)
+    }
+
+    fn has_token(&self, pod: &Value, audience: &Option<String>) -> bool {
+        self.contents().any(|content| {
+            matches!(content, Content::Token(token) if pod["metadata"]["uid"] == *token.pod && token.audiences == audience.as_slice())
+        })
+    }
+
+    fn examine(&self, pod: &Value, site_registries: &[String]) -> Findings {
+        let [namespace, name] = ["namespace", "name"].map(|field| pod["metadata"][field].as_str().unwrap_or_default());
+        let (mut missing, mut warnings) = (Vec::new(), Vec::new());
+        for need in needs::of(pod) {
+            match need {
+                Need::Object { plural, name, is_optional: true } if self.find(plural, namespace, &name).is_some() => {}
+                Need::Object { plural, name, .. } => missing.extend(self.require(plural, namespace, &name).err()),
+                Need::PullSecret(name) => warnings.extend(self.require("secrets", namespace, &name).err()),
+                Need::Claim(name) => {
+                    missing.extend(self.check_claim(namespace, &name).err());
+                    warnings.push(format!("whether the storage of {name} mounts offline is up to its driver"));
+                }
+                Need::Token(audience) if self.has_token(pod, &audience) => {}
+                Need::Token(None) => missing.push("its service account token is not held".into()),
+                Need::Token(Some(audience)) => missing.push(format!("its token for {audience} is not held")),
+            }
+        }
+        if pod["spec"]["runtimeClassName"].is_string() && !self.has_list("runtimeclasses") {
+            missing.push("the list of RuntimeClasses is not held".into());
+        }
+        for container in needs::containers(pod).filter(|container| container["imagePullPolicy"] == "Always") {
+            let registry = needs::registry(container["image"].as_str().unwrap_or_default());
+            if !site_registries.iter().any(|host| host == registry) {
+                missing
+                    .push(format!("container {} has imagePullPolicy Always, and needs {registry}", container["name"]));
+            }
+        }
+        if pod["status"]["phase"] == "Pending" {
+            warnings.push("it has not started yet, so its images may not be here".into());
+        }
+        if pod["spec"]["restartPolicy"] == "Never" {
+            warnings.push("its restartPolicy is Never, so any reboot ends it".into());
+        }
+        if elements(&pod["spec"]["resourceClaims"]).next().is_some() {
+            warnings.push("whether its ResourceClaims are prepared offline is up to their drivers".into());
+        }
+        missing.dedup();
+        Findings { name: Object::key_of(namespace, name), missing, warnings }
+    }
+}
+
+/// A static pod starts from its file, and a finished one is not meant to start.
+fn depends_on_the_hub(pod: &&Value) -> bool {
+    pod["metadata"]["annotations"]["kubernetes.io/config.mirror"].is_null()
+        && pod["metadata"]["deletionTimestamp"].is_null()
+        && !["Succeeded", "Failed"].iter().any(|phase| pod["status"]["phase"] == *phase)
+}
+
+fn diagnose(
+    snapshot: Result<Snapshot, String>,
+    status: Option<&Value>,
+    bad_settings: &[String],
+    site_registries: &[String],
+) -> Diagnosis {
+    let (mut node, mut pods) = (Findings::default(), Vec::new());
+    node.missing.extend(bad_settings.iter().map(|cause| format!("the hub would not start: {cause}")));
+    match status.map(|status| (status, status["kubelet"]["secondsSinceHeartbeat"].as_u64())) {
+        None => node.warnings.push("the hub does not answer; this holds only if it starts at boot".into()),
+        Some((status, _)) if status["mode"] == "cloud" => {
+            node.missing.push("with --working-mode=cloud nothing is kept".into())
+        }
+        Some((status, silence)) => {
+            node.name = status["node"].as_str().unwrap_or_default().into();
+            let failing = status["cache"]["storeProblem"].as_str();
+            node.missing.extend(failing.map(|cause| format!("the disk takes no changes: {cause}")));
+
+            if silence.is_none_or(|seconds| seconds > NODE_GRACE.as_secs()) {
+                node.warnings
+                    .push("kubelet's heartbeat does not pass through the hub; is kubelet pointed at it?".into());
+            }
+        }
+    }
+    match snapshot {
+        Err(cause) => node.missing.push(cause),
+        Ok(Snapshot { held, damage }) => {
+            let shelf = Shelf(&held);
+            node.warnings.extend(damage);
+            node.missing.extend((!shelf.has_list("services")).then(|| "the list of Services is not held".into()));
+            if !shelf.has_list("endpointslices") {
+                node.warnings.push(
+                    "the node holds no EndpointSlices; unless kube-proxy has its own, Services would not answer".into(),
+                );
+            }
+            match own_pods(&held) {
+                None => node.missing.push("the list of this node's pods is not held".into()),
+                Some((name, all)) => {
+                    node.missing.extend(shelf.require("nodes", "", &name).err());
+                    node.name = name;
+                    pods.extend(all.iter().filter(depends_on_the_hub).map(|pod| shelf.examine(pod, site_registries)));
+                }
+            }
+        }
+    }
+    pods.sort_by(|a, b| a.name.cmp(&b.name));
+    let safe = pods.iter().chain([&node]).all(|findings| findings.missing.is_empty());
+    Diagnosis { safe, node, pods }
+}
+
+pub fn run(store: &StoreConfig, status: Option<&Value>, site_registries: &[String], json: bool) -> Outcome {
+    // Only the unit's hub starts from that file.
+    let is_installed = Path::new(UNIT_LINK).symlink_metadata().is_ok();
+    let settings =
+        is_installed.then(|| installed::read(&[], &installed::variables().unwrap_or_default()).err()).flatten();
+    let diagnosis = diagnose(Snapshot::read(store, false), status, &settings.unwrap_or_default(), site_registries);
+    if json {
+        text::print(&(serde_json::to_string_pretty(&diagnosis).unwrap_or_default() + "\n"));
+    } else {
+        report(&diagnosis).iter().for_each(|line| say(line));
+    }
+    if diagnosis.safe { Ok(()) } else { Err(Vec::new()) }
+}
+
+fn report(Diagnosis { safe, node, pods }: &Diagnosis) -> Vec<String> {
+    let mut lines = Vec::new();
+    for (kind, findings) in [("node", node)].into_iter().chain(pods.iter().map(|pod| ("pod", pod))) {
+        let mark = if findings.missing.is_empty() { "ok" } else { "FAIL" };
+        lines.push(format!("{mark:6}{kind} {}", findings.name));
+        lines.extend(findings.missing.iter().map(|missing| format!("        {missing}")));
+        lines.extend(findings.warnings.iter().map(|warning| format!("        note: {warning}")));
+    }
+    let (failing, all) = (pods.iter().filter(|pod| !pod.missing.is_empty()).count(), count(pods.len(), "pod"));
+    lines.push(String::new());
+    lines.push(match node.missing[..] {
+        _ if *safe => format!("Yes: every pod would restart if this node rebooted offline now ({all})."),
+        [] => format!("No: {failing} of {all} would not restart if this node rebooted offline now."),
+        _ => "No: this node could not be relied on to start any pod if it rebooted offline now.".into(),
+    });
+    let any = |ending: &str| {
+        pods.iter().chain([node]).flat_map(|findings| &findings.missing).any(|missing| missing.contains(ending))
+    };
+    lines.extend(any("is not held").then(|| REFETCH.into()));
+    lines.extend(
+        any("imagePullPolicy")
+            .then(|| "Use IfNotPresent; or if that registry is on site, name it in --site-registries.".into()),
+    );
+    lines
+}

@@ -1,0 +1,108 @@
+//! Reads a store without changing it, whether or not a hub is using it.
+
+use std::{
+    fs::{self, DirBuilder, File, TryLockError},
+    io,
+    os::unix::fs::DirBuilderExt,
+    path::Path,
+};
+
+use super::{
+    StoreConfig, Stored,
+    database::{Contents, Database},
+    disk::{Mark, is_same},
+};
+
+/// A commit by a running hub can spoil a look at the two copies.
+const ATTEMPTS: usize = 5;
+
+pub struct Inspection {
+    /// What a start would find.
+    pub documents: Vec<Stored>,
+    pub damage: Vec<String>,
+}
+
+impl StoreConfig {
+    pub fn is_in_use(&self) -> bool {
+        File::open(self.directory.join("lock"))
+            .is_ok_and(|lock| matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock)))
+    }
+
+    /// Looks at sled only if the log will not do, or if `thorough`.
+    pub fn inspect(&self, thorough: bool) -> io::Result<Inspection> {
+        let mut inspection = self.inspect_once(thorough);
+        for _ in 1..ATTEMPTS {
+            if inspection.as_ref().is_ok_and(|found| found.damage.is_empty()) || !self.is_in_use() {
+                break;
+            }
+            std::thread::sleep(std::time::Duration::from_millis(150));
+            inspection = self.inspect_once(thorough);
+        }
+        inspection
+    }
+
+    fn inspect_once(&self, thorough: bool) -> io::Result<Inspection> {
+        let (data, mut damage) = (self.data(), Vec::new());
+        fs::read_dir(&data)?;
+        let (mark, codec) =
+            (Mark::read(&data), self.existing_codec()?.ok_or_else(|| io::Error::other("its key is missing"))?);
+        let durable = match mark {
+            Mark::Durable(commit) => Some(commit),
+            Mark::NewerFormat(format) => {
+                return Err(io::Error::other(format!("it has format {format}, of a newer poolhub")));
+            }
+            Mark::Unreadable => None,
+        };
+        let log = self.current_log(mark);
+        damage.extend(durable.is_none().then(|| "the mark is unreadable".into()));
+        damage.extend(log.is_none().then(|| "the log is missing, damaged or behind".into()));
+        let mut sled = None;
+        if thorough || log.is_none() {
+            match read_copy(&data)? {
+                Err(cause) => damage.push(format!("sled is damaged: {cause}")),
+                Ok(contents) if Some(contents.commit) < durable => {
+                    damage.push(format!("sled has gone back to commit {}", contents.commit))
+                }
+                Ok(contents)
+                    if log.as_ref().is_some_and(|log| log.commit == contents.commit && !is_same(log, &contents)) =>
+                {
+                    damage.push("sled has lost records".into());
+                }
+                Ok(contents) => sled = Some(contents.records).filter(|_| durable.is_some()),
+            }
+        }
+        let (documents, broken) = match (log, sled) {
+            (Some(log), _) => codec.read_all(&log)?,
+            (None, Some(records)) => codec.read_all(&records)?,
+            (None, None) => Default::default(),
+        };
+        damage.extend(
+            (!broken.is_empty())
+                .then(|| format!("{} records are damaged, or were written with another key", broken.len())),
+        );
+        Ok(Inspection { documents, damage })
+    }
+}
+
+/// sled writes whenever it is opened, so it is given a copy. The inner error is damage.
+fn read_copy(data: &Path) -> io::Result<Result<Contents, String>> {
+    if !Database::directory(data).exists() {
+        return Ok(Err("its files are missing".into()));
+    }
+    let scratch = std::env::temp_dir().join(format!("poolhub-{:016x}", fastrand::u64(..)));
+    let named = |error: io::Error| io::Error::other(format!("cannot copy sled to {}: {error}", scratch.display()));
+    DirBuilder::new().mode(0o700).create(&scratch).map_err(named)?;
+    let read = copy(&Database::directory(data), &Database::directory(&scratch)).map_err(named).map(|()| {
+        Database::open(&scratch).map(|(_, contents)| contents).map_err(|failure| io::Error::from(failure).to_string())
+    });
+    let _ = fs::remove_dir_all(&scratch);
+    read
+}
+
+fn copy(from: &Path, to: &Path) -> io::Result<()> {
+    fs::create_dir(to)?;
+    fs::read_dir(from)?.try_for_each(|entry| {
+        let (from, to) = entry.map(|entry| (entry.path(), to.join(entry.file_name())))?;
+        if from.is_dir() { copy(&from, &to) } else { fs::copy(from, to).map(drop) }
+    })
+}

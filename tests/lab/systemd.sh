@@ -1,0 +1,79 @@
+#!/usr/bin/env bash
+# The part of node.sh for a node that boots systemd, with containerd and kubelet as units laid out as
+# kubeadm's are. Its root is a copy-on-write view of this machine's /usr and /etc, with nothing enabled.
+
+# kubelet's own files, and the units.
+furnish() {
+  local units=root/etc/systemd/system
+  find root/usr/lib/systemd/{system,system-generators} -mindepth 1 -maxdepth 1 \( -name '*.wants' -o -name '*-generator' \) -exec rm -r {} +
+  rm -rf $units root/etc/{fstab,machine-id,kubernetes,poolhub,default/poolhub} root/usr/{,local/}bin/poolhub root/usr/lib/systemd/system/{poolhub,kubelet}.*
+  mkdir -p $units/{kubelet.service.d,multi-user.target.wants} root/etc/kubernetes/{manifests,pki} /var/lib/kubelet/pki
+  hostname >root/etc/hostname
+  systemd-id128 new >root/etc/machine-id
+  cp "$CA" root/etc/kubernetes/pki/ca.crt
+  cp "../$(hostname).pem" /var/lib/kubelet/pki/kubelet-client-current.pem
+  cat >root/etc/kubernetes/kubelet.conf <<CONFIG
+apiVersion: v1
+kind: Config
+current-context: default
+contexts: [{name: default, context: {cluster: default, user: default}}]
+clusters: [{name: default, cluster: {server: "https://10.77.0.1:6443", certificate-authority-data: $(base64 -w0 "$CA")}}]
+users:
+  - name: default
+    user:
+      client-certificate: /var/lib/kubelet/pki/kubelet-client-current.pem
+      client-key: /var/lib/kubelet/pki/kubelet-client-current.pem
+CONFIG
+  cat >$units/containerd.service <<UNIT
+[Service]
+Type=notify
+ExecStart=$(command -v containerd) --config $PWD/containerd.toml
+ExecStartPost=$(command -v ctr) -n k8s.io images import $PWD/../images.tar
+KillMode=process
+Delegate=yes
+UNIT
+  printf '[Unit]\nAfter=containerd.service\nStartLimitIntervalSec=0\n[Service]\nExecStart=/usr/bin/kubelet\nRestart=always\nRestartSec=1\n' >$units/kubelet.service
+  cat >$units/kubelet.service.d/10-kubeadm.conf <<UNIT
+[Service]
+Environment="KUBELET_KUBECONFIG_ARGS=--bootstrap-kubeconfig=/etc/kubernetes/bootstrap-kubelet.conf --kubeconfig=/etc/kubernetes/kubelet.conf"
+Environment="KUBELET_CONFIG_ARGS=--config=$PWD/kubelet.yaml"
+EnvironmentFile=-/var/lib/kubelet/kubeadm-flags.env
+ExecStart=
+ExecStart=$BIN/kubelet \$KUBELET_KUBECONFIG_ARGS \$KUBELET_CONFIG_ARGS \$KUBELET_KUBEADM_ARGS
+UNIT
+  echo "KUBELET_KUBEADM_ARGS=\"--node-ip=10.77.0.1$1\"" >/var/lib/kubelet/kubeadm-flags.env
+  ln -s ../{containerd,kubelet}.service /usr/lib/systemd/system/systemd-journald.service $units/multi-user.target.wants
+  touch furnished
+}
+
+boot_systemd() {
+  local part
+  for part in usr etc; do
+    mkdir -p {root,changes,work}/$part
+    mount -t overlay -o "lowerdir=/$part,upperdir=changes/$part,workdir=work/$part" overlay root/$part
+  done
+  for part in bin sbin lib lib64; do ln -sfn usr/$part root/$part; done
+  printf 'rotateCertificates: true\nstaticPodPath: /etc/kubernetes/manifests\n' >>kubelet.yaml
+  [ -e furnished ] || furnish "$1"
+  cp "$(dirname "${BASH_SOURCE[0]}")"/{node,systemd}.sh .
+  # runc needs calls that nspawn would filter. The machine's own settings stay read-only.
+  SYSTEMD_SECCOMP=0 SYSTEMD_NSPAWN_UNIFIED_HIERARCHY=0 SYSTEMD_NSPAWN_LOCK=0 exec systemd-nspawn --directory=root --machine="$(hostname)" \
+    --register=no --keep-unit --link-journal=no --resolv-conf=off --timezone=off --console=pipe --capability=all \
+    --bind=/var/lib --bind=/var/log --bind="$(dirname "$PWD")":"$(dirname "$PWD")":norbind \
+    --bind-ro="$BIN" --bind-ro="$(dirname "$(readlink -f "$BIN/kubelet")")" "$PWD/node.sh" init
+}
+
+# Process 1 of the container, which then becomes systemd.
+init() {
+  umount -R /sys/fs/cgroup
+  mount_cgroups
+  pin_sysctls
+  mkdir /run/proc
+  mount -t proc proc /run/proc
+  mount --bind /run/proc/sys/net /proc/sys/net
+  umount /run/proc
+  mknod /dev/kmsg c 1 3
+  mount --make-rshared /
+  touch /run/lab-node-booted
+  exec /usr/lib/systemd/systemd --unit=multi-user.target
+}

@@ -1,0 +1,293 @@
+//! A node that boots systemd: the package, `poolhub install`, the unit, and the way back.
+
+use serde_json::json;
+
+use crate::{
+    lab::{announce, assert_has, figure, objects::*, process, repository, until, until_eq},
+    node::{Node, Site, is_ready, web_pod},
+};
+
+const PODS_RUNNING: [&str; 2] = ["host", "web"];
+const CONTAINERS: &str = "ctr -n k8s.io tasks ls | grep RUNNING | sort";
+/// Every file that an install may touch, with its contents; and kubelet as it runs.
+const STATE: &str = "find /etc/systemd/system /etc/poolhub /etc/kubernetes/kubelet.conf /etc/default /usr/local/bin /var/lib/kubelet/*.env \
+    \\( -type f -size -1000k -exec md5sum {} + \\) -o -print 2>&1 | sort; cat /proc/$(systemctl show -P MainPID kubelet)/cmdline";
+const INSTALL: &str = "install --ready-for=5s";
+
+/// A Ready node with two running pods, and no hub.
+async fn kubeadm_node(site: &Site) -> Node {
+    let (admin, mut node) = (&site.lab.admin, site.systemd_node(1));
+    node.boot();
+    site.until_ready(&node).await;
+    admin.create(CONFIG_MAPS, &config_map("config", "config,")).await;
+    admin.create(SECRETS, &json!({"metadata": {"name": "secret"}, "stringData": {"key": "secret"}})).await;
+    for (name, host_port) in [("host", Some(8080)), ("web", None)] {
+        admin.create(PODS, &web_pod(name, "n1", host_port)).await;
+        until_eq("the pod is Ready", true, async || is_ready(&admin.get(&at(PODS, name)).await.json())).await;
+    }
+    node
+}
+
+impl Node {
+    async fn run(&self, line: &str) -> String {
+        let line = format!("said=$(exec 2>&1; {line}) && echo \"$said\" || {{ echo \"$said\" >&2; false; }}");
+        self.shell(&line).await.unwrap_or_else(|said| panic!("{line}: {said}"))
+    }
+
+    /// What a command that must fail says.
+    async fn refusal(&self, line: &str) -> String {
+        self.run(&format!("! {line} 2>&1")).await
+    }
+
+    async fn property(&self, name: &str) -> String {
+        self.run(&format!("systemctl show -P {name} poolhub")).await.trim().into()
+    }
+
+    async fn until_safe(&self, program: &str) {
+        until_eq("the doctor says yes", true, async || self.shell(&format!("{program} doctor")).await.is_ok()).await;
+    }
+
+    async fn survives_an_offline_reboot(&mut self) {
+        self.cut().await;
+        self.power_off();
+        self.boot();
+        self.until_running(&PODS_RUNNING).await;
+        self.heal().await;
+        self.until_hub("/cloud/healthy", true).await;
+    }
+}
+
+/// Prints what an operator would see, if `POOLHUB_LAB_SHOW` is set.
+fn shown(text: String) -> String {
+    std::env::var_os("POOLHUB_LAB_SHOW").inspect(|_| announce(&text));
+    text
+}
+
+async fn package(node: &Node) -> String {
+    if let Ok(built) = std::env::var("POOLHUB_LAB_PACKAGE") {
+        std::fs::copy(built, node.disk.join("poolhub.deb")).unwrap();
+        return node.disk.join("poolhub.deb").display().to_string();
+    }
+    let mut package = process::command(repository().join("scripts/package"));
+    package.arg("--of").arg(process::poolhub()).arg(&node.disk).env("POOLHUB_DEB_COMPRESSION", "none");
+    process::output(package).await.unwrap().trim().into()
+}
+
+#[tokio::test]
+async fn the_package_installs_runs_under_systemd_and_leaves_kubelet_as_it_was() {
+    let site = Site::start().await;
+    let mut node = kubeadm_node(&site).await;
+    let package = package(&node).await;
+    node.run(&format!("dpkg -i {package}")).await;
+    let (state, containers) = (node.run(STATE).await, node.run(CONTAINERS).await);
+    assert_eq!(containers.lines().count(), 4);
+
+    assert_has(
+        &shown(node.run("poolhub install --dry-run").await),
+        &["would write /etc/systemd/system/kubelet.service.d/99-poolhub.conf"],
+    );
+    assert_eq!(node.run(STATE).await, state);
+    assert_has(
+        &shown(node.run(&format!("poolhub {INSTALL}")).await),
+        &["default/host", "default/web", "poolhub is installed"],
+    );
+    assert_eq!(node.run(CONTAINERS).await, containers);
+    let pid = node.property("MainPID").await;
+    assert_eq!(shown(node.run(&format!("poolhub {INSTALL}")).await).matches("nothing to do").count(), 5);
+    assert_has(
+        &shown(node.run("systemctl status poolhub").await),
+        &["active (running)", "Status: \"Online; Services from the cloud\""],
+    );
+    let security = node.run("systemd-analyze security --offline=true --threshold=34 /usr/lib/systemd/system/poolhub.service | tail -1; exit ${PIPESTATUS[0]}").await;
+    announce(&format!("figure: {}", security.trim()));
+    node.until_hub("/callers/podCheck", "cgroup").await;
+    node.until_hub("/pods/pointedAtHub", true).await;
+    node.until_safe("poolhub").await;
+    for command in ["status", "doctor", "cache ls", "cache verify"] {
+        shown(node.run(&format!("poolhub {command}")).await);
+    }
+
+    node.run("cp /etc/poolhub/poolhub.yaml /run/good.yaml; echo 'v: loud' >>/etc/poolhub/poolhub.yaml").await;
+    node.refusal("systemctl reload poolhub").await;
+    assert_has(&node.refusal("poolhub doctor").await, &["the hub would not start", "loud"]);
+    node.run("(cat /run/good.yaml; echo 'v: 4') >/etc/poolhub/poolhub.yaml; systemctl reload poolhub").await;
+    node.until_hub("/logLevel", "debug").await;
+    node.run("cp /run/good.yaml /etc/poolhub/poolhub.yaml").await;
+    assert_eq!(node.property("MainPID").await, pid);
+    let journal = node.run("journalctl -u poolhub -p info..info -o cat").await;
+    assert!(journal.lines().any(|line| line.starts_with("starting node=")), "{journal}");
+
+    // Each request has a connection of its own, through restarts and an upgrade of the package.
+    let asked = node.run(&format!(
+        "for url in 127.0.0.1:10267/v1/healthz 127.0.0.1:10261/api/v1/nodes/n1; do
+           for _ in $(seq 5000); do [ -e /run/done ] && break; curl -sS -o /dev/null -w '%{{http_code}}\\n' $url 2>&1; done &
+         done
+         systemctl restart poolhub && systemctl restart poolhub && dpkg -i {package} >/dev/null 2>&1; done=$?
+         touch /run/done; wait; exit $done"
+    )).await;
+    assert!(
+        asked.lines().count() > 2 && asked.lines().all(|code| code == "200"),
+        "{:?}",
+        asked.lines().find(|code| *code != "200")
+    );
+    announce(&format!("figure: {} connections across three restarts, all answered", asked.lines().count()));
+    assert_ne!(node.property("MainPID").await, pid);
+
+    node.run("systemctl kill -s STOP poolhub").await;
+    let hung = std::time::Instant::now();
+    assert_eq!(node.run("curl -sS -m 80 127.0.0.1:10267/v1/healthz").await.trim(), "OK");
+    figure("a hung hub replaced by the watchdog", hung.elapsed());
+    assert_has(&node.run("journalctl -u poolhub -o cat").await, &["Watchdog timeout"]);
+
+    node.run("systemctl stop poolhub.socket poolhub").await;
+    assert_eq!([node.property("ActiveState").await, node.property("Result").await], ["inactive", "success"]);
+    assert_has(&shown(node.run("poolhub doctor").await), &["the hub does not answer", "Yes: every pod"]);
+    node.run("systemctl start poolhub").await;
+    assert_eq!(node.run(CONTAINERS).await, containers);
+
+    node.survives_an_offline_reboot().await;
+    let containers = node.run(CONTAINERS).await;
+    for pod in PODS_RUNNING {
+        until_eq("the pod is Ready", true, async || is_ready(&site.lab.admin.get(&at(PODS, pod)).await.json())).await;
+    }
+    assert_has(&shown(node.run("poolhub uninstall --ready-for=5s").await), &["restart them now", "default/web"]);
+    assert_eq!((node.run(STATE).await, node.run(CONTAINERS).await), (state, containers));
+    assert_has(&node.refusal("ip link show hub-dummy0").await, &["does not exist"]);
+    assert_eq!(node.run("poolhub uninstall").await.matches("nothing to do").count(), 5);
+    node.run("dpkg --purge poolhub && test ! -e /usr/bin/poolhub").await;
+}
+
+#[tokio::test]
+async fn a_failed_check_changes_nothing_and_a_node_that_does_not_stay_ready_is_rolled_back() {
+    let site = Site::start().await;
+    let node = kubeadm_node(&site).await;
+    let program = node.disk.join("poolhub").display().to_string();
+    std::fs::copy(process::poolhub(), &program).unwrap();
+    let (state, containers) = (node.run(STATE).await, node.run(CONTAINERS).await);
+
+    node.cut().await;
+    let refusal = shown(node.refusal(&format!("{program} {INSTALL} --serve-port=8080 --root-dir=/sys/keys")).await);
+    assert_has(
+        &refusal,
+        &["cannot write /sys", "the cloud is not reachable", "cannot listen on 127.0.0.1:8080", "nothing was changed"],
+    );
+    assert_eq!(node.run(STATE).await, state);
+    node.heal().await;
+
+    // Only kubelet's own traffic to the hub is lost, so every check passes.
+    node.run(
+        "nft 'add table inet fault; add chain inet fault out { type filter hook output priority 0; };
+        add rule inet fault out tcp dport 10261 meta skgid 4242 reject with tcp reset'",
+    )
+    .await;
+    node.run("mkdir -p /run/systemd/system/kubelet.service.d; printf '[Service]\\nGroup=4242\\n' >/run/systemd/system/kubelet.service.d/group.conf; groupadd -g 4242 cut").await;
+    let failure = shown(node.refusal(&format!("{program} {INSTALL}")).await);
+    assert_has(&failure, &["kubelet does not renew its Lease", "everything was rolled back"]);
+    assert_eq!(node.run(STATE).await, state);
+    node.run("test ! -e /var/lib/yurthub -a ! -e /etc/kubernetes/cache; nft delete table inet fault").await;
+    site.until_ready(&node).await;
+
+    let own_places = "'--disk-cache-path=/var/lib/my cache%h' --proxy-port=10361 --nodepool-name=site-a --pool-members=n1 \
+        --enable-coordinator --serve-coordinator --node-ip=10.77.0.11 --coordinator-server-addr=10.77.0.11:10270";
+    shown(node.run(&format!("{program} {INSTALL} {own_places}")).await);
+    node.until_hub("/coordinator/ready", true).await;
+    node.until_safe("/usr/local/bin/poolhub").await;
+    assert_has(
+        &shown(node.run("poolhub status").await),
+        &["Leader in site-a", "healthy yes, synced yes, uploaded yes"],
+    );
+    node.cut().await;
+    assert_has(&node.refusal("poolhub uninstall").await, &["the cloud is not reachable", "--force"]);
+    shown(node.run("poolhub uninstall --force --purge").await);
+    assert_eq!((node.run(STATE).await, node.run(CONTAINERS).await), (state, containers));
+    node.run("test ! -e /var/lib/yurthub -a ! -e '/var/lib/my cache%h/_internal'").await;
+}
+
+/// With `POOLHUB_LAB_YURTHUB`, the binary of a real YurtHub runs before and after.
+#[tokio::test]
+async fn it_takes_yurthubs_place_on_a_node_that_yurtadm_joined() {
+    let site = Site::start().await;
+    crate::yurthub::prepare_cluster(&site.lab, &["n1"]).await;
+    let mut node = kubeadm_node(&site).await;
+    let (containers, disk) = (node.run(CONTAINERS).await, node.disk.display().to_string());
+    let serving = site
+        .lab
+        .pki
+        .node_server("n1", &[[127, 0, 0, 1], [10, 77, 0, 11], [169, 254, 2, 1], [10, 96, 0, 1]].map(Into::into));
+    let yurthub =
+        std::env::var_os("POOLHUB_LAB_YURTHUB").map(|binary| std::fs::copy(binary, node.disk.join("yurthub")).unwrap());
+    std::fs::copy(process::poolhub(), node.disk.join("poolhub")).unwrap();
+    let unit = "[Service]\nRestart=always\n\
+        Environment=\"CONFIG=--bootstrap-mode=kubeletcertificate --bind-address=127.0.0.1 --working-mode=edge --namespace=kube-system\"\n\
+        ExecStart=/usr/local/bin/yurthub --node-name=n1 --nodepool-name=site-a --server-addr=https://10.77.0.1:6443 $CONFIG --v=2\n";
+    std::fs::write(node.disk.join("yurthub.service"), unit).unwrap();
+    std::fs::copy(repository().join("configs/kubelet.kubeconfig"), node.disk.join("kubelet.conf")).unwrap();
+    node.run(&format!(
+        "set -e; cd {disk}; cp yurthub.service /etc/systemd/system; systemctl add-wants multi-user.target yurthub
+         install -D kubelet.conf /var/lib/openyurt/kubelet.conf; install -D {serving:?} /var/lib/yurthub/pki/yurthub-server-current.pem
+         install -D kubelet.conf /etc/kubernetes/cache/kubelet/marker; ip link add hub-dummy0 type bridge
+         sed -i 's|=\"|&--kubeconfig=/var/lib/openyurt/kubelet.conf --bootstrap-kubeconfig= |' /var/lib/kubelet/kubeadm-flags.env"
+    )).await;
+    let swap_in = async |node: &Node, binary: &str| {
+        node.run(&format!("install {disk}/{binary} /usr/local/bin/yurthub && systemctl restart yurthub")).await;
+        until_eq("the hub is ready", "OK", async || node.fetch("127.0.0.1:10267/v1/readyz").await).await;
+    };
+    if yurthub.is_some() {
+        swap_in(&node, "yurthub").await;
+        node.run("systemctl restart kubelet").await;
+        until("YurtHub has the pods", async || {
+            node.fetch("127.0.0.1:10267/pods").await.contains("\"web\"").then_some(())
+        })
+        .await;
+    }
+
+    swap_in(&node, "poolhub").await;
+    let old_cache = "find /etc/kubernetes/cache -name poolhub -prune -o -type f -exec md5sum {} + | sort";
+    let cache = node.run(old_cache).await;
+    assert_has(&shown(node.refusal("yurthub doctor").await), &["is not held", "systemctl restart kubelet"]);
+    node.run("systemctl restart kubelet").await;
+    node.until_safe("yurthub").await;
+    node.until_hub("/pods/certificate", "cluster").await;
+    assert_eq!(node.run(CONTAINERS).await, containers);
+    node.survives_an_offline_reboot().await;
+    assert_eq!(node.run(old_cache).await, cache);
+
+    if yurthub.is_some() {
+        swap_in(&node, "yurthub").await;
+        assert_has(&node.fetch("127.0.0.1:10267/pods").await, &["\"web\""]);
+    }
+}
+
+/// With `POOLHUB_LAB_IMAGE`, an archive of the Dockerfile's image; otherwise the binary is mounted into the lab's.
+#[tokio::test]
+async fn as_a_static_pod_it_brings_the_node_back_offline() {
+    let site = Site::start().await;
+    let mut node = kubeadm_node(&site).await;
+    let (disk, mut manifest) = (
+        node.disk.display().to_string(),
+        std::fs::read_to_string(repository().join("configs/static-pod.yaml")).unwrap(),
+    );
+    std::fs::copy(process::poolhub(), node.disk.join("poolhub")).unwrap();
+    match std::env::var_os("POOLHUB_LAB_IMAGE") {
+        Some(image) => _ = std::fs::copy(image, node.disk.join("image.tar")).unwrap(),
+        None => {
+            let lent = ["/usr/lib", "/lib", "/lib64"]
+                .into_iter()
+                .filter(|path| std::path::Path::new(path).exists())
+                .map(|path| (path, path));
+            for (index, (from, to)) in lent.chain([(&*format!("{disk}/poolhub"), "/bin/poolhub")]).enumerate() {
+                manifest = manifest.replace("  volumes:\n", &format!("        - {{name: v{index}, mountPath: {to}}}\n  volumes:\n    - {{name: v{index}, hostPath: {{path: {from}}}}}\n"));
+            }
+            manifest =
+                manifest.replace(concat!("localhost/poolhub:", env!("CARGO_PKG_VERSION")), "localhost/busybox:lab");
+        }
+    }
+    std::fs::write(node.disk.join("poolhub.yaml"), manifest).unwrap();
+    std::fs::copy(repository().join("configs/kubelet.kubeconfig"), node.disk.join("kubelet.conf")).unwrap();
+    node.run(&format!("cd {disk}; [ ! -e image.tar ] || ctr -n k8s.io images import image.tar; cp poolhub.yaml /etc/kubernetes/manifests")).await;
+    until_eq("the hub is ready", "OK", async || node.fetch("127.0.0.1:10267/v1/readyz").await).await;
+    node.run(&format!("sed -i 's|=\"|&--kubeconfig={disk}/kubelet.conf --bootstrap-kubeconfig= |' /var/lib/kubelet/kubeadm-flags.env; systemctl restart kubelet")).await;
+    node.until_safe(&format!("{disk}/poolhub")).await;
+    node.until_hub("/callers/podCheck", "cgroup").await;
+    node.survives_an_offline_reboot().await;
+}
