@@ -260,7 +260,8 @@ fn node_name(s: &mut Settings, credential: Option<&NodeCredential>) -> Option<St
         return s.parse("node-name", values::name);
     }
     let named = credential.and_then(certified_node);
-    if named.is_none() {
+    // A credential that could not be read has been reported.
+    if named.is_none() && credential.is_some() {
         s.problem("node-name", "required, unless the node's certificate gives it");
     }
     named

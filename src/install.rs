@@ -11,6 +11,7 @@ mod running_pods;
 mod survey;
 mod unit;
 mod waiting;
+mod yurthub;
 
 use std::{fs::File, net::SocketAddr};
 
@@ -65,10 +66,7 @@ impl Checks {
         match listener::bind(address) {
             Ok(port) => self.ports.push(port),
             Err(error) if error.kind() == std::io::ErrorKind::AddrInUse && node.hub_listens_on(address) => {}
-            Err(error) => self.problems.push(format!(
-                "cannot listen on {address}: {error}{}",
-                if node.runs_yurthub { ". Stop YurtHub first: systemctl disable --now yurthub" } else { "" }
-            )),
+            Err(error) => self.problems.push(format!("cannot listen on {address}: {error}")),
         }
     }
 }
@@ -170,6 +168,10 @@ async fn apply(node: &Survey, plan: &[(&str, Vec<Action>)], ports: Vec<TcpListen
         _ = terminate.recv() => "interrupted".into(),
     };
     let left = journal.roll_back(node).await;
-    let verdict = if left.is_empty() { "everything was rolled back" } else { "the rollback is incomplete" };
+    let verdict = if left.is_none() {
+        "everything was rolled back"
+    } else {
+        "the rollback stopped there, since kubelet may still need the rest"
+    };
     Err([failure].into_iter().chain(left).chain([verdict.into()]).collect())
 }

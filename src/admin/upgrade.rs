@@ -13,7 +13,6 @@ use crate::{
         response::{self, Body},
         transcode,
     },
-    cache::Settled,
     files,
     upstream::{Call, Credential, Reply},
 };
@@ -53,7 +52,8 @@ impl Admin {
     pub(super) async fn pod_list(&self) -> Result<Response<Body>, Refusal> {
         let unknown = || failed("this node's pods are not known here");
         let pods = self.cache.hold(self.cache.own_pods(), &Credential::Node, None).map_err(|_| unknown())?;
-        let Settled::Held(_) = pods.settle(false, || true).await else { return Err(unknown()) };
+        // Whatever is held after that will do, as when the node's certificate has expired.
+        pods.settle(false, || true).await;
         let list = pods.collection.list().ok_or_else(unknown)?.into_bytes().map_err(failed)?;
         Ok(response::whole(StatusCode::OK, Encoding::Json.media_type(), list))
     }

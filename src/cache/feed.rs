@@ -57,6 +57,17 @@ pub async fn run(cache: Arc<Cache>, entry: Arc<Entry>) {
     }
 }
 
+impl Cache {
+    /// Bookmarks spare a relist, but those of one watch cost more than a small list does. The pool and
+    /// the overlay compare versions, so theirs must move on; so must any after an etcd restore.
+    pub(super) fn needs_bookmarks(&self, entry: &Entry) -> bool {
+        entry.collection.size() > Some(BOOKMARK_BYTES)
+            || self.is_shared(&entry.key)
+            || entry.key.scope.resource.is_among("pods nodes")
+            || entry.collection.version() <= Some(self.void_up_to())
+    }
+}
+
 enum Failure {
     /// The source no longer has the held version.
     Expired,
@@ -349,7 +360,10 @@ impl Feed<'_> {
         let (version, timeout) = (version.to_string(), seconds.to_string());
         let mut parameters = vec![
             ("watch", "true"),
-            ("allowWatchBookmarks", if seconds <= 3 || self.needs_bookmarks() { "true" } else { "false" }),
+            (
+                "allowWatchBookmarks",
+                if seconds <= 3 || self.cache.needs_bookmarks(self.entry) { "true" } else { "false" },
+            ),
             ("resourceVersion", &version),
             ("timeoutSeconds", &timeout),
         ];
@@ -381,15 +395,6 @@ impl Feed<'_> {
         (self.failures, self.refused_since) = (0, None);
         self.confirm();
         Ok(last_change.is_none_or(|at| at.elapsed() > length / 2))
-    }
-
-    /// Bookmarks spare a relist, but those of one watch cost more than a small list does. The pool
-    /// and the overlay compare versions, so theirs must move on.
-    fn needs_bookmarks(&self) -> bool {
-        let key = &self.entry.key;
-        self.entry.collection.size() > Some(BOOKMARK_BYTES)
-            || self.cache.is_shared(key)
-            || key.scope.resource.is_among("pods nodes")
     }
 
     fn apply(&mut self, messages: Vec<Message>, source: Source) -> Result<(), Failure> {

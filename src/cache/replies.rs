@@ -112,13 +112,17 @@ impl Replies {
         if forms.iter().any(|(_, old)| old.found && kept.found && (1..old.version).contains(&kept.version)) {
             return;
         }
-        let urgency = match forms.iter().find(|(of, old)| *of == key && old.found == kept.found) {
+        // The replies to a get and to a write take turns, as kubelet's Node does every few minutes.
+        let is_twin = |old: &Kept| {
+            old.content_type == kept.content_type && [&old.accept, &kept.accept].contains(&&kept.content_type)
+        };
+        let urgency = match forms.iter().find(|(of, old)| (*of == key || is_twin(old)) && old.found == kept.found) {
             _ if kept.body.len() > Kept::BODY_LIMIT => return self.forget(reader, uri),
             Some((_, old)) if old.body == kept.body => Urgency::Hour,
             Some(_) => refresh,
             None => Urgency::Second,
         };
-        forms.iter().filter(|(of, old)| *of != key && older(old)).for_each(|(of, _)| self.0.remove(of));
+        forms.iter().filter(|(of, old)| *of != key && older(old)).for_each(|(of, _)| self.0.remove_within(of, urgency));
         self.0.put(&key, kept, urgency);
         self.0.trim(BYTE_LIMIT, |kept| OVERHEAD + kept.body.len(), |key, kept| (key.starts_with("node "), kept.on));
     }

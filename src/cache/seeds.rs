@@ -61,11 +61,13 @@ impl Cache {
             return self.replace(&entry, list);
         }
         // A difference hides the steps between two lists, so a feed's own events are better.
-        if entry.source() == Source::Cache || !entry.collection.agrees_with(&list) {
+        // Without bookmarks, only a list brings the collection to the version that its client now has.
+        let lags = !self.needs_bookmarks(&entry);
+        if lags || entry.source() == Source::Cache || !entry.collection.agrees_with(&list) {
             let cache = Arc::clone(self);
             self.tasks.spawn(async move {
                 tokio::time::sleep(FEED_LEAD).await;
-                if !entry.collection.agrees_with(&list) {
+                if lags || !entry.collection.agrees_with(&list) {
                     cache.replace(&entry, list);
                 }
             });

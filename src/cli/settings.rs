@@ -89,7 +89,8 @@ impl Settings {
         let installed = Some(PathBuf::from(installed::CONFIG_FILE))
             .filter(|file| reads_installed && std::fs::File::open(file).is_ok());
         if let Some(file) = settings.path("config").or(installed) {
-            settings.read_file(&file);
+            // Without the file, any other problem may be a false one.
+            settings.read_file(&file).ok_or_else(|| Stop::Problems(std::mem::take(&mut settings.problems)))?;
         }
         Ok(settings)
     }
@@ -144,14 +145,17 @@ impl Settings {
         self.given.entry(flag.name).or_insert(Given { text, origin, base: base.into() });
     }
 
-    fn read_file(&mut self, file: &Path) {
+    fn read_file(&mut self, file: &Path) -> Option<()> {
         let first_line = |error: serde_saphyr::Error| error.to_string().lines().next().unwrap_or_default().to_owned();
         let parsed = std::fs::File::open(file).map_err(|error| error.to_string());
         let entries = match parsed.and_then(|reader| {
             serde_saphyr::from_reader::<_, Option<BTreeMap<String, Option<Entry>>>>(reader).map_err(first_line)
         }) {
             Ok(entries) => entries.unwrap_or_default(),
-            Err(cause) => return self.problem("config", format!("cannot read {}: {cause}", file.display())),
+            Err(cause) => {
+                self.problem("config", format!("cannot read {}: {cause}", file.display()));
+                return None;
+            }
         };
         for (key, entry) in entries {
             let origin = format!("{}: {}", file.display(), key.escape_debug());
@@ -167,6 +171,7 @@ impl Settings {
                 },
             }
         }
+        Some(())
     }
 
     /// What an install is to save: every setting that was given, with paths that work from anywhere.

@@ -161,17 +161,16 @@ impl Journal {
         written.and_then(|()| files::publish(&draft, path)).inspect_err(|_| _ = fs::remove_file(&draft))
     }
 
-    /// Goes on past a failure, and returns what could not be undone.
-    pub async fn roll_back(mut self, node: &Survey) -> Vec<String> {
-        let mut left = Vec::new();
+    /// Stops at a step that fails, and says why: each is safe only once the later ones are undone.
+    pub async fn roll_back(mut self, node: &Survey) -> Option<String> {
         self.ports.clear();
         for action in std::mem::take(&mut self.undo).iter().rev() {
             say(&format!("{:13}{action}", "rollback"));
-            left.extend(
-                self.perform(action, node).await.err().map(|cause| format!("rollback: cannot {action}: {cause}")),
-            );
+            if let Err(cause) = self.perform(action, node).await {
+                return Some(format!("rollback: cannot {action}: {cause}"));
+            }
         }
-        left
+        None
     }
 }
 

@@ -1,7 +1,10 @@
 //! The hub's way into the cloud, and the directory for its keys.
 
 use super::{Action, Checks, Component, Direction, Survey, files::check_writable};
-use crate::{pods, store::StoreKey};
+use crate::{
+    pods,
+    store::{StoreConfig, StoreKey},
+};
 
 pub struct Credentials;
 
@@ -13,6 +16,15 @@ impl Component for Credentials {
     fn check(&self, node: &Survey, checks: &mut Checks) {
         let Some(config) = node.config.as_ref().filter(|_| node.direction == Direction::Install) else { return };
         check_writable(&config.root, checks);
+        let holds_any = |store: &StoreConfig| store.inspect(false).is_ok_and(|found| !found.documents.is_empty());
+        if let (Some(old), Some(new)) =
+            (node.earlier.as_ref().ok().and_then(|earlier| earlier.store.as_ref()), &config.store)
+            && old.directory == new.directory
+            && holds_any(old)
+            && !holds_any(new)
+        {
+            checks.problems.push("the cache was written with another key, and would be lost; copy that key, or give another --disk-cache-path".into());
+        }
         match &node.hub_access {
             Some(access) => checks.problems.extend(access.clone().err()),
             None => checks.notes.push("the hub will enrol, so its credential is tried only once it runs".into()),

@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{Action, Checks, Component, Direction, Survey, config_file};
+use super::{Action, Checks, Component, Direction, Survey, config_file, unit};
 use crate::cli::installed::{CONFIG_FILE, VARIABLES_FILE};
 
 pub const PACKAGED_BINARY: &str = "/usr/bin/poolhub";
@@ -48,6 +48,8 @@ impl Files {
         Vec::from_iter(
             [
                 own.and_then(|own| Action::write(binary(), own, 0o755)),
+                // It would hide the package's, and never be upgraded.
+                Action::remove(COPIED_BINARY).filter(|_| binary() == PACKAGED_BINARY),
                 settings_text(node).and_then(|text| Action::write(CONFIG_FILE, text, mode)),
                 variables.and_then(|text| Action::write(VARIABLES_FILE, text, 0o600)),
                 store.and_then(|store| Action::make_directory(&store.directory)),
@@ -65,7 +67,15 @@ impl Component for Files {
 
     fn check(&self, node: &Survey, checks: &mut Checks) {
         if node.direction == Direction::Uninstall {
+            let unknown = node.earlier.as_ref().err().filter(|_| node.setup.purge && Path::new(CONFIG_FILE).exists());
+            let advice = "the settings do not say what to purge; uninstall without --purge, and remove the cache and --root-dir yourself";
+            checks
+                .problems
+                .extend(unknown.into_iter().flat_map(|problems| problems.iter().cloned().chain([advice.into()])));
             return;
+        }
+        if unit::is_packaged() && binary() != PACKAGED_BINARY {
+            checks.problems.push(format!("the package is installed; run {PACKAGED_BINARY} install"));
         }
         if settings_text(node).is_none() {
             checks
@@ -84,7 +94,7 @@ impl Component for Files {
         let changes = Self::changes(node);
         // Last of all, an earlier hub comes back on its own binary and settings.
         let revive =
-            (node.is_hub_active && !changes.is_empty()).then(|| Action::OnRollback("restart poolhub.service".into()));
+            (node.was_running() && !changes.is_empty()).then(|| Action::OnRollback("restart poolhub.service".into()));
         revive.into_iter().chain(changes).collect()
     }
 

@@ -29,6 +29,19 @@ fn words_of(pid: u32, file: &str) -> Vec<String> {
     String::from_utf8_lossy(&bytes).split_terminator('\0').map(String::from).collect()
 }
 
+/// Each process that was started with the hub's kubeconfig, and its program.
+fn users_of_the_hub() -> impl Iterator<Item = (u32, String)> {
+    let pids = fs::read_dir("/proc")
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let names_it = |word: &String| word.trim_start_matches("--kubeconfig=") == KUBECONFIG;
+    pids.filter_map(move |pid| {
+        Some((pid, Some(words_of(pid, "cmdline")).filter(|words| words.iter().any(names_it))?.swap_remove(0)))
+    })
+}
+
 /// From `systemctl cat`: the last `ExecStart` that is not the drop-in's.
 fn exec_start(unit_files: &str) -> Option<String> {
     let (mut is_ours, mut joined, mut found) = (false, String::new(), None);
@@ -129,6 +142,16 @@ impl Component for Redirect {
     }
 
     fn check(&self, node: &Survey, checks: &mut Checks) {
+        if node.direction == Direction::Uninstall && !node.setup.force {
+            let restored = node.kubelet.as_ref().and_then(|kubelet| Some(kubelet.as_ref().ok()?.pid));
+            checks
+                .problems
+                .extend(users_of_the_hub().filter(|(pid, _)| Some(*pid) != restored).map(|(pid, program)| {
+                format!(
+                    "{program} (process {pid}) still uses {KUBECONFIG}. Point it elsewhere; --force goes on regardless"
+                )
+            }));
+        }
         let Some(kubelet) = node.kubelet.as_ref().filter(|_| !node.setup.force) else { return };
         let advice = if node.direction == Direction::Uninstall { "; --force goes on regardless" } else { "" };
         let is_loopback = |address: SocketAddr| address.ip().is_loopback() || address.ip().is_unspecified();
@@ -169,7 +192,9 @@ impl Component for Redirect {
         );
         let changes = Vec::from_iter(kubeconfig.into_iter().chain(Action::write(drop_in(node), unit, 0o644)));
         let has_restarted = earlier.iter().any(|action| matches!(action, Action::AwaitHub));
-        if changes.is_empty() && kubelet.uses_the_hub() {
+        // Only a restart makes kubelet fetch its pods' tokens for a new store.
+        let is_store_new = node.config.iter().flat_map(|config| &config.store).any(|store| !store.directory.exists());
+        if changes.is_empty() && kubelet.uses_the_hub() && !is_store_new {
             return has_restarted.then_some(Action::AwaitNode).into_iter().collect();
         }
         (!has_restarted).then_some(Action::AwaitHub).into_iter().chain(restarting(node, changes)).collect()

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, fs, net::SocketAddr, path::Path, sync::Arc};
 use http::StatusCode;
 use serde_json::Value;
 
-use super::{Direction, action::systemctl, config_file, kubelet::Kubelet};
+use super::{Direction, action::systemctl, config_file, kubelet::Kubelet, yurthub};
 use crate::{
     api::{Resource, Scope},
     cli::{Config, Setup, installed},
@@ -36,7 +36,10 @@ pub struct Survey {
     pub is_ready: Result<bool, String>,
     /// This node's, as the cloud had them.
     pub pods: Option<Vec<Value>>,
+    /// What the config file gives as it is now.
+    pub earlier: Result<Config, Vec<String>>,
     pub is_hub_active: bool,
+    pub is_socket_active: bool,
     pub is_hub_enabled: bool,
     pub runs_yurthub: bool,
     hub_ports: BTreeSet<u16>,
@@ -137,7 +140,7 @@ impl Survey {
                     .map_err(|problems| problems.join("; "))
             }
             None => as_hub
-                .filter(|_| direction == Direction::Install)
+                .filter(|_| direction == Direction::Install || yurthub::is_replaced())
                 .ok_or("kubelet has no kubeconfig that leads to the cloud".into()),
         };
         let is_ready = match &witness {
@@ -150,7 +153,12 @@ impl Survey {
             _ => None,
         };
         let is = |question| systemctl(question).is_ok();
-        let is_hub_active = is("is-active poolhub.service");
+        let (is_hub_active, is_socket_active) = (is("is-active poolhub.service"), is("is-active poolhub.socket"));
+        let runs_yurthub = is("is-active yurthub.service");
+        let earlier = installed::read(&[], saved.as_ref().unwrap_or(&kubelets));
+        let mut hub_ports =
+            if is_hub_active || is_socket_active { present_ports(earlier.as_ref().ok()) } else { BTreeSet::new() };
+        hub_ports.extend(yurthub::PORTS.iter().filter(|_| runs_yurthub));
         Ok(Self {
             direction,
             setup,
@@ -164,12 +172,19 @@ impl Survey {
             pods,
             is_hub_active,
             is_hub_enabled: is("is-enabled poolhub.service") && is("is-enabled poolhub.socket"),
-            runs_yurthub: is("is-active yurthub.service"),
-            hub_ports: if is_hub_active || is("is-active poolhub.socket") { present_ports() } else { BTreeSet::new() },
+            runs_yurthub,
+            earlier,
+            is_socket_active,
+            hub_ports,
         })
     }
 
-    /// Whether a port that is taken is taken by an earlier install.
+    /// An earlier install may be between two starts.
+    pub fn was_running(&self) -> bool {
+        self.is_hub_active || self.is_socket_active
+    }
+
+    /// Whether a port that is taken is taken by an earlier install, or by the YurtHub that this replaces.
     pub fn hub_listens_on(&self, address: SocketAddr) -> bool {
         self.hub_ports.contains(&address.port())
     }
@@ -183,8 +198,7 @@ fn has_credential(setup: &Setup) -> bool {
     CREDENTIALS.iter().any(|name| is_saved(name) || setup.settings.iter().any(|(given, _)| given == name))
 }
 
-fn present_ports() -> BTreeSet<u16> {
-    let config = installed::read(&[], &installed::variables().unwrap_or_default());
+fn present_ports(config: Option<&Config>) -> BTreeSet<u16> {
     let own = config
         .iter()
         .flat_map(|config| config.node_listeners().into_iter().chain(config.pool_listeners()))

@@ -1,11 +1,12 @@
 //! The hub's service and socket.
 
-use std::{fs, path::Path};
+use std::{collections::BTreeSet, fs, os::unix::ffi::OsStrExt, path::Path};
 
 use super::{
     Action, Checks, Component, Direction, Survey,
     action::systemctl,
     files::{PACKAGED_BINARY, binary, check_writable},
+    yurthub,
 };
 use crate::cli::Config;
 
@@ -17,7 +18,7 @@ const SHIPPED: [(&str, &str); 2] = [
     ("poolhub.socket", include_str!("../../systemd/poolhub.socket")),
 ];
 
-fn is_packaged() -> bool {
+pub fn is_packaged() -> bool {
     PACKAGED_UNITS.iter().any(|directory| Path::new(directory).join("poolhub.service").exists())
 }
 
@@ -29,6 +30,19 @@ fn drop_in(unit: &str) -> String {
 fn quoted(path: &Path) -> Option<String> {
     let path = path.to_str().filter(|path| !path.contains(|c: char| c.is_control() || "\"\\'".contains(c)))?;
     Some(format!("\"-{}\"", path.replace('%', "%%")))
+}
+
+/// The unit that would mount a directory, escaped as systemd.unit(5) says.
+fn mount_unit(path: &Path) -> String {
+    let escaped = |(index, &byte): (usize, &u8)| match byte {
+        b'/' => "-".into(),
+        _ if byte.is_ascii_alphanumeric() || b":_".contains(&byte) || (byte == b'.' && index > 0) => {
+            char::from(byte).into()
+        }
+        _ => format!("\\x{byte:02x}"),
+    };
+    let relative = path.strip_prefix("/").unwrap_or(path).as_os_str().as_bytes();
+    relative.iter().enumerate().map(escaped).collect::<String>() + ".mount"
 }
 
 fn written_paths(config: &Config) -> impl Iterator<Item = &Path> {
@@ -60,17 +74,24 @@ impl Component for Unit {
     fn reconcile(&self, node: &Survey, earlier: &[&Action]) -> Vec<Action> {
         let Some(config) = &node.config else { return Vec::new() };
         let paths = Vec::from_iter(written_paths(config).filter_map(quoted)).join(" ");
+        // The hub reads its store only at its start. It does not require these: a dead disk must not keep it down.
+        let directories = written_paths(config).flat_map(Path::ancestors).filter(|path| path.parent().is_some());
+        let mounts =
+            Vec::from_iter(BTreeSet::from_iter(directories.map(mount_unit).filter(|name| name.len() < 256))).join(" ");
         let sockets =
             String::from_iter(config.node_listeners().iter().map(|address| format!("ListenStream={address}\n")));
         let sockets =
             Action::write(drop_in("poolhub.socket"), format!("{MARK}[Socket]\nListenStream=\n{sockets}"), 0o644);
-        let (moves, is_listening) = (sockets.is_some(), systemctl("is-active poolhub.socket").is_ok());
+        let (moves, is_listening) = (sockets.is_some(), node.is_socket_active);
         let whole = |(unit, text): (&str, &str)| match Path::new(UNITS).join(unit) {
             path if is_packaged() && binary() == PACKAGED_BINARY => Action::remove(path),
             path => Action::write(path, MARK.to_owned() + &text.replace(PACKAGED_BINARY, binary()), 0o644),
         };
-        let service =
-            Action::write(drop_in("poolhub.service"), format!("{MARK}[Service]\nReadWritePaths={paths}\n"), 0o644);
+        let service = Action::write(
+            drop_in("poolhub.service"),
+            format!("{MARK}[Unit]\nAfter={mounts}\n\n[Service]\nReadWritePaths={paths}\n"),
+            0o644,
+        );
         let changes = Vec::from_iter(SHIPPED.map(whole).into_iter().chain([service, sockets]).flatten());
         if changes.is_empty()
             && earlier.is_empty()
@@ -82,8 +103,8 @@ impl Component for Unit {
             return Vec::new();
         }
         let (undo, run) = (|line: &str| Action::OnRollback(line.into()), |line: &str| Action::Systemctl(line.into()));
-        let mut actions =
-            Vec::from_iter((node.is_hub_active && moves).then(|| undo("restart poolhub.socket poolhub.service")));
+        let mut actions = yurthub::hold_back(node);
+        actions.extend((node.was_running() && moves).then(|| undo("restart poolhub.socket poolhub.service")));
         actions.push(undo("daemon-reload"));
         actions.extend(changes);
         actions.extend([Action::reload(), Action::FreePorts]);
@@ -91,7 +112,7 @@ impl Component for Unit {
             actions
                 .extend([undo("disable poolhub.service poolhub.socket"), run("enable poolhub.service poolhub.socket")]);
         }
-        actions.extend((!node.is_hub_active).then(|| undo("stop poolhub.socket poolhub.service")));
+        actions.extend((!node.was_running()).then(|| undo("stop poolhub.socket poolhub.service")));
         // Otherwise the socket stays open, and no connection is refused.
         let must_stop = if is_listening { moves } else { node.is_hub_active };
         actions.extend(must_stop.then(|| run("stop poolhub.socket poolhub.service")));
@@ -116,8 +137,16 @@ impl Component for Unit {
         let stop = units.into_iter().flat_map(|units| {
             [Action::OnRollback(format!("enable --now {units}")), Action::Systemctl(format!("disable --now {units}"))]
         });
-        let link = node.config.as_ref().and_then(|config| config.pods.as_ref()?.link.clone());
-        stop.chain(files).chain([Action::reload()]).chain(link.map(Action::RemoveLink)).collect()
+        let link = node
+            .config
+            .as_ref()
+            .and_then(|config| config.pods.as_ref()?.link.clone())
+            .filter(|_| !yurthub::is_replaced());
+        stop.chain(files)
+            .chain([Action::reload()])
+            .chain(link.map(Action::RemoveLink))
+            .chain(yurthub::release())
+            .collect()
     }
 }
 
@@ -133,6 +162,7 @@ mod tests {
 
     #[test]
     fn a_path_stays_one_path() {
+        assert_eq!(mount_unit(Path::new("/.my disk/a-1.b%")), r"\x2emy\x20disk-a\x2d1.b\x25.mount");
         assert_eq!(quoted(Path::new("/my disk/100%h")).unwrap(), "\"-/my disk/100%%h\"");
         assert_eq!(
             ["/a\nExecStart=/bin/sh", "/a\" \"/", "/a\\"].map(|path| quoted(Path::new(path))),

@@ -13,14 +13,13 @@ use super::{
     text::{self, count, say},
 };
 use crate::{
-    api::{Field, Object, Part, Resource, Scope, elements},
+    api::{Field, Object, Part, Resource, Scope},
     cache::{Content, Held, NODE_GRACE},
     cli::installed,
     store::StoreConfig,
 };
 use needs::Need;
 
-const UNIT_LINK: &str = "/etc/systemd/system/multi-user.target.wants/poolhub.service";
 const REFETCH: &str = "While the node is online, `systemctl restart kubelet` makes it fetch everything through the hub. \
                        Containers keep running.";
 
@@ -53,11 +52,27 @@ pub fn own_pods(held: &[Held]) -> Option<(String, Vec<Value>)> {
 }
 
 /// What the node could read offline.
-struct Shelf<'a>(&'a [Held]);
+#[derive(Clone, Copy)]
+struct Shelf<'a> {
+    held: &'a [Held],
+    with_replies: bool,
+}
 
 impl Shelf<'_> {
     fn contents(&self) -> impl Iterator<Item = &Content> {
-        self.0.iter().filter(|held| held.reader.is_node()).map(|held| &held.content)
+        let counts = |content: &&Content| self.with_replies || !matches!(content, Content::Reply(..));
+        self.held.iter().filter(|held| held.reader.is_node()).map(|held| &held.content).filter(counts)
+    }
+
+    /// An informer is never answered from the reply to a get.
+    fn for_informers(self) -> Self {
+        Self { with_replies: false, ..self }
+    }
+
+    /// kubelet watches its pods' ConfigMaps and Secrets, unless it is set to get them.
+    fn for_mounts(self) -> Self {
+        let is_watched = |content: &Content| matches!(content, Content::Collection(scope, _) if scope.resource.is_among("configmaps secrets") && scope.name().is_some_and(|name| name != "yurt-hub-cfg"));
+        if self.contents().any(is_watched) { self.for_informers() } else { self }
     }
 
     /// With any selectors: kubelet's and kube-proxy's differ from one version to the next.
@@ -108,7 +123,29 @@ impl Shelf<'_> {
         if volume.is_empty() {
             return Err(format!("PersistentVolumeClaim {namespace}/{name} is not bound"));
         }
-        self.require("persistentvolumes", "", &volume).map(drop)
+        let spec = Part::of(&self.require("persistentvolumes", "", &volume)?).get(Field("spec", 2));
+        // JSON has the source's fields inline.
+        let source = spec.and_then(|spec| {
+            Ok(Some(spec.get(Field("", 2))?).filter(|source| !source.bytes().is_empty()).unwrap_or(spec))
+        });
+        let Some(csi) =
+            source.and_then(|source| source.get(Field("csi", 22))).ok().filter(|csi| !csi.bytes().is_empty())
+        else {
+            return Ok(());
+        };
+        for secret in [Field("nodeStageSecretRef", 7), Field("nodePublishSecretRef", 8)]
+            .into_iter()
+            .filter_map(|field| csi.get(field).ok())
+        {
+            let [name, namespace] =
+                [Field("name", 1), Field("namespace", 2)].map(|field| secret.text(field).unwrap_or_default());
+            (!name.is_empty()).then(|| self.require("secrets", &namespace, &name)).transpose()?;
+        }
+        self.check_drivers()
+    }
+
+    fn check_drivers(&self) -> Result<(), String> {
+        self.has_list("csidrivers").then_some(()).ok_or("the list of CSIDrivers is not held".into())
     }
 
     fn has_token(&self, pod: &Value, audience: &Option<String>) -> bool {
@@ -120,10 +157,17 @@ impl Shelf<'_> {
     fn examine(&self, pod: &Value, site_registries: &[String]) -> Findings {
         let [namespace, name] = ["namespace", "name"].map(|field| pod["metadata"][field].as_str().unwrap_or_default());
         let (mut missing, mut warnings) = (Vec::new(), Vec::new());
-        for need in needs::of(pod) {
+        // A static pod starts from its file, and needs only its images.
+        let (is_static, mounts) =
+            (pod["metadata"]["annotations"]["kubernetes.io/config.mirror"].is_string(), self.for_mounts());
+        for need in needs::of(pod).into_iter().filter(|_| !is_static) {
             match need {
-                Need::Object { plural, name, is_optional: true } if self.find(plural, namespace, &name).is_some() => {}
-                Need::Object { plural, name, .. } => missing.extend(self.require(plural, namespace, &name).err()),
+                Need::Object { plural, name, is_optional: true } if mounts.find(plural, namespace, &name).is_some() => {
+                }
+                Need::Object { plural, name, .. } => missing.extend(mounts.require(plural, namespace, &name).err()),
+                Need::DriverSecret(name) => missing.extend(self.require("secrets", namespace, &name).err()),
+                Need::Drivers => missing.extend(self.check_drivers().err()),
+                Need::Unjudged(what) => warnings.push(format!("it uses {what}, which is not checked")),
                 Need::PullSecret(name) => warnings.extend(self.require("secrets", namespace, &name).err()),
                 Need::Claim(name) => {
                     missing.extend(self.check_claim(namespace, &name).err());
@@ -150,19 +194,24 @@ impl Shelf<'_> {
         if pod["spec"]["restartPolicy"] == "Never" {
             warnings.push("its restartPolicy is Never, so any reboot ends it".into());
         }
-        if elements(&pod["spec"]["resourceClaims"]).next().is_some() {
-            warnings.push("whether its ResourceClaims are prepared offline is up to their drivers".into());
-        }
+
         missing.dedup();
         Findings { name: Object::key_of(namespace, name), missing, warnings }
     }
 }
 
-/// A static pod starts from its file, and a finished one is not meant to start.
-fn depends_on_the_hub(pod: &&Value) -> bool {
-    pod["metadata"]["annotations"]["kubernetes.io/config.mirror"].is_null()
-        && pod["metadata"]["deletionTimestamp"].is_null()
+fn is_meant_to_run(pod: &&Value) -> bool {
+    pod["metadata"]["deletionTimestamp"].is_null()
         && !["Succeeded", "Failed"].iter().any(|phase| pod["status"]["phase"] == *phase)
+}
+
+fn is_enabled(unit: &str) -> bool {
+    Path::new("/etc/systemd/system/multi-user.target.wants").join(format!("{unit}.service")).symlink_metadata().is_ok()
+}
+
+fn is_a_hub(pod: &Value) -> bool {
+    let programs = || needs::containers(pod).filter_map(|container| container["command"][0].as_str());
+    programs().any(|program| program.ends_with("poolhub") || program.ends_with("yurthub"))
 }
 
 fn diagnose(
@@ -183,16 +232,22 @@ fn diagnose(
             let failing = status["cache"]["storeProblem"].as_str();
             node.missing.extend(failing.map(|cause| format!("the disk takes no changes: {cause}")));
 
-            if silence.is_none_or(|seconds| seconds > NODE_GRACE.as_secs()) {
-                node.warnings
-                    .push("kubelet's heartbeat does not pass through the hub; is kubelet pointed at it?".into());
+            match silence {
+                None => node
+                    .warnings
+                    .push("no heartbeat of kubelet's has passed through the hub; is kubelet pointed at it?".into()),
+                Some(seconds) if seconds > NODE_GRACE.as_secs() => node.missing.push(format!(
+                    "kubelet has not used the hub for {}: it is down, or points elsewhere",
+                    text::span(seconds)
+                )),
+                Some(_) => {}
             }
         }
     }
     match snapshot {
         Err(cause) => node.missing.push(cause),
         Ok(Snapshot { held, damage }) => {
-            let shelf = Shelf(&held);
+            let shelf = Shelf { held: &held, with_replies: true };
             node.warnings.extend(damage);
             node.missing.extend((!shelf.has_list("services")).then(|| "the list of Services is not held".into()));
             if !shelf.has_list("endpointslices") {
@@ -203,9 +258,13 @@ fn diagnose(
             match own_pods(&held) {
                 None => node.missing.push("the list of this node's pods is not held".into()),
                 Some((name, all)) => {
-                    node.missing.extend(shelf.require("nodes", "", &name).err());
+                    node.missing.extend(shelf.for_informers().require("nodes", "", &name).err());
                     node.name = name;
-                    pods.extend(all.iter().filter(depends_on_the_hub).map(|pod| shelf.examine(pod, site_registries)));
+                    if status.is_some() && !is_enabled("poolhub") && !is_enabled("yurthub") && !all.iter().any(is_a_hub)
+                    {
+                        node.warnings.push("no enabled unit or static pod is seen to start the hub at boot".into());
+                    }
+                    pods.extend(all.iter().filter(is_meant_to_run).map(|pod| shelf.examine(pod, site_registries)));
                 }
             }
         }
@@ -217,9 +276,10 @@ fn diagnose(
 
 pub fn run(store: &StoreConfig, status: Option<&Value>, site_registries: &[String], json: bool) -> Outcome {
     // Only the unit's hub starts from that file.
-    let is_installed = Path::new(UNIT_LINK).symlink_metadata().is_ok();
-    let settings =
-        is_installed.then(|| installed::read(&[], &installed::variables().unwrap_or_default()).err()).flatten();
+
+    let settings = is_enabled("poolhub")
+        .then(|| installed::read(&[], &installed::variables().unwrap_or_default()).err())
+        .flatten();
     let diagnosis = diagnose(Snapshot::read(store, false), status, &settings.unwrap_or_default(), site_registries);
     if json {
         text::print(&(serde_json::to_string_pretty(&diagnosis).unwrap_or_default() + "\n"));

@@ -18,7 +18,8 @@ use super::{
 };
 use crate::files::{self, write_durably};
 
-const FORMAT: u64 = 1;
+/// A store of format 1 is one of format 2 in which no piece is superseded.
+const FORMAT: u64 = 2;
 /// Each copy is written afresh when it takes this many times its live bytes, and this much more.
 const LOG_BUDGET: (u64, u64) = (3, 2 << 20);
 const DATABASE_BUDGET: (u64, u64) = (4, 16 << 20);
@@ -285,8 +286,8 @@ impl Mark {
         let text = fs::read_to_string(data.join("mark")).unwrap_or_default();
         let number = |index| text.split(' ').nth(index).and_then(|word| word.parse().ok());
         match number(1).zip(number(3)).filter(|&(format, commit)| text == Self::text(format, commit)) {
-            Some((FORMAT, commit)) => Self::Durable(commit),
-            Some((format @ 2.., _)) => Self::NewerFormat(format),
+            Some((1..=FORMAT, commit)) => Self::Durable(commit),
+            Some((format @ 1.., _)) => Self::NewerFormat(format),
             _ => Self::Unreadable,
         }
     }

@@ -65,9 +65,13 @@ impl<V: Serialize + DeserializeOwned + Send + Sync + 'static> Table<V> {
     }
 
     pub fn remove(&self, key: &str) {
+        self.remove_within(key, Urgency::Second);
+    }
+
+    pub fn remove_within(&self, key: &str, urgency: Urgency) {
         let mut entries = self.entries();
         if entries.remove(key).is_some() {
-            self.store.remove(&format!("{}{key}", self.prefix), Urgency::Second);
+            self.store.remove(&format!("{}{key}", self.prefix), urgency);
         }
     }
 

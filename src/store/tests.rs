@@ -104,7 +104,7 @@ fn a_store_that_ends_the_process_or_has_a_newer_format_is_set_aside() {
     fs::write(home.path().join("store/data/open-attempts"), "..").unwrap();
     assert_eq!(load(&home).unwrap(), ["a"]);
     assert!(home.path().join("store/set-aside/db").exists());
-    let newer = "format 2 commit 1";
+    let newer = "format 3 commit 1";
     fs::write(home.path().join("store/data/mark"), format!("{newer} crc {:08x}\n", crc32fast::hash(newer.as_bytes())))
         .unwrap();
     assert_eq!(load(&home), None);

@@ -38,8 +38,13 @@ fn hub_of(node: &Node) -> Option<u32> {
 
 pub async fn run(yurthub: Option<PathBuf>) {
     let site = Site::start().await;
-    let (lab, mut nodes) =
-        (&site.lab, vec![(0, site.node(1, Some("--nodepool-name=site-a"), "")), (2, site.node(3, None, ""))]);
+    let (lab, mut nodes) = (
+        &site.lab,
+        vec![
+            (0, site.node(1, Some(&format!("--nodepool-name=site-a {}", setting("FLAGS", String::new()))), "")),
+            (2, site.node(3, None, "")),
+        ],
+    );
     if let Some(binary) = yurthub {
         yurthub::prepare_cluster(lab, &["n1", "n2", "n3"]).await;
         let node = site.node(2, Some(""), "");

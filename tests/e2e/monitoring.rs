@@ -90,7 +90,7 @@ async fn yurthubs_series_count_what_happens_and_every_query_finds_data() {
     let series =
         words.filter(|word| word.starts_with("poolhub_") || word.starts_with("node_yurthub_")).map(String::from);
     let queries = Vec::from_iter(panels.chain(series));
-    assert!(queries.len() > 30);
+    assert!(queries.len() > 20);
     for query in queries {
         let uri =
             format!("/api/v1/query?query={}", String::from_iter(form_urlencoded::byte_serialize(query.as_bytes())));

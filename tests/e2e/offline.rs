@@ -324,3 +324,34 @@ async fn a_renewal_of_the_time_alone_is_a_patch_with_the_answers_of_an_update() 
     let expected = direct.send("PUT", &own_lease, stale.clone()).await.code;
     assert_eq!(client.send("PUT", &own_lease, stale).await.code, expected);
 }
+
+#[tokio::test]
+async fn routine_reports_of_the_nodes_status_do_not_wear_the_disk() {
+    let lab = Lab::start().await;
+    let hub = lab.lone_hub().await;
+    let (kubelet, mut commits) = (hub.client.accept("application/json, */*"), Vec::new());
+    for round in 0..8 {
+        kubelet.get("/api/v1/nodes/n1").await.ok();
+        kubelet
+            .patch("/api/v1/nodes/n1/status", &json!({"status": {"nodeInfo": {"bootID": round.to_string()}}}))
+            .await
+            .ok();
+        hub.until_status("/cache/unsaved", 0).await;
+        commits.push(hub.metric("poolhub_store_commits_total").await);
+    }
+    // The start's own commits may fall in between.
+    assert!(commits[7] - commits[0] < 4, "{commits:?}");
+}
+
+#[tokio::test]
+async fn a_small_collection_without_bookmarks_reaches_the_version_of_a_clients_list() {
+    let lab = Lab::start().await;
+    let (mut hub, classes) = (lab.lone_hub().await, "/apis/node.k8s.io/v1/runtimeclasses");
+    let watch = hub.client.inform(classes).await;
+    lab.admin.create(CONFIG_MAPS, &config_map("elsewhere", "")).await;
+    let version = hub.client.get(classes).await.ok()["metadata"]["resourceVersion"].as_str().unwrap().to_owned();
+    hub.cut(Cut::Refused).await;
+    let relist = format!("{classes}?resourceVersion={version}&labelSelector=any");
+    until_eq("a relist at that version is answered", 200, async || hub.client.get(&relist).await.code).await;
+    assert!(watch.is_open() && watch.story().is_empty());
+}

@@ -19,7 +19,8 @@ async fn run(hub: &Hub, line: &str) -> (i32, String) {
 }
 
 async fn printed_json(hub: &Hub, line: &str) -> Value {
-    serde_json::from_str(&run(hub, line).await.1).unwrap()
+    // Warnings may follow it.
+    serde_json::Deserializer::from_str(&run(hub, line).await.1).into_iter().next().unwrap().unwrap()
 }
 
 async fn until_doctor(hub: &Hub, pointer: &str, expected: Value) {
@@ -259,5 +260,47 @@ async fn help_completions_and_the_manual_page_know_every_command() {
         ("status --purge", "--purge: not an option of poolhub status"),
     ] {
         assert_has(&printed(line).await.unwrap_err(), &[expected]);
+    }
+}
+
+#[tokio::test]
+async fn the_doctor_follows_a_claim_to_its_volumes_secret_in_either_encoding() {
+    let lab = Lab::start().await;
+    lab.grant("system:nodes", "get", "secrets,persistentvolumes,persistentvolumeclaims").await;
+    let (volumes, claims) = ("/api/v1/persistentvolumes", "/api/v1/namespaces/default/persistentvolumeclaims");
+    let (modes, size) = (json!(["ReadWriteOnce"]), json!({"storage": "1Gi"}));
+    let csi = json!({"driver": "disk.test", "volumeHandle": "1", "nodeStageSecretRef": {"name": "stage", "namespace": "default"}});
+    lab.admin
+        .create(
+            volumes,
+            &json!({"metadata": {"name": "disk"}, "spec": {"accessModes": modes, "capacity": size, "csi": csi}}),
+        )
+        .await;
+    lab.admin.create(claims, &json!({"metadata": {"name": "data"}, "spec": {"accessModes": modes, "resources": {"requests": size}, "volumeName": "disk"}})).await;
+    lab.admin.create(SECRETS, &json!({"metadata": {"name": "stage"}})).await;
+    let mut pod = pod_with(
+        "db",
+        json!({"name": "main", "image": "db:1", "volumeMounts": [{"name": "data", "mountPath": "/data"}]}),
+    );
+    pod["spec"]["volumes"] = json!([{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]);
+    pod["spec"]["automountServiceAccountToken"] = false.into();
+    lab.admin.create(PODS, &pod).await;
+    for encoding in [PROTOBUF, "application/json"] {
+        let _ = fs::remove_dir_all(lab.path("n1"));
+        let mut hub = lab.hub(1);
+        hub.start().await;
+        let _pods = hub.client.inform(PODS_OF_N1).await;
+        for (lacking, uri) in [
+            ("PersistentVolumeClaim default/data", at(claims, "data")),
+            ("PersistentVolume disk", at(volumes, "disk")),
+            ("Secret default/stage", at(SECRETS, "stage")),
+            ("the list of CSIDrivers", "/apis/storage.k8s.io/v1/csidrivers?resourceVersion=0".into()),
+        ] {
+            until_doctor(&hub, "/pods/0/missing", json!([format!("{lacking} is not held")])).await;
+            assert_eq!(hub.client.accept(encoding).get(&uri).await.code, 200);
+        }
+        until_doctor(&hub, "/pods/0/missing", json!([])).await;
+        hub.stop().await;
+        hub.link.cut(Cut::Refused).await;
     }
 }

@@ -133,7 +133,7 @@ async fn the_package_installs_runs_under_systemd_and_leaves_kubelet_as_it_was() 
     announce(&format!("figure: {} connections across three restarts, all answered", asked.lines().count()));
     assert_ne!(node.property("MainPID").await, pid);
 
-    node.run("systemctl kill -s STOP poolhub").await;
+    node.run("kill -STOP $(systemctl show -P MainPID poolhub)").await;
     let hung = std::time::Instant::now();
     assert_eq!(node.run("curl -sS -m 80 127.0.0.1:10267/v1/healthz").await.trim(), "OK");
     figure("a hung hub replaced by the watchdog", hung.elapsed());
@@ -142,7 +142,7 @@ async fn the_package_installs_runs_under_systemd_and_leaves_kubelet_as_it_was() 
     node.run("systemctl stop poolhub.socket poolhub").await;
     assert_eq!([node.property("ActiveState").await, node.property("Result").await], ["inactive", "success"]);
     assert_has(&shown(node.run("poolhub doctor").await), &["the hub does not answer", "Yes: every pod"]);
-    node.run("systemctl start poolhub").await;
+    node.run("mount -o remount,ro /tmp; systemctl start poolhub").await;
     assert_eq!(node.run(CONTAINERS).await, containers);
 
     node.survives_an_offline_reboot().await;
@@ -196,6 +196,10 @@ async fn a_failed_check_changes_nothing_and_a_node_that_does_not_stay_ready_is_r
         &shown(node.run("poolhub status").await),
         &["Leader in site-a", "healthy yes, synced yes, uploaded yes"],
     );
+    assert_has(&node.refusal("poolhub install --root-dir=/var/lib/elsewhere").await, &["written with another key"]);
+    let by_hand = "sh -c 'sleep 600; :' kube-proxy --kubeconfig=/etc/poolhub/kubelet.kubeconfig";
+    node.run(&format!("systemd-run --unit=by-hand {by_hand}")).await;
+    assert_has(&node.refusal("poolhub uninstall").await, &["still uses /etc/poolhub/kubelet.kubeconfig"]);
     node.cut().await;
     assert_has(&node.refusal("poolhub uninstall").await, &["the cloud is not reachable", "--force"]);
     shown(node.run("poolhub uninstall --force --purge").await);
@@ -256,6 +260,14 @@ async fn it_takes_yurthubs_place_on_a_node_that_yurtadm_joined() {
         swap_in(&node, "yurthub").await;
         assert_has(&node.fetch("127.0.0.1:10267/pods").await, &["\"web\""]);
     }
+
+    // The other way: poolhub's own unit takes over from the running one, and hands back.
+    site.until_ready(&node).await;
+    let (state, containers) = (node.run(STATE).await, node.run(CONTAINERS).await);
+    node.run(&format!("{disk}/poolhub {INSTALL} && systemctl start yurthub && ! systemctl is-active yurthub")).await;
+    node.run("poolhub uninstall --ready-for=5s --purge && systemctl is-active yurthub").await;
+    assert_eq!((node.run(STATE).await, node.run(CONTAINERS).await), (state, containers));
+    until_eq("the old hub is ready", "OK", async || node.fetch("127.0.0.1:10267/v1/readyz").await).await;
 }
 
 /// With `POOLHUB_LAB_IMAGE`, an archive of the Dockerfile's image; otherwise the binary is mounted into the lab's.

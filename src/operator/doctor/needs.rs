@@ -14,7 +14,12 @@ pub enum Need {
         name: String,
         is_optional: bool,
     },
+    /// Read with a get, where the others may be watched.
+    DriverSecret(String),
     Claim(String),
+    Drivers,
+    /// Something of which the doctor knows only the name.
+    Unjudged(&'static str),
     /// With its audience, or none.
     Token(Option<String>),
     /// Without it kubelet goes on, and only a pull fails.
@@ -55,23 +60,29 @@ pub fn of(pod: &Value) -> BTreeSet<Need> {
         needs.extend([
             object("configmaps", &volume["configMap"], "name"),
             object("secrets", &volume["secret"], "secretName"),
-            object("secrets", &volume["csi"]["nodePublishSecretRef"], "name"),
+            name(&volume["csi"]["nodePublishSecretRef"]["name"]).map(Need::DriverSecret),
+            volume["csi"].is_object().then_some(Need::Drivers),
             name(&volume["persistentVolumeClaim"]["claimName"]).map(Need::Claim),
             generated().filter(|_| volume["ephemeral"].is_object()).map(Need::Claim),
         ]);
         needs.extend(
-            ["cephfs", "flexVolume", "iscsi", "rbd"].map(|kind| object("secrets", &volume[kind]["secretRef"], "name")),
+            ["cephfs", "flexVolume", "iscsi", "rbd"]
+                .map(|kind| name(&volume[kind]["secretRef"]["name"]).map(Need::DriverSecret)),
         );
+        needs.push(volume["image"].is_object().then_some(Need::Unjudged("an image volume")));
         for source in elements(&volume["projected"]["sources"]) {
             let token = &source["serviceAccountToken"];
             needs.extend([
                 object("configmaps", &source["configMap"], "name"),
                 object("secrets", &source["secret"], "name"),
+                source["clusterTrustBundle"].is_object().then_some(Need::Unjudged("a trust bundle")),
+                source["podCertificate"].is_object().then_some(Need::Unjudged("a pod certificate")),
                 token.is_object().then(|| Need::Token(name(&token["audience"]))),
             ]);
         }
     }
     needs.extend(elements(&pod["spec"]["imagePullSecrets"]).map(|secret| name(&secret["name"]).map(Need::PullSecret)));
+    needs.push(elements(&pod["spec"]["resourceClaims"]).next().map(|_| Need::Unjudged("a ResourceClaim")));
     needs.into_iter().flatten().collect()
 }
 
