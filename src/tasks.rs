@@ -1,6 +1,17 @@
-//! Owned groups of tasks that stop together.
+//! Owned groups of tasks that stop together, and the beat on which they do their rounds.
 
+use std::{sync::LazyLock, time::Duration};
+
+use tokio::time::{Instant, sleep_until};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+/// Sleeps until the next multiple of `period` on a clock that all tasks share. Most of an idle hub's
+/// processor time goes on waking, so its rounds should fall together.
+pub async fn beat(period: Duration) {
+    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+    let (elapsed, period) = (START.elapsed().as_micros(), period.as_micros().max(1));
+    sleep_until(*START + Duration::from_micros(((elapsed / period + 1) * period) as u64)).await;
+}
 
 #[derive(Clone, Default)]
 pub struct Tasks {

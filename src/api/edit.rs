@@ -52,7 +52,7 @@ pub fn list(encoding: Encoding, body: &Bytes, edit: Edit) -> Result<(Bytes, u64)
     if !is_whole(&kind) {
         return Ok((body.clone(), 0));
     }
-    let version = list.get(Field("metadata", 1))?.text(Field("resourceVersion", 2))?.parse().unwrap_or(0);
+    let version = list.get(Field::METADATA)?.text(Field("resourceVersion", 2))?.parse().unwrap_or(0);
     Ok((close(encoding, body, &list.edit_list(Field("items", 2), |item| apply(item, edit))?)?, version))
 }
 
@@ -70,8 +70,7 @@ pub fn frame(encoding: Encoding, frame: &Bytes, edit: Edit) -> Result<Option<Byt
 
 /// An object in protobuf without its `managedFields`. In an update the API server then keeps those it has.
 pub fn without_managed_fields(body: &Bytes) -> Result<Bytes, Malformed> {
-    const METADATA: Field = Field("metadata", 1);
     let (_, object) = open(Encoding::Protobuf, body)?;
-    let metadata = object.get(METADATA)?.with_list(Field("managedFields", 17), &[])?;
-    close(Encoding::Protobuf, body, &object.with(METADATA, &metadata)?)
+    let metadata = object.get(Field::METADATA)?.with_list(Field("managedFields", 17), &[])?;
+    close(Encoding::Protobuf, body, &object.with(Field::METADATA, &metadata)?)
 }

@@ -108,12 +108,12 @@ fn metadata_only(object: &Object, to: Encoding) -> Result<Object, Malformed> {
         (Encoding::Protobuf, Encoding::Protobuf) => proto::splice(&[], &[1], proto::bytes_at(object.bytes(), &[1])?)?,
         (Encoding::Json, _) => {
             // The rest may be nested too deeply to decode.
-            let metadata = Part::of(object).get(Field("metadata", 1))?;
+            let metadata = Part::of(object).get(Field::METADATA)?;
             let alone = metadata
                 .blank()
                 .with_text(Field("kind", 0), "PartialObjectMetadata")?
                 .with_text(Field("apiVersion", 0), "meta.k8s.io/v1")?;
-            let alone = alone.with(Field("metadata", 1), &metadata)?.to_object()?;
+            let alone = alone.with(Field::METADATA, &metadata)?.to_object()?;
             if to == Encoding::Json {
                 return Ok(alone);
             }

@@ -284,7 +284,7 @@ impl Object {
     /// The same object at another resourceVersion, as a DELETED event carries it.
     pub fn at_version(&self, version: u64) -> Result<Self, Malformed> {
         let version = version.to_string();
-        let (object, metadata) = (Part::of(self), Field("metadata", 1));
+        let (object, metadata) = (Part::of(self), Field::METADATA);
         object.with(metadata, &object.get(metadata)?.with_text(Field("resourceVersion", 6), &version)?)?.to_object()
     }
 }

@@ -12,6 +12,10 @@ use super::{Encoding, Malformed, Object, proto};
 #[derive(Clone, Copy)]
 pub struct Field(pub &'static str, pub u64);
 
+impl Field {
+    pub const METADATA: Self = Self("metadata", 1);
+}
+
 /// A message, or a string within a list. What is absent or `null` is an empty part.
 #[derive(Clone, PartialEq)]
 pub struct Part {
@@ -101,7 +105,7 @@ impl Part {
     }
 
     pub fn annotation(&self, key: &str) -> Result<Option<String>, Malformed> {
-        self.get(Field("metadata", 1))?.entry(Field("annotations", 12), key)
+        self.get(Field::METADATA)?.entry(Field("annotations", 12), key)
     }
 
     pub fn with(&self, field: Field, value: &Self) -> Result<Self, Malformed> {

@@ -7,7 +7,7 @@ use sd_notify::NotifyState;
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
-use crate::{admin::Admin, upstream};
+use crate::{admin::Admin, tasks::beat, upstream};
 
 const STATUS_REVIEW: Duration = Duration::from_secs(2);
 
@@ -25,7 +25,7 @@ pub async fn keep_status(hub: Arc<Admin>) {
             notify(NotifyState::Status(&summary));
             told = summary;
         }
-        let _ = timeout(STATUS_REVIEW, cloud.changed()).await;
+        tokio::select! { () = beat(STATUS_REVIEW) => {}, _ = cloud.changed() => {} }
     }
 }
 

@@ -5,11 +5,11 @@ use std::{sync::Arc, time::Duration};
 use http::Method;
 use jiff::Timestamp;
 use serde_json::{Value, json};
-use tokio::time::timeout;
 
 use super::{Cache, Source};
 use crate::{
     api::{Resource, transcode},
+    tasks::beat,
     upstream::{Call, Credential},
 };
 
@@ -65,7 +65,7 @@ impl Cache {
                 settled = state;
             }
 
-            let _ = timeout(REVIEW, health.changed()).await;
+            tokio::select! { () = beat(REVIEW) => {}, _ = health.changed() => {} }
         }
     }
 

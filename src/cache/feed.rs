@@ -5,7 +5,7 @@ use std::{convert::Infallible, sync::Arc, time::Duration};
 use http::{Response, StatusCode};
 use tokio::{
     sync::watch,
-    time::{Instant, sleep, sleep_until, timeout},
+    time::{Instant, sleep_until, timeout},
 };
 use tracing::{debug, warn};
 
@@ -22,6 +22,7 @@ use crate::{
         watch::{Decoder, Message},
     },
     store::Urgency,
+    tasks::beat,
     upstream::{self, Call, Credential, Link, LinkState, Reply},
 };
 
@@ -38,7 +39,7 @@ const REFUSAL_GRACE: Duration = Duration::from_secs(10);
 pub async fn run(cache: Arc<Cache>, entry: Arc<Entry>) {
     let unused = async {
         while !cache.release_if_unused(&entry) {
-            sleep(cache.linger() / 4).await;
+            beat(cache.linger() / 6).await;
         }
     };
     let feed = Feed { cache: &cache, entry: &entry, expired: false, failures: 0, refused_since: None };

@@ -73,7 +73,7 @@ impl NodeCredential {
 
     pub async fn follow_files(self: Arc<Self>) {
         loop {
-            tokio::time::sleep(FILE_CHECK).await;
+            crate::tasks::beat(FILE_CHECK).await;
             if self.current.lock().files.iter().any(|(file, stamp)| Stamp::of(file) != *stamp) {
                 self.reload();
             }

@@ -19,6 +19,7 @@ use crate::{
     enrol::{Failure, Renewal, Request},
     files::{self, Stamp},
     identity::{self, FILE_CHECK, Facts},
+    tasks::beat,
     upstream::{Call, Credential},
 };
 
@@ -94,7 +95,7 @@ impl Pods {
                 info!(issuer = chosen.map_or("none", Shown::issuer), "the certificate for pods changed");
                 self.update(|state| state.shown = chosen.cloned());
             }
-            let _ = timeout(FILE_CHECK, written.notified()).await;
+            tokio::select! { () = beat(FILE_CHECK) => {}, () = written.notified() => {} }
         }
     }
 

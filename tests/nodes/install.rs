@@ -207,6 +207,51 @@ async fn a_failed_check_changes_nothing_and_a_node_that_does_not_stay_ready_is_r
     node.run("test ! -e /var/lib/yurthub -a ! -e '/var/lib/my cache%h/_internal'").await;
 }
 
+#[tokio::test]
+async fn another_layout_enrols_with_a_token_and_a_later_change_is_applied_or_undone() {
+    let site = Site::start().await;
+    let node = kubeadm_node(&site).await;
+    let (disk, containers) = (node.disk.display().to_string(), node.run(CONTAINERS).await);
+    std::fs::copy(process::poolhub(), node.disk.join("poolhub")).unwrap();
+    let token =
+        json!({"token-id": "abcdef", "token-secret": "0123456789abcdef", "usage-bootstrap-authentication": "true"});
+    let secret = json!({"metadata": {"name": "bootstrap-token-abcdef"}, "type": "bootstrap.kubernetes.io/token", "stringData": token});
+    site.lab.admin.create("/api/v1/namespaces/kube-system/secrets", &secret).await;
+    let unit = format!(
+        "[Service]\nRestart=always\nWorkingDirectory=/etc/edge\nExecStart={} \\\n  --kubeconfig node.conf \\\n  --config={disk}/kubelet.yaml --node-ip=10.77.0.11\n",
+        process::program("kubelet").display()
+    );
+    std::fs::write(node.disk.join("edge.service"), unit).unwrap();
+    node.run(&format!(
+        "set -e; mkdir /etc/edge; cd /etc/edge; mv /etc/kubernetes/kubelet.conf node.conf; cp {disk}/edge.service /etc/systemd/system
+         sed '/client-key:/d; s/client-certificate:.*/token: abcdef.0123456789abcdef/' node.conf >bootstrap.conf
+         systemctl stop kubelet; systemctl start edge"
+    )).await;
+    let install = format!("cd /etc/edge && {disk}/poolhub {INSTALL}");
+    assert_has(&node.refusal(&format!("({install})")).await, &["kubelet.service is not running", "--kubelet-unit"]);
+    let install = install + " --kubelet-unit=edge";
+    assert_has(&node.run(&format!("{install} --dry-run")).await, &["edge.service.d/99-poolhub.conf"]);
+    node.run(&format!("{install} --bootstrap-file=bootstrap.conf --node-name=n1")).await;
+    assert_has(
+        &node.run("cat /etc/poolhub/poolhub.yaml; ls /var/lib/yurthub/pki").await,
+        &["/etc/edge/bootstrap.conf", "yurthub-current.pem"],
+    );
+    node.until_safe("poolhub").await;
+
+    let state = node.run(STATE).await;
+    let interrupted = node.refusal(
+        "(cd /etc/edge; poolhub install --kubelet-unit=edge --ready-for=1h --proxy-port=10361 >/run/said &
+          for _ in $(seq 900); do grep -q 'stay Ready' /run/said && break; sleep 0.1; done; kill -HUP $!; kill $!; wait $!)"
+    ).await;
+    assert_has(&interrupted, &["interrupted", "everything was rolled back"]);
+    assert_eq!(node.run(STATE).await, state);
+    assert_has(&node.fetch("127.0.0.1:10261/api/v1/nodes/n1").await, &["\"Node\""]);
+    node.run(&format!("{install} --proxy-port=10361")).await;
+    assert_has(&node.fetch("127.0.0.1:10361/api/v1/nodes/n1").await, &["\"Node\""]);
+    node.run("poolhub uninstall --ready-for=5s && test ! -e /etc/systemd/system/edge.service.d").await;
+    assert_eq!(node.run(CONTAINERS).await, containers);
+}
+
 /// With `POOLHUB_LAB_YURTHUB`, the binary of a real YurtHub runs before and after.
 #[tokio::test]
 async fn it_takes_yurthubs_place_on_a_node_that_yurtadm_joined() {

@@ -133,7 +133,7 @@ impl Node {
                     .to_owned(),
             )
         };
-        let mut descendants = std::iter::successors(Some(self.process.as_ref()?.id().to_string()), first_child);
+        let mut descendants = std::iter::successors(Some(self.process.as_ref()?.id().to_string()), first_child).skip(1);
         let init = descendants.find(|pid| fs::metadata(format!("/proc/{pid}/root/run/lab-node-booted")).is_ok())?;
         let mut inside = command("nsenter");
         inside.args(["--target", &init, "--mount", "--net", "--pid", "--uts", "--", "bash", "-c", line]);
