@@ -7,10 +7,7 @@ use rustls::{
     client::{WebPkiServerVerifier, danger::ServerCertVerifier},
     sign::CertifiedKey,
 };
-use tokio::{
-    sync::Notify,
-    time::{sleep, timeout},
-};
+use tokio::{sync::Notify, time::sleep};
 use tracing::{debug, info, warn};
 
 use super::{Issuer, Pods, local_ca};

@@ -11,7 +11,7 @@ const PODS_RUNNING: [&str; 2] = ["host", "web"];
 const CONTAINERS: &str = "ctr -n k8s.io tasks ls | grep RUNNING | sort";
 /// Every file that an install may touch, with its contents; and kubelet as it runs.
 const STATE: &str = "find /etc/systemd/system /etc/poolhub /etc/kubernetes/kubelet.conf /etc/default /usr/local/bin /var/lib/kubelet/*.env \
-    \\( -type f -size -1000k -exec md5sum {} + \\) -o -print 2>&1 | sort; cat /proc/$(systemctl show -P MainPID kubelet)/cmdline";
+    \\( -type f -size -1000k -exec md5sum {} + \\) -o -print 2>&1 | sort; cat /proc/$(pgrep -x kubelet)/cmdline";
 const INSTALL: &str = "install --ready-for=5s";
 
 /// A Ready node with two running pods, and no hub.
