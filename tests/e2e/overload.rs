@@ -162,8 +162,13 @@ async fn the_node_connects_when_others_have_taken_all_the_room() {
     let _process = Process::spawn(&mut limited, &hub.log_path());
     let pod = Client::tls((hub.ip, 10268).into(), None);
     until("pods are served", async || pod.try_get("/version").await.ok()).await;
-    let _idle = join_all((0..300).map(|_| TcpStream::connect(pod.address))).await;
-    until("pods are turned away", async || pod.try_get("/version").await.err()).await;
+    let mut idle = join_all((0..300).map(|_| TcpStream::connect(pod.address))).await;
+    until("pods are turned away", async || {
+        // An earlier request may have left its seat only after those came.
+        idle.push(TcpStream::connect(pod.address).await);
+        pod.try_get("/version").await.err()
+    })
+    .await;
     assert_eq!(hub.client.get(ALL_SERVICES).await.outcome(), (200, "cloud"));
 }
 
