@@ -18,6 +18,7 @@ mod endpoints;
 mod enrolment;
 mod faults;
 mod filters;
+mod formats;
 mod health;
 mod informers;
 mod monitoring;
