@@ -28,7 +28,7 @@ pub use labels::is_subdomain;
 pub use media::{Accept, Encoding, Shape};
 pub use object::{Format, Kind, Object};
 pub use part::{Field, Part};
-pub use request::{ReadOptions, Resource, Target, Verb, VersionMatch, is_built_in, is_built_in_path};
+pub use request::{ReadOptions, Resource, Target, Verb, VersionMatch, is_answered_by_the_api_server, is_built_in};
 pub use scope::{Filter, Scope};
 pub use status::Status;
 

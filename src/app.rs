@@ -30,8 +30,8 @@ use crate::{
     pods::Pods,
     pool::{Coordinator, Wiring},
     proxy::Proxy,
-    store::{Store, Table},
-    tasks::Tasks,
+    store::{self, Store, Table},
+    tasks::{self, Tasks},
     upstream::{Direct, Link, LinkConfig},
 };
 
@@ -60,6 +60,7 @@ pub fn run(config: Config) -> Result<(), Vec<String>> {
         .clone()
         .map_or_else(|| Ok(Store::forgetful()), Store::open)
         .map_err(|error| vec![format!("--disk-cache-path or --root-dir: {error}")])?;
+    config.store.iter().for_each(|store| store::remove_stray_key_copy(&store.key, &config.root));
     // One thread is enough for a node's traffic, and the least memory.
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(|error| vec![error.to_string()])?;
@@ -159,17 +160,20 @@ async fn serve(config: Config, store: &Store) -> Result<(), Vec<String>> {
     });
 
     let mut stop_signal = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };
-    loop {
+    let outcome = loop {
         tokio::select! {
-        () = stop_signal() => break,
-        _ = hang_up.recv() => reload::reload(&admin, &config.texts),
-        _ = dump.recv() => info!(status = %admin.status()),
+            () = stop_signal() => break Ok(()),
+            // Without that task the hub might serve stale data as current. A new process has them all.
+            () = tasks::panicked() => break Err(vec!["a background task has panicked".into()]),
+            _ = hang_up.recv() => reload::reload(&admin, &config.texts).await,
+            _ = dump.recv() => info!(status = %admin.status()),
         }
-    }
+    };
     info!("draining");
     notify(NotifyState::Stopping);
     notify(NotifyState::Status("Stopping"));
     admin.pending.lock().insert("the hub is stopping");
+    admin.cache.stop();
     store.hurry();
     let drain = async {
         tokio::join!(clients.stop(), election.stop());
@@ -181,7 +185,7 @@ async fn serve(config: Config, store: &Store) -> Result<(), Vec<String>> {
     }
     let _ = timeout(ADMIN_DRAIN_LIMIT, management.stop()).await;
     core.stopping().cancel();
-    Ok(())
+    outcome
 }
 
 fn bind_all(config: &Config) -> Result<[Option<TcpListener>; 3], Vec<String>> {

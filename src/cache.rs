@@ -7,16 +7,18 @@ mod collection;
 mod corrections;
 mod durability;
 mod entry;
-
 mod feed;
+mod gap;
 mod history;
 mod inbox;
 mod janitor;
 mod layout;
 mod lens;
+mod needs;
 mod overlay;
 mod persist;
 mod quota;
+mod refresh;
 mod replies;
 mod route;
 mod rules;
@@ -39,11 +41,13 @@ use tokio::{
     sync::{Notify, watch},
     time::Instant,
 };
-use tracing::info;
+use tracing::{info, warn};
 
 use crate::{
     api::{Encoding, Resource, Scope, Shape, list::List, watch::Change},
+    clock,
     identity::Identity,
+    retries::Retry,
     store::{Store, Table, Urgency},
     tasks::Tasks,
     upstream::{Credential, Link, LinkState, Verdict},
@@ -51,11 +55,12 @@ use crate::{
 pub use collection::{Collection, Rewriter};
 pub use corrections::Reaches;
 pub use entry::{Entry, Hold, Key, Settled};
+pub use feed::NEEDED_REFUSAL_GRACE;
+pub use gap::Gap;
 pub use layout::{Layout, Superseded};
 pub use lens::{Lens, Sight};
-
-pub use quota::NoRoom;
-pub use replies::{Kept, Replies};
+pub use quota::{Budget, NoRoom};
+pub use replies::{Kept, ReadUnderWay, Replies};
 use route::Route;
 pub use route::{Offer, Source};
 pub use rules::Rule;
@@ -83,7 +88,11 @@ pub struct CacheConfig {
     /// What has not been read for this long may be collected.
     pub unused_for: Duration,
     pub gc_period: Duration,
-    /// Of the objects in all collections, and in those of one caller other than the node.
+    /// How often kept replies that pods need are compared with the cloud.
+    pub refresh_period: Duration,
+    /// A feed's watch lasts three to five quarters of this.
+    pub watch_timeout: Duration,
+    /// Of all that is cached, and of what is cached for one caller other than the node.
     pub max_bytes: usize,
     pub caller_bytes: usize,
 }
@@ -99,6 +108,8 @@ pub struct Cache {
     history: history::History,
     sharing: Mutex<Sharing>,
     rules: Mutex<Vec<Rule>>,
+    /// The live rules as they were last read. Empty until they have been.
+    last_rules: Table<String>,
     source_since: Mutex<Instant>,
     pool_scoped: watch::Sender<Arc<[Resource]>>,
     /// When kubelet last renewed its Lease here, if it ever has.
@@ -111,6 +122,9 @@ pub struct Cache {
     corrections: corrections::Corrections,
     pages: Mutex<seeds::Pages>,
     overlay: Table<overlay::Reported>,
+    /// By pod UID: what the overlay is to hold at the next start.
+    interrupted: Table<overlay::Reported>,
+    pub budget: Arc<Budget>,
     pub replies: Replies,
     pub tokens: Tokens,
     pub spool: Spool,
@@ -118,6 +132,7 @@ pub struct Cache {
 
 impl Cache {
     pub fn load(node: &str, config: CacheConfig, cloud: &Arc<Link>, store: &Store, tasks: &Tasks) -> Arc<Self> {
+        let budget = Arc::new(Budget::new(config.max_bytes, config.caller_bytes));
         let cache = Self {
             node: node.into(),
             sharing: config.sharing.clone().into(),
@@ -126,10 +141,11 @@ impl Cache {
             cloud: Arc::clone(cloud),
             store: store.clone(),
             tasks: tasks.clone(),
-            entries: Mutex::new(persist::load(store).map(|entry| (entry.id.clone(), entry)).collect()),
+            entries: Mutex::new(persist::load(store, &budget).map(|entry| (entry.id.clone(), entry)).collect()),
             offer: watch::Sender::default(),
             history: history::History::load(store),
             rules: Mutex::default(),
+            last_rules: Table::load(store, "settings"),
             pool_scoped: watch::Sender::default(),
             kubelet_heard: Mutex::default(),
             live_settings: watch::Sender::default(),
@@ -139,10 +155,13 @@ impl Cache {
             corrections: corrections::Corrections::load(store),
             pages: Mutex::default(),
             overlay: Table::load(store, "overlay"),
-            replies: Replies::load(store),
+            interrupted: Table::load(store, "interrupted"),
+            replies: Replies::load(store, &budget),
             tokens: Tokens::load(store),
             spool: Spool::load(store),
+            budget,
         };
+        cache.withhold_until_rules_are_known();
         cache.apply_settings();
         if !cache.replies.find(&Identity::node(), &Resource::leases().path_of("kube-node-lease", node)).is_empty() {
             cache.hear_kubelet();
@@ -158,7 +177,9 @@ impl Cache {
         for entry in self.all().iter().filter(|entry| entry.key.owner.is_node() && entry.is_followed()) {
             let _ = self.hold(entry.key.clone(), &Credential::Node, None);
         }
+        self.follow_needs();
         self.tasks.spawn(Arc::clone(self).follow_link());
+        self.tasks.spawn(Arc::clone(self).refresh_replies());
         self.tasks.spawn(Arc::clone(self).follow_heartbeat());
         self.tasks.spawn(Arc::clone(self).follow_settings());
         self.tasks.spawn(Arc::clone(self).follow_apis(self.config.gc_period));
@@ -169,6 +190,14 @@ impl Cache {
         if !self.config.only_shared {
             self.tasks.spawn(Arc::clone(self).report_store());
         }
+    }
+
+    /// Stores that the live collections were current until now.
+    pub fn stop(&self) {
+        self.all()
+            .iter()
+            .filter(|entry| entry.source() != Source::Cache)
+            .for_each(|entry| self.save(entry, Urgency::Hour));
     }
 
     async fn follow_link(self: Arc<Self>) {
@@ -205,6 +234,10 @@ impl Cache {
         self.offer.send_if_modified(|held| std::mem::replace(held, offer.clone()) != offer);
     }
 
+    pub fn cloud(&self) -> &Link {
+        &self.cloud
+    }
+
     pub fn pool_scoped(&self) -> Arc<[Resource]> {
         self.pool_scoped.borrow().clone()
     }
@@ -236,7 +269,7 @@ impl Cache {
             entry.is_fed() && entry.source() == Source::Cache && entry.collection.version().is_some()
         };
         let oldest = self.all().into_iter().filter(is_stale).map(|entry| entry.confirmed_on()).min();
-        oldest.map_or(0, |on| jiff::Timestamp::now().as_second().saturating_sub(on).max(1).cast_unsigned())
+        oldest.map_or(0, |on| clock::seconds().saturating_sub(on).max(1).cast_unsigned())
     }
 
     /// The client that metrics name for the feeds of pool-scoped resources, as YurtHub's do.
@@ -309,6 +342,12 @@ impl Cache {
             .unwrap_or(0)
     }
 
+    /// The highest version of one object in a reader's collections, or 0.
+    pub fn version_of_object(&self, reader: &Identity, resource: &Resource, key: &str) -> u64 {
+        let entries = self.readable(reader, true, resource);
+        entries.iter().filter_map(|entry| Some(entry.collection.get(key)?.version())).max().unwrap_or(0)
+    }
+
     pub fn newest_version_of_any(&self) -> u64 {
         self.all().iter().filter_map(|entry| entry.collection.version()).max().unwrap_or(0)
     }
@@ -330,11 +369,13 @@ impl Cache {
 
     /// A hold for the hub's own use, waiting for room if there is none.
     pub async fn pin(self: &Arc<Self>, key: Key) -> Hold {
+        let retry = Retry::default();
         loop {
             match self.hold(key.clone(), &Credential::Node, None) {
                 Ok(hold) => return hold,
-                Err(_) => tokio::time::sleep(entry::LINGER).await,
+                Err(NoRoom) => retry.failed(format_args!("follow {}", key.scope), "--cache-max-bytes leaves no room"),
             }
+            tokio::time::sleep(entry::LINGER).await;
         }
     }
 
@@ -343,7 +384,8 @@ impl Cache {
             return Ok(Arc::clone(entry));
         }
         self.make_room(entries, &key)?;
-        let entry = Arc::new(Entry::new(key));
+        let account = self.budget.account(&key.owner);
+        let entry = Arc::new(Entry::new(key, &account));
         entry
             .collection
             .set_rewriter(self.rewriter(&entry.key.scope.resource).filter(|_| entry.key.shape == Shape::Whole));
@@ -386,7 +428,15 @@ impl Cache {
     }
 
     fn save(&self, entry: &Arc<Entry>, urgency: Urgency) {
-        if self.excludes_collection(&entry.key) {
+        let fits = self.fits_on_disk(entry);
+        let was_memory_only = std::mem::replace(&mut entry.control.lock().is_memory_only, !fits);
+        if !fits && was_memory_only {
+            return;
+        }
+        if !fits {
+            warn!(collection = entry.id, "no room on the disk for this caller's collection; holding it in memory only");
+        }
+        if !fits || self.excludes_collection(&entry.key) {
             // The pool may still need it in memory.
             return self.store.remove(&persist::name(&entry.id), urgency);
         }
@@ -447,14 +497,18 @@ impl Cache {
 
     fn changed(&self, entry: &Arc<Entry>, batch: &Batch) {
         entry.confirm();
+        entry.recount();
         if entry.key.scope.resource == Resource::pods() && entry.key == self.own_pods() {
+            self.note_interrupted(batch);
             let deleted = batch.events.iter().filter(|event| event.change == Change::Deleted);
             for pod in deleted.map(|event| &event.object) {
                 self.tokens.retain(|uid, _| uid != pod.uid());
+                self.interrupted.remove(pod.uid());
                 self.replies.forget(&Identity::node(), &Resource::pods().path_of(pod.namespace(), pod.name()));
             }
         }
         self.review_corrections_after(entry, batch);
         self.save(entry, durability::of(batch, &entry.key, &self.node));
+        self.keep_within_budget(entry);
     }
 }

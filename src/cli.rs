@@ -238,12 +238,20 @@ fn caching(s: &mut Settings, only_shared: bool) -> Option<CacheConfig> {
     let never_cache = s.list("never-cache", |rule| rule.parse().map_err(|error| format!("{error}")));
     let (namespace, unused_for) = (s.parse("namespace", values::name), s.parse("cache-unused-for", values::duration));
     let [max_bytes, caller_bytes] = ["cache-max-bytes", "caller-max-bytes"].map(|name| s.parse(name, values::bytes));
+    let at_least_5s = |text: &str| {
+        let duration = values::duration(text)?;
+        if duration < Duration::from_secs(5) { Err("must be 5s or more".into()) } else { Ok(duration) }
+    };
+    let refresh_period = s.parse("cache-refresh-period", at_least_5s);
+    let watch_timeout = s.parse("upstream-watch-timeout", at_least_5s);
     let minutes = s.parse("gc-frequency", values::number(0..=100_000))?;
     let gc_period = Duration::from_secs(60) * if minutes == 0 { 60 } else { minutes };
     Some(CacheConfig {
         sharing: Sharing { pool_scoped, never_cache },
         only_shared,
         namespace: namespace?,
+        refresh_period: refresh_period?,
+        watch_timeout: watch_timeout?,
         unused_for: unused_for?,
         gc_period,
         max_bytes: max_bytes?,

@@ -189,7 +189,7 @@ impl Enrolment {
                     *self.progress.note.lock() = None;
                     renewal.handle_issued(issued);
                     self.write_kubeconfig(&mode.layout).await;
-                    self.credential.reload();
+                    self.credential.reload().await;
                     if timeout(REACH_LIMIT, self.cloud.until_accepted()).await.is_ok() {
                         pause = FIRST_PAUSE;
                         continue;

@@ -106,7 +106,7 @@ pub fn serve<H: Handler>(listener: TcpListener, tls: Option<ServerConfig>, handl
                     let Some(seat) = Seat::take(remote.ip()) else { continue };
                     let served =
                         accept(stream, seat.is_reserved, tls.clone(), Arc::clone(&handler), group.stopping().clone());
-                    group.spawn_graceful(async move {
+                    group.spawn_for_connection(async move {
                         served.await.unwrap_or_else(|error| debug!(%error, "a client's connection failed"));
                         drop(seat);
                     });

@@ -41,6 +41,10 @@ pub fn start(config: LogConfig) {
     };
     tracing_subscriber::registry().with(filter).with(lines).init();
     FILTER.get_or_init(|| handle);
+    // Only the place: a panic's message may quote a value, and so a Secret.
+    std::panic::set_hook(Box::new(|panic| {
+        tracing::error!(at = panic.location().map(ToString::to_string), "a bug has caused a panic");
+    }));
 }
 
 pub fn set_level(level: Level) {

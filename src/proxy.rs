@@ -4,12 +4,15 @@ mod access;
 mod admission;
 mod bookkeeping;
 mod consistent;
+mod escort;
 mod filtered;
 mod forward;
 mod held;
 mod informer;
 mod read;
+mod refusal;
 mod renewal;
+mod websocket;
 mod write;
 
 use std::{
@@ -21,7 +24,6 @@ use std::{
 use http::{HeaderValue, Method, Request, Response, StatusCode, request::Parts};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
-use jiff::Timestamp;
 use tokio::sync::Semaphore;
 use tracing::debug;
 
@@ -31,19 +33,19 @@ use crate::{
         response::{self, Body},
     },
     cache::{Cache, Hold, Source},
+    clock,
     filter::{Filters, Selector},
-    identity::{Callers, LocalCallers, Origin, Verdicts},
+    identity::{Callers, Identity, LocalCallers, Origin, Verdicts, claims_of},
     listener::{Handler, Peer},
     meter::{self, Flight, Labels, Latencies, Meter},
+    offline::Misses,
     store::Store,
     tasks::Tasks,
     upstream::{self, Credential, Link},
 };
 pub use admission::Limits;
 use admission::{Account, Admission, Ticket};
-
-/// For the replies to consistent reads of all callers but the node. Past it they are streamed through.
-const BUFFER_BYTES: usize = 64 << 20;
+use refusal::Refusals;
 
 pub struct ProxyConfig {
     pub limits: Limits,
@@ -57,11 +59,12 @@ pub struct Proxy {
     cloud: Arc<Link>,
     cache: Arc<Cache>,
     admission: Arc<Admission>,
-    buffers: Arc<Semaphore>,
     filters: Arc<Filters>,
     local_callers: Arc<LocalCallers>,
     callers: Callers,
     verdicts: Verdicts,
+    refusals: Refusals,
+    pub misses: Misses,
     /// Stops when draining starts.
     tasks: Tasks,
     /// Bounds the reads that go on after their clients were answered from the cache.
@@ -134,7 +137,8 @@ impl Proxy {
     ) -> Arc<Self> {
         let proxy = Arc::new(Self {
             admission: Arc::new(Admission::new(config.limits)),
-            buffers: Arc::new(Semaphore::new(BUFFER_BYTES)),
+            refusals: Refusals::default(),
+            misses: Misses::default(),
             config,
             cloud: Arc::clone(cloud),
             cache: Arc::clone(cache),
@@ -184,17 +188,21 @@ impl Handler for Proxy {
     }
 
     async fn handle(self: Arc<Self>, origin: Arc<Origin>, request: Request<Incoming>) -> Response<Body> {
-        let (head, body) = request.into_parts();
+        let (mut head, body) = request.into_parts();
         // As in Go's server, this asks only whether the port is served.
         if head.method == Method::OPTIONS && head.uri == "*" {
             return Response::new(response::body(""));
         }
+        let target = Target::parse(&head.method, &head.uri);
+        let is_watch =
+            matches!(&target, Ok(Some(target)) if target.verb == Verb::Watch && target.subresource.is_empty());
+        let websocket = is_watch.then(|| websocket::Handshake::take_from(&mut head)).flatten();
         let credential = match access::shown_credential(&head.headers) {
             Some(credential) => credential,
             None if self.local_callers.is_node(&origin).await => Credential::Node,
             None => Credential::None,
         };
-        let (accept, target) = (Accept::of(&head), Target::parse(&head.method, &head.uri));
+        let accept = Accept::of(&head);
         let flight = self.begin(&head, target.as_ref().ok().and_then(Option::as_ref), &credential);
         let mut exchange = Exchange {
             cloud: Arc::clone(&self.cloud),
@@ -208,31 +216,61 @@ impl Handler for Proxy {
             holds: Vec::new(),
         };
         let answer = exchange.route(origin.address, target, body).await;
+        if matches!(&answer, Err(status) if status.code.is_server_error()) {
+            exchange.record_miss();
+        }
         let Answer { mut response, source, confirmed_on, .. } =
             answer.unwrap_or_else(|status| Answer::local(status.response(exchange.accept.status_encoding())));
 
         let source = source.by(exchange.cloud.state().via);
         response.headers_mut().insert("x-poolhub-source", HeaderValue::from_static(source.name()));
         if let Some(confirmed_on) = confirmed_on {
-            response
-                .headers_mut()
-                .insert("x-poolhub-age", Timestamp::now().as_second().saturating_sub(confirmed_on).max(0).into());
+            response.headers_mut().insert("x-poolhub-age", clock::seconds().saturating_sub(confirmed_on).max(0).into());
         }
         exchange.proxy.latencies.observe([source.name(), flight.verb], flight.answered());
         // No query: that of an exec holds its command line.
         debug!(method = %exchange.head.method, path = exchange.head.uri.path(), status = response.status().as_u16(), source = source.name());
         let response = response.map(|body| body.inspect_frame(move |frame| flight.count(frame)).boxed_unsync());
-        let Some(ticket) = exchange.ticket else { return response };
-        if source != Source::Cache
-            && (response.status() == StatusCode::UNAUTHORIZED || exchange.credential == Credential::None)
-        {
-            ticket.charge_stranger();
+        let is_stranger = response.status() == StatusCode::UNAUTHORIZED || exchange.credential == Credential::None;
+        let response = match exchange.ticket {
+            Some(ticket) => {
+                if source != Source::Cache && is_stranger {
+                    ticket.charge_stranger();
+                }
+                response.map(|body| ticket.escort(body))
+            }
+            None => response,
+        };
+        match websocket {
+            Some(handshake) => handshake.answer(response, &exchange.proxy.tasks),
+            None => response,
         }
-        response.map(|body| ticket.escort(body))
     }
 }
 
 impl Exchange {
+    /// Names the caller and the request as an operator knows them. The query may hold a command line.
+    fn record_miss(&self) {
+        let Ok(target) = Target::parse(&self.head.method, &self.head.uri) else { return };
+        let user = match (&self.credential, self.proxy.callers.remembered(&self.credential)) {
+            (Credential::Node, _) => "node".into(),
+            (Credential::None, _) => "anonymous".into(),
+            (Credential::Caller(_), None) => "unknown token".into(),
+            (Credential::Caller(token), Some((caller, _))) => {
+                claims_of(token.as_bytes())["sub"].as_str().map_or(caller.identity.to_string(), String::from)
+            }
+        };
+        let program = meter::client_of(&self.head.headers);
+        let program = program.split('/').next().filter(|name| !name.is_empty()).unwrap_or("unnamed");
+        let listed = target.filter(|target| matches!(target.verb, Verb::List | Verb::Watch));
+        let request = match listed.and_then(|target| Some((target.verb, target.scope().ok()?))) {
+            Some((Verb::Watch, scope)) => format!("WATCH {scope}"),
+            Some((_, scope)) => format!("LIST {scope}"),
+            None => format!("{} {}", self.head.method, self.head.uri.path()),
+        };
+        self.proxy.misses.record(&format!("{user} ({program})"), &request);
+    }
+
     async fn route(
         &mut self,
         address: IpAddr,
@@ -246,9 +284,13 @@ impl Exchange {
                 target.verb == Verb::Watch || (target.subresource == "log" && target.parameter("follow").is_some())
             };
             let known = self.proxy.callers.remembered(&self.credential).filter(|_| self.credential != Credential::None);
+            let identity = known.map(|(caller, _)| caller.identity);
             let account =
-                known.map_or(Account::Stranger(address), |(caller, _)| Account::Identity(caller.identity.to_string()));
-            let ticket = self.proxy.admission.admit(account, upgrades || target.as_ref().is_some_and(is_long))?;
+                identity.as_ref().map_or(Account::Stranger(address), |known| Account::Identity(known.to_string()));
+            let budget =
+                self.proxy.cache.budget.account(&identity.unwrap_or_else(|| Identity::from_key(&address.to_string())));
+            let ticket =
+                self.proxy.admission.admit(account, budget, upgrades || target.as_ref().is_some_and(is_long))?;
             self.ticket.insert(ticket).turn().await;
         }
         if upgrades {

@@ -8,8 +8,10 @@ mod disk;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod inspect;
+mod key;
 mod log;
 mod record;
+mod schedule;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -28,6 +30,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use disk::Disk;
+pub use key::remove_stray_key_copy;
 pub use record::{KEY_LENGTH, Stored};
 pub use table::{Table, base64_bytes};
 
@@ -35,6 +38,8 @@ pub use table::{Table, base64_bytes};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Urgency {
     Second,
+    /// Within a second if the document is quiet, and within a minute if it keeps changing.
+    Soon,
     Minute,
     Hour,
 }
@@ -43,6 +48,11 @@ pub trait Document: Send + Sync {
     /// The state to store, taken when it is committed. `None` deletes the document.
     /// `on_disk` are the fingerprints of its stored parts: one that keeps its place needs no pieces.
     fn render(&self, on_disk: &[u64]) -> Option<Rendered>;
+
+    /// Whether, on a full disk, its stored state may go before its new one is written.
+    fn is_dispensable(&self) -> bool {
+        false
+    }
 }
 
 pub struct Rendered {
@@ -91,6 +101,8 @@ pub struct Health {
 pub struct Figures {
     pub live_bytes: u64,
     pub disk_bytes: u64,
+    /// What the store could take of its disk, if that is known.
+    pub capacity: Option<u64>,
     pub commits: u64,
     pub since_commit: Option<Duration>,
     /// Documents with changes of any urgency that are not on disk.
@@ -160,6 +172,11 @@ impl Store {
         self.queue.push(name, urgency, None);
     }
 
+    /// Keeps the documents whose names begin so off the disk, until this is called with none.
+    pub fn withhold(&self, prefixes: &'static [&'static str]) {
+        self.queue.withhold(prefixes);
+    }
+
     /// Commits everything pending within a second.
     pub fn hurry(&self) {
         self.queue.hurry();
@@ -187,6 +204,12 @@ impl Store {
     pub fn close(&self) {
         self.queue.close();
     }
+}
+
+/// Whether a document may hold a Secret, so that nothing of it may stay on disk once it is dropped.
+/// The names of collections and replies have their paths in them.
+fn may_hold_secrets(name: &[u8]) -> bool {
+    memchr::memmem::find(name, b"/secrets").is_some()
 }
 
 /// Whether an operator's setting is at fault, rather than the disk.

@@ -1,7 +1,8 @@
 //! Owned groups of tasks that stop together, and the beat on which they do their rounds.
 
-use std::{sync::LazyLock, time::Duration};
+use std::{panic::AssertUnwindSafe, sync::LazyLock, time::Duration};
 
+use futures_util::FutureExt;
 use tokio::time::{Instant, sleep_until};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
@@ -13,6 +14,19 @@ pub async fn beat(period: Duration) {
     sleep_until(*START + Duration::from_micros(((elapsed / period + 1) * period) as u64)).await;
 }
 
+static PANICKED: LazyLock<CancellationToken> = LazyLock::new(CancellationToken::new);
+
+/// Ends when a task that the hub cannot do without has panicked.
+pub async fn panicked() {
+    PANICKED.cancelled().await;
+}
+
+async fn supervised(task: impl Future<Output = ()>) {
+    if AssertUnwindSafe(task).catch_unwind().await.is_err() {
+        PANICKED.cancel();
+    }
+}
+
 #[derive(Clone, Default)]
 pub struct Tasks {
     tracker: TaskTracker,
@@ -22,12 +36,22 @@ pub struct Tasks {
 impl Tasks {
     /// Runs a task that is dropped, wherever it waits, when the group stops.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        // Unboxed, the wrapper would hold room for the task twice.
-        self.tracker.spawn(self.stop.clone().run_until_cancelled_owned(Box::pin(task)));
+        // Unboxed, the wrappers would hold room for the task twice.
+        self.spawn_for_request(supervised(Box::pin(task)));
     }
 
     /// Runs a task that watches [`Self::stopping`] and winds up by itself.
     pub fn spawn_graceful(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.tracker.spawn(supervised(Box::pin(task)));
+    }
+
+    /// As [`Self::spawn`], for work that one client has asked for. A panic ends only that work.
+    pub fn spawn_for_request(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.tracker.spawn(self.stop.clone().run_until_cancelled_owned(Box::pin(task)));
+    }
+
+    /// As [`Self::spawn_graceful`], for one client's connection. A panic ends only that connection.
+    pub fn spawn_for_connection(&self, task: impl Future<Output = ()> + Send + 'static) {
         self.tracker.spawn(task);
     }
 
@@ -40,5 +64,21 @@ impl Tasks {
         self.stop.cancel();
         self.tracker.close();
         self.tracker.wait().await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_background_tasks_panic_is_noticed_and_a_requests_is_its_own() {
+        let tasks = Tasks::default();
+        tasks.spawn_for_connection(async { panic!("a test") });
+        tasks.stop().await;
+        assert!(panicked().now_or_never().is_none());
+        tasks.spawn_graceful(async { panic!("a test") });
+        tasks.stop().await;
+        assert!(panicked().now_or_never().is_some());
     }
 }

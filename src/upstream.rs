@@ -3,13 +3,14 @@
 mod connection;
 mod dial;
 mod health;
+mod origin;
 mod packets;
 mod plain;
 mod relay;
 mod reply;
-
 mod server;
 mod timing;
+mod window;
 
 use std::{
     net::IpAddr,
@@ -21,12 +22,12 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{HeaderValue, Method, Request, Response, header};
-use tokio::sync::watch;
+use http::{HeaderValue, Method, Request, Response, StatusCode, header};
+use tokio::{sync::watch, time::Instant};
 
 use crate::{
     api::{
-        Malformed, is_built_in_path,
+        Malformed, is_answered_by_the_api_server,
         response::{self, Body},
     },
     meter::{Latencies, Meter, OnBehalfOf},
@@ -34,6 +35,7 @@ use crate::{
     store::Table,
     tasks::Tasks,
 };
+pub use connection::STREAM_WINDOW;
 pub use dial::{Address, Dialer, Dialled, Direct, HttpProxy, Io, Tls};
 pub use health::Verdict;
 pub use plain::ask_plainly;
@@ -78,6 +80,8 @@ pub enum Error {
     Stalled,
     #[error("the reply is too large to hold")]
     TooLarge,
+    #[error("something other than the API server answers ({0})")]
+    Foreign(String),
     #[error(transparent)]
     Malformed(#[from] Malformed),
     #[error("{0}")]
@@ -302,6 +306,37 @@ impl Link {
         self.servers().map(|server| server.patience()).max().unwrap_or_default()
     }
 
+    /// Waits for `work` until a deadline. While the link is busy the answer may only be waiting its
+    /// turn, so the wait then goes on for up to `further`.
+    pub async fn wait_patiently<T>(
+        &self,
+        until: Instant,
+        further: Duration,
+        work: impl Future<Output = T>,
+    ) -> Option<T> {
+        let mut work = std::pin::pin!(work);
+        let mut deadline = until;
+        loop {
+            if let Ok(outcome) = tokio::time::timeout_at(deadline, &mut work).await {
+                return Some(outcome);
+            }
+            deadline = Instant::now() + self.patience();
+            if !self.servers().any(|server| server.is_busy()) || deadline > until + further {
+                return None;
+            }
+        }
+    }
+
+    /// How long it is since any server sent anything.
+    pub fn silence(&self) -> Duration {
+        self.servers().filter_map(|server| server.silence()).min().unwrap_or_default()
+    }
+
+    /// Whether the server that is used next says that it is ready. Until then it refuses what it will allow.
+    pub async fn is_ready(&self) -> bool {
+        self.call(&Credential::Node, Call::get("/readyz")).await.is_ok_and(|reply| !reply.status.is_server_error())
+    }
+
     /// Ends every connection, so that each server must prove itself again.
     pub fn disconnect(&self) {
         self.servers().for_each(|server| server.disconnect());
@@ -345,14 +380,22 @@ impl Link {
     }
 
     /// Sends a request whose URI is a path and query. It fails when its server is judged down. A GET
-    /// is repeated elsewhere after a failure or a 5xx; anything else only if it was never sent.
+    /// is repeated elsewhere after a failure or the server's own 5xx; anything else only if it was never sent.
     pub async fn send(&self, credential: &Credential, request: Request<Body>) -> Result<Response<Body>, Error> {
         let (candidates, mut request, mut outcome) = (self.candidates().await, Some(request), Err(Error::Unreachable));
         // The second round finds new connections where a server has just closed its old ones.
         for (index, server) in candidates.repeat(2).into_iter().enumerate() {
             let Some(next) = request.take().filter(|_| index < candidates.len() || outcome.is_err()) else { break };
-            let (repeat, is_own) = (repeatable(&next), is_built_in_path(next.uri().path()));
+            let repeat = repeatable(&next);
+            let is_own = is_answered_by_the_api_server(next.uri());
+            // Any other write may have been failed by a webhook, on every server alike.
+            let is_own = is_own && (next.method() == Method::GET || next.uri().path().contains("/kube-node-lease/"));
+            let names_a_version = next.uri().query().is_some_and(|query| query.contains("resourceVersion="));
             match Box::pin(server.send(credential, next)).await {
+                // A 504 then says that the client's version is too large.
+                Ok(response) if response.status() == StatusCode::GATEWAY_TIMEOUT && names_a_version => {
+                    return Ok(response);
+                }
                 Ok(response) if response.status().is_server_error() && is_own => {
                     server.shun();
                     (outcome, request) = (Ok(response), repeat);
@@ -381,6 +424,8 @@ impl Link {
 
     /// Sends a request of the hub's own, and leaves the reply's body to the caller.
     pub async fn open(&self, credential: &Credential, call: Call<'_>) -> Result<Response<Body>, Error> {
+        // An empty body has a type too: no events are still events in some encoding.
+        let has_body = call.method != Method::GET;
         let mut request = Request::builder().method(call.method).uri(call.uri).header(header::ACCEPT, call.accept);
         request = request.header(header::USER_AGENT, USER_AGENT);
         if let Some(client) = call.client {
@@ -389,7 +434,7 @@ impl Link {
         if call.gzip {
             request = request.header(header::ACCEPT_ENCODING, "gzip");
         }
-        if !call.body.is_empty() {
+        if has_body {
             request = request.header(header::CONTENT_TYPE, call.content_type);
         }
         let request = request.body(response::body(call.body)).map_err(|error| Error::from_cause(&error))?;

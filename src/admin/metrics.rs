@@ -12,6 +12,7 @@ use crate::{
     cache::Source,
     listener,
     meter::{BUCKETS, Histogram, Labels, Meter},
+    retries,
     upstream::ServerReport,
 };
 
@@ -92,6 +93,8 @@ fn state(hub: &Admin, out: &mut Families) {
         ("poolhub_ready", "1 if /v1/readyz answers OK.", hub.pending().is_empty().into()),
         ("poolhub_collections", "Collections held.", collections as u64),
         ("poolhub_collection_bytes", "Bytes of the objects in them.", bytes as u64),
+        ("poolhub_cache_bytes", "Bytes that count against the budget: items, histories, replies and buffers.", hub.cache.budget.total.used() as u64),
+        ("poolhub_retrying_loops", "Loops that are failing and trying again.", retries::report().len() as u64),
         ("poolhub_cache_age_seconds", "Since a source confirmed the stalest collection in use; 0 if all are current.", hub.cache.age()),
         ("poolhub_spooled_events", "Events waiting for the cloud.", hub.cache.spool.count() as u64),
         ("poolhub_store_healthy", "1 if the last write to disk worked.", works.into()),
@@ -150,6 +153,10 @@ fn requests(hub: &Admin, out: &mut Families) {
         last_latencies(meter, "full_latency", out);
     }
     out.counter("node_yurthub_rejected_requests_counter", "Requests refused with 429.", &[], hub.proxy.refused() as f64);
+    let misses = hub.proxy.misses.totals();
+    for (caller, count) in misses.iter().map(|(caller, count)| (&**caller, *count)).chain([("others", 0)]) {
+        out.counter("poolhub_misses_total", "Requests that neither the cloud nor the cache could answer.", &[("caller", caller)], count as f64);
+    }
     let mut answered = BTreeMap::from(Source::ALL.map(|source| (source.name(), 0)));
     for ([source, verb], times) in hub.proxy.latencies.histograms() {
         *answered.entry(source).or_default() += times.count;

@@ -6,13 +6,14 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::Admin;
-use crate::{logs, pool::Role, store::StoreKey, upstream::Via};
+use crate::{logs, pool::Role, retries, store::StoreKey, upstream::Via};
 
 impl Admin {
     pub fn status(&self) -> Value {
         let store = self.store.watch_health().borrow().clone();
         let (pod_check, reason) = self.local_callers.pod_check();
-        let (pool, cloud, (collections, bytes)) = (self.coordinator.status(), self.cloud.state(), self.cache.size());
+        let (pool, cloud, (collections, object_bytes)) =
+            (self.coordinator.status(), self.cloud.state(), self.cache.size());
         let servers = self.cloud.report().into_iter().map(|server| {
             json!({"address": server.address, "healthy": server.healthy, "problem": server.problem,
                    "roundTripMs": server.round_trip.as_millis() as u64})
@@ -41,11 +42,14 @@ impl Admin {
             "poolScopedSource": self.cache.pool_scoped_source().name(),
             "sourceSeconds": source_age.as_secs(),
             "sourceSince": Timestamp::now().checked_sub(source_age).ok().map(|since| format!("{since:.0}")),
-            "cache": {"collections": collections, "bytes": bytes, "ageSeconds": self.cache.age(),
+            "cache": {"collections": collections, "bytes": self.cache.budget.total.used(),
+                      "objectBytes": object_bytes, "ageSeconds": self.cache.age(),
                       "correctedPods": self.cache.corrected_pods(), "spooledEvents": self.cache.spool.count(),
                       "unsaved": self.store.unsaved(), "storeHealthy": store.problem.is_none(),
                       "storeProblem": store.problem, "storeRecoveries": store.recoveries,
                       "directory": place.and_then(|place| place.directory.to_str()), "keyFile": key_file},
+            "misses": self.proxy.misses.recent(),
+            "retrying": retries::report(),
             "wan": self.wan(),
             "settings": *self.reloaded.lock(),
             "logLevel": logs::level(),
@@ -79,6 +83,7 @@ impl Admin {
         parts.push(format!("Services from the {}", self.cache.pool_scoped_source().name()));
         parts.extend((role != Role::Init).then(|| format!("{role:?} in {}", self.pool)));
         parts.extend(self.store.watch_health().borrow().problem.as_ref().map(|cause| format!("disk failing: {cause}")));
+        parts.extend((!retries::report().is_empty()).then(|| "something is being retried".into()));
         let reloaded = self.reloaded.lock();
         parts.extend((!reloaded.problems.is_empty()).then(|| "the last reload failed".into()));
         parts.extend((!reloaded.need_restart.is_empty()).then(|| "some settings need a restart".into()));

@@ -53,7 +53,7 @@ impl Admin {
         let unknown = || failed("this node's pods are not known here");
         let pods = self.cache.hold(self.cache.own_pods(), &Credential::Node, None).map_err(|_| unknown())?;
         // Whatever is held after that will do, as when the node's certificate has expired.
-        pods.settle(false, || true).await;
+        pods.settle(&self.cloud, false, || true).await;
         let list = pods.collection.list().ok_or_else(unknown)?.into_bytes().map_err(failed)?;
         Ok(response::whole(StatusCode::OK, Encoding::Json.media_type(), list))
     }

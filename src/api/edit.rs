@@ -3,7 +3,10 @@
 use bytes::Bytes;
 
 use super::{
-    Encoding, Field, Kind, Malformed, Object, Part, proto,
+    Encoding, Field, Kind, Malformed, Object, Part,
+    form::Chunks,
+    list::gather,
+    proto,
     watch::{self, Change},
 };
 
@@ -46,14 +49,41 @@ pub fn standalone(encoding: Encoding, body: &Bytes, edit: Edit) -> Result<Option
     }
 }
 
-/// A list, and its resourceVersion.
-pub fn list(encoding: Encoding, body: &Bytes, edit: Edit) -> Result<(Bytes, u64), Malformed> {
+/// A list, and its resourceVersion. Items that stay as they are are not copied until they are sent.
+pub fn list(encoding: Encoding, body: &Bytes, edit: Edit) -> Result<(Chunks, u64), Malformed> {
+    const ITEMS: Field = Field("items", 2);
+    let unchanged = || Box::new(std::iter::once(Ok(body.clone())));
     let (kind, list) = open(encoding, body)?;
     if !is_whole(&kind) {
-        return Ok((body.clone(), 0));
+        return Ok((unchanged(), 0));
     }
     let version = list.get(Field::METADATA)?.text(Field("resourceVersion", 2))?.parse().unwrap_or(0);
-    Ok((close(encoding, body, &list.edit_list(Field("items", 2), |item| apply(item, edit))?)?, version))
+    let old = list.list(ITEMS)?;
+    let shown = old.iter().filter_map(|item| apply(item.clone(), edit).transpose()).collect::<Result<Vec<_>, _>>()?;
+    let (Some(first), Some(last), false) = (old.first(), old.last(), shown == old) else {
+        return Ok((unchanged(), version));
+    };
+    let items = shown.iter().map(|item| item.bytes().clone());
+    let pieces: Vec<Bytes> = match encoding {
+        Encoding::Json => {
+            let offset = |item: &Part| item.bytes().as_ptr().addr() - body.as_ptr().addr();
+            let joined = items.flat_map(|item| [Bytes::from_static(b","), item]).skip(1);
+            let (head, tail) = (body.slice(..offset(first)), body.slice(offset(last) + last.bytes().len()..));
+            [head].into_iter().chain(joined).chain([tail]).collect()
+        }
+        Encoding::Protobuf => {
+            let metadata = list.with_list(ITEMS, &[])?.bytes().clone();
+            let length = metadata.len() + items.clone().map(|item| proto::field_size(item.len())).sum::<usize>();
+            let fields = items.flat_map(|item| {
+                let mut header = Vec::new();
+                proto::put_header(&mut header, ITEMS.1, item.len());
+                [header.into(), item]
+            });
+            let head = proto::envelope_head(&kind.api_version, &kind.name, length);
+            [head.into(), metadata].into_iter().chain(fields).collect()
+        }
+    };
+    Ok((Box::new(gather(pieces.into_iter().map(Ok))), version))
 }
 
 /// One frame of a watch, from [`watch::Decoder::take_frame`]. The client may hold an object that is

@@ -140,7 +140,9 @@ impl List {
     }
 }
 
-fn gather(pieces: impl Iterator<Item = Result<Bytes, Malformed>>) -> impl Iterator<Item = Result<Bytes, Malformed>> {
+pub(super) fn gather(
+    pieces: impl Iterator<Item = Result<Bytes, Malformed>>,
+) -> impl Iterator<Item = Result<Bytes, Malformed>> {
     let mut pieces = pieces.fuse();
     std::iter::from_fn(move || {
         let (mut chunk, mut length) = (Vec::new(), 0);

@@ -43,9 +43,13 @@ impl Resource {
         self.group == group && self.plural == plural
     }
 
-    /// Whether its plural is one of these, which are separated by spaces.
-    pub fn is_among(&self, plurals: &str) -> bool {
-        plurals.split(' ').any(|plural| plural == self.plural)
+    /// Whether it is one of these, each as `plural` or `plural.group`, separated by spaces.
+    pub fn is_among(&self, resources: &str) -> bool {
+        let is_it = |name: &str| {
+            let (plural, group) = name.split_once('.').unwrap_or((name, ""));
+            self.is(group, plural)
+        };
+        resources.split(' ').any(is_it)
     }
 
     pub fn is_leases(&self) -> bool {
@@ -108,9 +112,18 @@ pub fn is_built_in(group: &str) -> bool {
         || group.strip_suffix(".k8s.io").is_some_and(|name| UNDER_K8S_IO.split(' ').any(|known| known == name))
 }
 
-/// Whether kube-apiserver answers this path itself, so that a 5xx is its own failure.
-pub fn is_built_in_path(path: &str) -> bool {
-    is_built_in(path.strip_prefix("/apis/").and_then(|rest| rest.split('/').next()).unwrap_or_default())
+/// Whether kube-apiserver answers this itself, with an object. It passes other requests on: to an
+/// aggregated API, a kubelet or a pod.
+pub fn is_answered_by_the_api_server(uri: &Uri) -> bool {
+    match Vec::from_iter(uri.path().trim_matches('/').split('/'))[..] {
+        ["apis", group, ..] if !is_built_in(group) => false,
+        ["api", _, "nodes", _, "proxy", ..] | ["api", _, "proxy", ..] => false,
+        ["api", _, "namespaces", _, _, _, subresource, ..] => {
+            !["proxy", "log", "exec", "attach", "portforward"].contains(&subresource)
+        }
+        ["api" | "apis" | "version", ..] => true,
+        _ => false,
+    }
 }
 
 pub(super) fn escape_segment(segment: &str) -> impl fmt::Display {
@@ -367,6 +380,26 @@ mod tests {
                 .map(understood),
             [false; 5]
         );
+    }
+
+    #[test]
+    fn a_resource_of_another_group_is_another_resource() {
+        let is_among = |group| Resource::new(group, "v1", "nodes").is_among("pods nodes nodes.example.test");
+        assert_eq!(["", "example.test", "longhorn.io"].map(is_among), [true, true, false]);
+    }
+
+    #[test]
+    fn what_the_api_server_passes_on_is_not_its_own_answer() {
+        let is_own = |path: &str| is_answered_by_the_api_server(&path.parse().unwrap());
+        let own = ["/version", "/apis", "/api/v1/namespaces/a/pods/log", "/api/v1/namespaces/a/pods/p/status"];
+        assert_eq!(own.map(is_own), [true; 4]);
+        let others = [
+            "/api/v1/namespaces/a/services/s/proxy/x",
+            "/api/v1/namespaces/a/pods/p/log",
+            "/api/v1/nodes/n/proxy",
+            "/apis/metrics.k8s.io/v1beta1/pods",
+        ];
+        assert_eq!(others.map(is_own), [false; 4]);
     }
 
     #[test]

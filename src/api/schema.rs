@@ -105,6 +105,7 @@ const STATUS: Message = message! {
         1 "name" Text, NonZero;
         2 "group" Text, NonZero;
         3 "kind" Text, NonZero;
+        4 "causes" Nested(message! { 1 "reason" Text, NonZero; 2 "message" Text, NonZero; }), List;
     }), Present;
     6 "code" Int, NonZero;
 };

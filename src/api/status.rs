@@ -78,6 +78,15 @@ impl Status {
         Self::new(StatusCode::TOO_MANY_REQUESTS, "TooManyRequests", message)
     }
 
+    /// As the API server says it. client-go then lists again without a version, where it would repeat
+    /// any other failure unchanged.
+    pub fn version_too_large(wanted: u64, held: u64) -> Self {
+        let message = format!("Timeout: Too large resource version: {wanted}, current: {held}");
+        let cause = json!({"reason": "ResourceVersionTooLarge", "message": "Too large resource version"});
+        let details = Some(json!({"causes": [cause]}).into());
+        Self { details, ..Self::new(StatusCode::GATEWAY_TIMEOUT, "Timeout", message) }
+    }
+
     /// Carries no Retry-After: client-go would retry ten times, and stall kubelet's start.
     pub fn unavailable(message: impl Into<String>) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, "ServiceUnavailable", message)

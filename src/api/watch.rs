@@ -115,6 +115,11 @@ impl Decoder {
         Ok(None)
     }
 
+    /// The bytes of an event that is not whole yet.
+    pub fn buffered(&self) -> usize {
+        self.buffer.len()
+    }
+
     pub fn is_between_frames(&self) -> bool {
         self.buffer.is_empty()
     }

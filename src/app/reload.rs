@@ -23,11 +23,12 @@ const LIVE: [&str; 8] = [
 ];
 
 /// With any problem, nothing changes.
-pub fn reload(hub: &Admin, at_start: &BTreeMap<&'static str, String>) {
-    let config = match cli::read(std::env::args_os(), |name| std::env::var_os(name)) {
+pub async fn reload(hub: &Admin, at_start: &BTreeMap<&'static str, String>) {
+    let read =
+        || cli::read(std::env::args_os(), |name| std::env::var_os(name)).map(Box::new).map_err(cli::Stop::problems);
+    let config = match tokio::task::spawn_blocking(read).await.unwrap_or_else(|error| Err(vec![error.to_string()])) {
         Ok(config) => config,
-        Err(stop) => {
-            let problems = stop.problems();
+        Err(problems) => {
             problems.iter().for_each(|problem| warn!("keeping the old settings: {problem}"));
             hub.reloaded.lock().problems = problems;
             return;
@@ -36,7 +37,7 @@ pub fn reload(hub: &Admin, at_start: &BTreeMap<&'static str, String>) {
     logs::set_level(config.logs.level);
     hub.cache.reconfigure(config.cache.sharing);
     hub.proxy.set_limits(config.proxy.limits);
-    hub.enrolment.credential.reload();
+    hub.enrolment.credential.reload().await;
     let differs = |name: &&str| !LIVE.contains(name) && at_start.get(name) != config.texts.get(name);
     let need_restart = Vec::from_iter(config.texts.keys().copied().filter(differs));
     if need_restart.is_empty() {

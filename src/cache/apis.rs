@@ -2,16 +2,15 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use http::{StatusCode, header};
-use jiff::Timestamp;
+use http::StatusCode;
 use serde_json::Value;
 use tokio::time::{sleep, timeout};
 use tracing::info;
 
-use super::{Cache, Kept};
+use super::Cache;
 use crate::{
-    api::{Encoding, Malformed, Resource, Scope, Shape, is_built_in, list::List},
-    store::Urgency,
+    api::{Malformed, Resource, Scope, Shape, is_built_in, list::List},
+    identity::Caller,
     upstream::{Call, Credential, Error},
 };
 
@@ -111,21 +110,8 @@ impl Cache {
         // Discovery is the same for every caller, so the node can fetch it for all.
         let documents = ["/apis".to_owned(), format!("/apis/{}", resource.group), resource.root()];
         for stale in self.replies.index().into_iter().filter(|reply| documents.contains(&reply.uri)) {
-            let call = Call { accept: &stale.kept.accept, ..Call::get(&stale.uri) };
-            let Ok(reply) = self.cloud.call(&Credential::Node, call).await else { continue };
-            if [StatusCode::OK, StatusCode::NOT_FOUND].contains(&reply.status) {
-                let content_type = reply.headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok());
-                let kept = Kept {
-                    accept: stale.kept.accept.clone(),
-                    found: reply.status == StatusCode::OK,
-                    content_type: content_type.unwrap_or(Encoding::Json.media_type()).into(),
-                    gzip: false,
-                    body: reply.body.clone(),
-                    version: 0,
-                    on: Timestamp::now().as_second(),
-                };
-                self.replies.keep(&stale.reader, &stale.uri, kept, Urgency::Second);
-            }
+            let reader = Caller { identity: stale.reader, credential: Credential::Node };
+            let _ = self.fetch_again(&reader, &stale.uri, &stale.kept.accept).await;
         }
     }
 }

@@ -9,8 +9,9 @@ use serde_json::{Value, json};
 use super::{Cache, Source};
 use crate::{
     api::{Resource, transcode},
+    retries::Retry,
     tasks::beat,
-    upstream::{Call, Credential},
+    upstream::{Call, Credential, Error},
 };
 
 const REVIEW: Duration = Duration::from_secs(10);
@@ -40,6 +41,7 @@ impl Cache {
         let (mut health, mut announced, mut recoveries) = (self.store.watch_health(), false, 0);
         // The state and the Node's version for which the condition is right.
         let mut settled = None;
+        let retry = Retry::default();
         loop {
             let now = health.borrow_and_update().clone();
             let is_failing = now.problem.is_some();
@@ -58,32 +60,32 @@ impl Cache {
             let followed = self.entry(&self.own_node()).filter(|entry| entry.source() != Source::Cache);
             let held = followed.and_then(|entry| entry.collection.get(&self.node));
             let state = Some((is_failing, held.as_ref().map_or(0, |node| node.version())));
-            if self.cloud.is_up()
-                && state != settled
-                && self.set_condition(held.and_then(|node| node.to_json().ok()), now.problem).await.is_some()
-            {
-                settled = state;
+            if !self.cloud.is_up() {
+                retry.clear();
+            } else if state != settled {
+                let written = self.set_condition(held.and_then(|node| node.to_json().ok()), now.problem).await;
+                settled = retry.check("write the Node's Autonomy condition", written).and(state).or(settled);
             }
-
             tokio::select! { () = beat(REVIEW) => {}, _ = health.changed() => {} }
         }
     }
 
-    /// `None` if it must be tried again.
-    async fn set_condition(&self, held: Option<Value>, problem: Option<String>) -> Option<()> {
+    /// Fails if it must be tried again.
+    async fn set_condition(&self, held: Option<Value>, problem: Option<String>) -> Result<(), Error> {
         let path = Resource::nodes().path_of("", &self.node);
         let node = match held {
             Some(node) => node,
-            None => self.cloud.call(&Credential::Node, Call::get(&path)).await.ok()?.json().ok()?,
+            None => self.cloud.call(&Credential::Node, Call::get(&path)).await?.json()?,
         };
-        let Some([status, reason, message]) = wanted(&node, problem.as_deref()) else { return Some(()) };
+        let Some([status, reason, message]) = wanted(&node, problem.as_deref()) else { return Ok(()) };
         let now = transcode::time(Timestamp::now());
         let condition = json!({"type": CONDITION, "status": status, "reason": reason, "message": message,
             "lastHeartbeatTime": now, "lastTransitionTime": now});
         let (uri, patch) = (format!("{path}/status"), json!({"status": {"conditions": [condition]}}).to_string());
         let call =
             Call { content_type: "application/strategic-merge-patch+json", ..Call::write(Method::PATCH, &uri, patch) };
-        (!self.cloud.call(&Credential::Node, call).await.ok()?.status.is_server_error()).then_some(())
+        let reply = self.cloud.call(&Credential::Node, call).await?;
+        if reply.status.is_server_error() { Err(Error::Failed(reply.message())) } else { Ok(()) }
     }
 }
 

@@ -19,6 +19,9 @@ use crate::api::{Format, Object, list::List, watch::Change};
 /// A watch that resumes from before the history gets a 410, and lists from the hub.
 const HISTORY_BYTES: usize = 1 << 20;
 
+/// What the hub needs for an item beside its bytes: its key, its labels and its place in the set.
+const ITEM_OVERHEAD: usize = 256;
+
 /// How many local deletions are remembered for watches that resume.
 const LOCAL_DELETIONS: usize = 1024;
 
@@ -73,6 +76,44 @@ impl Collection {
 
     pub fn size(&self) -> Option<usize> {
         self.read(|held| held.size)
+    }
+
+    /// The memory that it takes: items, history, and what waits for its slowest watcher.
+    pub fn footprint(&self) -> usize {
+        let state = self.0.lock();
+        let backlog = state.watchers.iter().map(Sender::backlog_bytes).max().unwrap_or(0);
+        // The backlog's newest batches are the history's.
+        state
+            .held
+            .as_ref()
+            .map_or(0, |held| held.size + held.items.len() * ITEM_OVERHEAD + held.history_size.max(backlog))
+    }
+
+    /// Frees all but the items. Watches that are behind end, and may resume.
+    pub fn drop_history(&self) {
+        let State { held, watchers, .. } = &mut *self.0.lock();
+        watchers.extract_if(.., |watcher| watcher.backlog_bytes() > 0).for_each(|watcher| watcher.abandon_backlog());
+        if let Some(held) = held {
+            held.floor = held.history.back().map_or(held.floor, |newest| newest.to);
+            held.history = VecDeque::new();
+            held.history_size = 0;
+        }
+    }
+
+    /// If a watch cannot resume from `version`, the next version from which one can.
+    pub fn gap_after(&self, version: u64) -> Option<u64> {
+        self.read(|held| {
+            let hides_it =
+                |batch: &&Arc<Batch>| batch.kind == BatchKind::Difference && batch.from < version && version < batch.to;
+            (version < held.floor).then_some(held.floor).or_else(|| Some(held.history.iter().find(hides_it)?.to))
+        })?
+    }
+
+    /// The API server has shown that nothing changed between these versions.
+    pub fn note_unchanged(&self, from: u64, to: u64) {
+        if let Some(held) = self.0.lock().held.as_mut().filter(|held| held.floor == to) {
+            held.floor = from;
+        }
     }
 
     pub fn get(&self, key: &str) -> Option<Object> {

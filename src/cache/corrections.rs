@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::{sync::watch, time::Instant};
 
-use super::{Batch, Cache, Entry, Rewriter, Source};
+use super::{Batch, BatchKind, Cache, Entry, Rewriter, Source};
 use crate::{
     api::{
         Object, Resource, Shape,
@@ -24,6 +24,8 @@ use crate::{
 /// A peer withdraws a correction when its own copy of the endpoints agrees. This hub's may lag.
 const PEER_LAG: Duration = Duration::from_secs(10);
 const REVIEW: Duration = Duration::from_secs(1);
+/// An agreement also depends on the Service, whose changes are not followed for it.
+const AGREEMENT_REUSE: Duration = Duration::from_secs(30);
 
 /// By pod UID.
 pub type Reaches = BTreeMap<String, Reach>;
@@ -39,8 +41,18 @@ pub struct Corrections {
     by_uid: Table<Correction>,
     /// Peers' corrections that they no longer vouch for, and since when the feeds have been current.
     withdrawn: Mutex<BTreeMap<String, Instant>>,
+    agreements: Mutex<Agreements>,
     own: watch::Sender<Reaches>,
     changed: watch::Sender<()>,
+}
+
+/// Finding a pod's endpoints takes a search of every slice, so that is done again only when one that
+/// names the pod has changed.
+#[derive(Default)]
+struct Agreements {
+    /// The collections that were searched.
+    searched: Vec<String>,
+    by_uid: BTreeMap<String, (Instant, Option<bool>)>,
 }
 
 impl Corrections {
@@ -49,7 +61,13 @@ impl Corrections {
         // Until a coordinator vouches for them again.
         let of_peers = by_uid.scan("").into_iter().filter(|(_, correction)| !correction.own);
         let withdrawn = Mutex::new(of_peers.map(|(uid, _)| (uid, Instant::now())).collect());
-        Self { by_uid, withdrawn, own: watch::Sender::default(), changed: watch::Sender::default() }
+        Self {
+            by_uid,
+            withdrawn,
+            agreements: Mutex::default(),
+            own: watch::Sender::default(),
+            changed: watch::Sender::default(),
+        }
     }
 
     fn reaches(&self, wanted: impl Fn(&Correction) -> bool) -> Reaches {
@@ -69,6 +87,7 @@ impl Corrections {
     fn set(&self, uid: &str, reach: Reach, own: bool) -> bool {
         let changed = self.by_uid.get(uid).is_none_or(|known| known.reach != reach);
         if changed {
+            self.agreements.lock().by_uid.remove(uid);
             self.by_uid.put(uid, Correction { reach, own }, Urgency::Second);
         }
         changed
@@ -161,8 +180,11 @@ impl Cache {
                 }
             }
         } else if endpoints::resources().contains(&entry.key.scope.resource) {
-            let uids = self.corrections.reaches(|_| true);
-            if batch.events.iter().any(|event| uids.keys().any(|uid| event.object.mentions(uid))) {
+            let changed = || batch.events.iter().flat_map(|event| event.previous.iter().chain([&event.object]));
+            let mut uids = self.corrections.reaches(|_| true);
+            uids.retain(|uid, _| batch.kind == BatchKind::Reset || changed().any(|object| object.mentions(uid)));
+            self.corrections.agreements.lock().by_uid.retain(|uid, _| !uids.contains_key(uid));
+            if !uids.is_empty() && batch.kind != BatchKind::Reset {
                 self.retire_corrections();
             }
         }
@@ -215,6 +237,20 @@ impl Cache {
 
     /// Whether the source's endpoints for this pod need no rewriting. `None` if it has none.
     fn agreement(&self, followed: &[Arc<Entry>], uid: &str, reach: &Reach) -> Option<bool> {
+        let mut known = self.corrections.agreements.lock();
+        if !known.searched.iter().eq(followed.iter().map(|entry| &entry.id)) {
+            *known =
+                Agreements { searched: followed.iter().map(|entry| entry.id.clone()).collect(), ..Default::default() };
+        }
+        known.by_uid.retain(|_, (at, _)| at.elapsed() < AGREEMENT_REUSE);
+        known
+            .by_uid
+            .entry(uid.into())
+            .or_insert_with(|| (Instant::now(), self.search_agreement(followed, uid, reach)))
+            .1
+    }
+
+    fn search_agreement(&self, followed: &[Arc<Entry>], uid: &str, reach: &Reach) -> Option<bool> {
         let verdicts = followed.iter().flat_map(|entry| {
             let rewrite = self.endpoint_rewriter(&entry.key.scope.resource, [(uid.to_owned(), reach.clone())].into());
             let items = entry.collection.source_list().into_iter().flat_map(|list| list.items);

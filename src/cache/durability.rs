@@ -19,11 +19,13 @@ fn of_event(event: &Event, key: &Key, node: &str) -> Urgency {
     let resource = &key.scope.resource;
     let mentions_node = || event.previous.iter().chain([&event.object]).any(|object| object.mentions(node));
     match (&*resource.group, &*resource.plural) {
-        ("", "configmaps" | "secrets") => Urgency::Second,
+        ("", "configmaps" | "secrets") if key.owner.is_node() => Urgency::Second,
+        // Its pods are stored at once, and must not come back without it.
+        ("", "services") if key.owner.is_node() && event.change == Change::Added => Urgency::Second,
         ("", "endpoints") | ("discovery.k8s.io", "endpointslices") if mentions_node() => Urgency::Second,
         ("", "pods" | "nodes") if key.owner.is_node() && is_routine_status(event) => Urgency::Hour,
         ("", "pods" | "nodes") if key.owner.is_node() && mentions_node() => Urgency::Second,
-        _ => Urgency::Minute,
+        _ => Urgency::Soon,
     }
 }
 
@@ -57,7 +59,8 @@ mod tests {
         assert_eq!(urgency(Resource::pods(), Some(pod("Running", 0)), pod("Succeeded", 0)), Urgency::Second);
         let slice = |node| json!({"endpoints": [{"nodeName": node}]});
         assert_eq!(urgency(Resource::endpoint_slices(), Some(slice("n1")), slice("n2")), Urgency::Second);
-        assert_eq!(urgency(Resource::endpoint_slices(), None, slice("n10")), Urgency::Minute);
+        assert_eq!(urgency(Resource::endpoint_slices(), None, slice("n10")), Urgency::Soon);
+        assert_eq!(urgency(Resource::services(), None, json!({})), Urgency::Second);
         assert_eq!(urgency(Resource::new("", "v1", "secrets"), None, json!({})), Urgency::Second);
     }
 }

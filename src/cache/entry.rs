@@ -2,25 +2,30 @@
 
 use std::{fmt, ops::Deref, sync::Arc, time::Duration};
 
-use http::StatusCode;
-use jiff::Timestamp;
+use http::{HeaderMap, HeaderValue, StatusCode, header};
 use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, watch},
-    time::{Instant, timeout_at},
+    time::Instant,
 };
 
 use super::{Collection, Layout, Source, Start};
 use crate::{
     api::{Encoding, Resource, Scope, Shape},
+    budget::{Account, Charge},
+    clock,
     identity::{Identity, REUSE_FOR},
-    upstream::Credential,
+    upstream::{Credential, Link},
 };
 
 /// How long a feed outlives its last user. Informers renew their watches within this.
 pub const LINGER: Duration = Duration::from_secs(60);
 /// A reader that finds a refusal or a failure older than this makes the feed ask again.
 const REFUSAL_REUSE: Duration = Duration::from_secs(1);
+const WARNING_LIMIT: usize = 8;
+const WARNING_BYTES: usize = 1024;
+/// How long past its deadline a feed may be waited for, while the link is busy with other replies.
+const BUSY_LINK_LIMIT: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Key {
@@ -102,6 +107,7 @@ pub struct Entry {
     pub(super) poke: Notify,
     pub(super) control: Mutex<Control>,
     pub(super) layout: Mutex<Layout>,
+    charge: Mutex<Charge>,
 }
 
 pub(super) struct Control {
@@ -114,7 +120,15 @@ pub(super) struct Control {
     pub void: bool,
     /// When the API server last accepted the feed's request.
     pub accepted_at: Option<Instant>,
-    /// When a source last confirmed the collection, by the wall clock.
+    /// The `Warning` headers of its last answer, such as that the API is deprecated.
+    pub warnings: Vec<String>,
+    /// The collection was given up for the budget, and the feed is to stop.
+    pub has_no_room: bool,
+    /// The disk has no room for its owner.
+    pub is_memory_only: bool,
+    /// A pod needs it, so the feed goes on without readers.
+    pub is_needed: bool,
+    /// When a source last confirmed the collection, by the cloud's clock.
     pub confirmed_on: i64,
     /// Whether the feed was running when this was stored, or is now.
     pub followed: bool,
@@ -123,8 +137,9 @@ pub(super) struct Control {
 }
 
 impl Entry {
-    pub(super) fn new(key: Key) -> Self {
+    pub(super) fn new(key: Key, account: &Arc<Account>) -> Self {
         Self {
+            charge: Mutex::new(account.charge()),
             id: key.to_string(),
             key,
             collection: Collection::default(),
@@ -137,6 +152,10 @@ impl Entry {
                 wanted: None,
                 void: false,
                 accepted_at: None,
+                warnings: Vec::new(),
+                has_no_room: false,
+                is_memory_only: false,
+                is_needed: false,
                 confirmed_on: 0,
                 followed: false,
                 users: 0,
@@ -159,6 +178,7 @@ impl Entry {
         let state = *self.feed.borrow();
         if state == FeedState::Idle {
             control.wanted = wanted;
+            control.has_no_room = false;
         }
         let retry = match state {
             FeedState::Idle => true,
@@ -176,12 +196,58 @@ impl Entry {
 
     pub(super) fn release_if_unused(&self, linger: Duration) -> bool {
         let mut control = self.control.lock();
-        let unused = control.users == 0 && control.last_used.elapsed() >= linger;
+        let unused = control.users == 0 && !control.is_needed && control.last_used.elapsed() >= linger;
         if unused {
             (control.followed, control.credential) = (false, Credential::None);
-            self.feed.send_replace(FeedState::Idle);
+            drop(control);
+            self.set_state(FeedState::Idle, Duration::ZERO);
         }
         unused
+    }
+
+    /// A collection is current for as long as its feed is live, however quiet it is. When that ends, it
+    /// was current until its source fell silent.
+    pub(super) fn set_state(&self, state: FeedState, silence: Duration) {
+        if self.source() != Source::Cache && state.source() == Source::Cache {
+            self.control.lock().confirmed_on = clock::seconds() - silence.as_secs().cast_signed();
+        }
+        self.feed.send_if_modified(|held| std::mem::replace(held, state) != state);
+    }
+
+    pub(super) fn account(&self) -> Arc<Account> {
+        Arc::clone(self.charge.lock().account())
+    }
+
+    /// What its owner is charged for it.
+    pub(super) fn charged(&self) -> usize {
+        self.charge.lock().bytes()
+    }
+
+    pub(super) fn recount(&self) {
+        self.charge.lock().set(self.collection.footprint());
+    }
+
+    /// Whether its feed has found it too large, or is about to be told so.
+    pub(super) fn has_no_room(&self) -> bool {
+        let is_too_large =
+            matches!(*self.feed.borrow(), FeedState::Refused { code: StatusCode::PAYLOAD_TOO_LARGE, .. });
+        is_too_large || self.control.lock().has_no_room
+    }
+
+    pub(super) fn is_memory_only(&self) -> bool {
+        self.control.lock().is_memory_only
+    }
+
+    pub(super) fn note_warnings(&self, headers: &HeaderMap) {
+        let warnings = headers.get_all(header::WARNING).iter().filter_map(|warning| warning.to_str().ok());
+        let warnings = warnings.filter(|warning| warning.len() <= WARNING_BYTES).take(WARNING_LIMIT);
+        self.control.lock().warnings = warnings.map(String::from).collect();
+    }
+
+    pub fn add_warnings(&self, headers: &mut HeaderMap) {
+        for warning in self.control.lock().warnings.iter().filter_map(|text| HeaderValue::from_str(text).ok()) {
+            headers.append(header::WARNING, warning);
+        }
     }
 
     pub(super) fn is_fed(&self) -> bool {
@@ -191,7 +257,7 @@ impl Entry {
     /// Makes the feed begin again. Readers wait for it, as after a change of source.
     pub(super) fn restart_feed(&self, patience: Duration) {
         if self.source() != Source::Cache {
-            self.feed.send_replace(FeedState::Syncing { until: Instant::now() + patience });
+            self.set_state(FeedState::Syncing { until: Instant::now() + patience }, Duration::ZERO);
         }
         self.poke.notify_waiters();
     }
@@ -218,11 +284,11 @@ impl Entry {
     }
 
     pub(super) fn confirm(&self) {
-        self.control.lock().confirmed_on = Timestamp::now().as_second();
+        self.control.lock().confirmed_on = clock::seconds();
     }
 
     pub fn confirmed_on(&self) -> i64 {
-        self.control.lock().confirmed_on
+        if self.source() == Source::Cache { self.control.lock().confirmed_on } else { clock::seconds() }
     }
 
     /// The source with which the collection has caught up, else the cache.
@@ -248,24 +314,25 @@ impl Hold {
     /// Waits until the collection may be served, or cannot be. An `impatient` reader takes what is
     /// held without waiting for the feed to catch up. One that is `covered` by something else does not
     /// wait for a feed that has stalled.
-    pub async fn settle(&self, impatient: bool, covered: impl Fn() -> bool) -> Settled {
+    pub async fn settle(&self, link: &Link, impatient: bool, covered: impl Fn() -> bool) -> Settled {
         let mut feed = self.feed.subscribe();
+        let mut is_overdue = false;
         loop {
             let (state, held) = (*feed.borrow_and_update(), self.collection.version().is_some());
             let deadline = match (state, held) {
                 (FeedState::Live(source), true) => return Settled::Held(source),
                 (FeedState::Refused { code, .. }, _) => return Settled::Refused(code),
-                (FeedState::Syncing { until }, true) if !impatient && until > Instant::now() => Some(until),
+                (FeedState::Syncing { until }, true) if !impatient && !is_overdue => Some(until),
                 (_, true) => return Settled::Held(Source::Cache),
                 (FeedState::Stranded | FeedState::Failing { .. } | FeedState::Idle, false) => return Settled::Unknown,
-                (FeedState::Syncing { until }, false) if until > Instant::now() => Some(until),
+                (FeedState::Syncing { until }, false) if !is_overdue => Some(until),
                 (FeedState::Syncing { .. }, false) if covered() => return Settled::Stalled,
                 (_, false) => None,
             };
-            match deadline {
-                Some(deadline) => drop(timeout_at(deadline, feed.changed()).await),
-                None => drop(feed.changed().await),
-            }
+            is_overdue = match deadline {
+                Some(until) => link.wait_patiently(until, BUSY_LINK_LIMIT, feed.changed()).await.is_none(),
+                None => feed.changed().await.is_err(),
+            };
         }
     }
 
@@ -277,6 +344,14 @@ impl Hold {
             matches!(*state, FeedState::Live(source) if wanted(source)) || matches!(state, FeedState::Refused { .. })
         };
         feed.wait_for(settled).await.is_ok_and(|state| matches!(*state, FeedState::Live(_)))
+    }
+
+    /// Waits until the API server has said that the owner may not list this, or that it does not exist.
+    pub async fn denied(&self) {
+        let is_denied = |state: &FeedState| {
+            matches!(state, FeedState::Refused { code: StatusCode::FORBIDDEN | StatusCode::NOT_FOUND, .. })
+        };
+        let _ = self.feed.subscribe().wait_for(is_denied).await;
     }
 
     /// Ends at the first change after this call, however late it is awaited.

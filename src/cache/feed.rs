@@ -1,11 +1,12 @@
 //! Keeps one collection current from one source at a time, resuming from the held version.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{convert::Infallible, panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
+use futures_util::FutureExt;
 use http::{Response, StatusCode};
 use tokio::{
     sync::watch,
-    time::{Instant, sleep_until, timeout},
+    time::{Instant, sleep, sleep_until, timeout},
 };
 use tracing::{debug, warn};
 
@@ -21,6 +22,8 @@ use crate::{
         response::Body,
         watch::{Decoder, Message},
     },
+    budget::Charge,
+    retries::Retry,
     store::Urgency,
     tasks::beat,
     upstream::{self, Call, Credential, Link, LinkState, Reply},
@@ -35,6 +38,11 @@ const DETOUR: Duration = Duration::from_secs(10);
 /// How long a refusal must last before what is held is dropped. An API server that has just started
 /// refuses a node the Secrets of its own pods.
 const REFUSAL_GRACE: Duration = Duration::from_secs(10);
+/// The same, for what a pod on this node needs.
+pub const NEEDED_REFUSAL_GRACE: Duration = Duration::from_secs(30);
+/// A watch that has had a bookmark gets one each minute, so this much silence means that it is stuck.
+const BOOKMARK_SILENCE: Duration = Duration::from_secs(200);
+const AFTER_PANIC: Duration = Duration::from_secs(30);
 
 pub async fn run(cache: Arc<Cache>, entry: Arc<Entry>) {
     let unused = async {
@@ -42,19 +50,29 @@ pub async fn run(cache: Arc<Cache>, entry: Arc<Entry>) {
             beat(cache.linger() / 6).await;
         }
     };
-    let feed = Feed { cache: &cache, entry: &entry, expired: false, failures: 0, refused_since: None };
-    let may_be_shared = entry.key == Key::shared(&entry.key.scope.resource);
-    let router = Router {
-        cache: &cache,
-        entry: &entry,
-        cloud: cache.link_for(&entry.key).watch(),
-        offer: cache.offer.subscribe(),
-        may_be_shared,
-        detour_until: None,
+    let retry = Retry::default();
+    // A bug that one collection's data sets off must not stop the others, or freeze this one as current.
+    let feeding = async {
+        loop {
+            let feed = Feed { cache: &cache, entry: &entry, retry: &retry, expired: false, failures: 0, refused: None };
+            let router = Router {
+                cache: &cache,
+                entry: &entry,
+                cloud: cache.link_for(&entry.key).watch(),
+                offer: cache.offer.subscribe(),
+                may_be_shared: entry.key == Key::shared(&entry.key.scope.resource),
+                detour_until: None,
+            };
+            let _ = AssertUnwindSafe(feed.run(router)).catch_unwind().await;
+            entry.set_state(FeedState::Failing { at: Instant::now() }, Duration::ZERO);
+            entry.control.lock().void = true;
+            retry.failed(format_args!("follow {}", entry.key.scope), "the feed has panicked");
+            sleep(AFTER_PANIC).await;
+        }
     };
     tokio::select! {
         () = unused => {}
-        _ = feed.run(router) => {}
+        () = feeding => {}
     }
 }
 
@@ -140,10 +158,12 @@ impl Router<'_> {
 struct Feed<'a> {
     cache: &'a Cache,
     entry: &'a Arc<Entry>,
+    retry: &'a Retry,
     expired: bool,
     /// Since a watch last worked.
     failures: u32,
-    refused_since: Option<Instant>,
+    /// Since when, and in which of the link's epochs: a server that has started again refuses afresh.
+    refused: Option<(Instant, u64)>,
 }
 
 impl Feed<'_> {
@@ -153,7 +173,7 @@ impl Feed<'_> {
         loop {
             let route = router.route();
             if previous.replace(route) != Some(route) {
-                (self.failures, self.refused_since) = (0, None);
+                self.note_success();
                 if entry.source() != Source::Cache {
                     self.confirm();
                 }
@@ -204,8 +224,11 @@ impl Feed<'_> {
                 StatusCode::NOT_ACCEPTABLE
             }
             failure => {
-                if let Failure::Broken(error) = &failure {
-                    debug!(collection = self.entry.id, %error, "the feed broke");
+                match &failure {
+                    Failure::Broken(error) => self.note_failure(link, error),
+                    Failure::Answered(code) => self.note_failure(link, code),
+                    Failure::Expired if self.failures > 1 => self.note_failure(link, "its watches expire at once"),
+                    Failure::Expired => {}
                 }
                 self.expired |= matches!(failure, Failure::Expired);
                 if self.failures > 1 && !matches!(failure, Failure::Expired) {
@@ -218,6 +241,13 @@ impl Feed<'_> {
         };
         debug!(collection = self.entry.id, %code, "the feed was refused");
         self.set(FeedState::Refused { code, at: Instant::now() });
+        // The hub also asks for what few clusters have, such as NodePools. Nothing is amiss without them.
+        let is_wanted = self.entry.collection.version().is_some() || self.entry.control.lock().client.is_some();
+        match code {
+            StatusCode::PAYLOAD_TOO_LARGE | StatusCode::NOT_ACCEPTABLE => self.retry.clear(),
+            _ if is_wanted => self.note_failure(link, code),
+            _ => {}
+        }
         if code == StatusCode::NOT_FOUND {
             self.cache.doubt_api(&self.entry.key.scope.resource);
         }
@@ -228,18 +258,52 @@ impl Feed<'_> {
             self.entry.collection.dismiss_watchers();
         }
         if code == StatusCode::PAYLOAD_TOO_LARGE && !self.entry.key.owner.is_node() {
+            warn!(
+                collection = self.entry.id,
+                "no room in the cache for this caller's collection; proxying it uncached"
+            );
             self.cache.drop_contents(self.entry);
         }
-        let lasting = is_verdict && self.refused_since.get_or_insert_with(Instant::now).elapsed() > REFUSAL_GRACE;
-        if lasting && self.entry.collection.version().is_some() && self.may_not_list(link).await {
+        let in_doubt = is_verdict && self.entry.collection.version().is_some();
+        if in_doubt && self.is_revoked(link).await {
             self.cache.forget(self.entry);
         }
         match code {
             // The whole list would be downloaded again.
             StatusCode::PAYLOAD_TOO_LARGE | StatusCode::NOT_ACCEPTABLE => Duration::from_secs(3600),
             StatusCode::TOO_MANY_REQUESTS => brief.max(Duration::from_secs(1)),
+            _ if in_doubt && self.failures < 12 => pause.clamp(Duration::from_secs(1), REFUSAL_GRACE / 2),
             _ => pause.max(Duration::from_secs(1)),
         }
+    }
+
+    fn note_failure(&self, link: &Link, cause: impl std::fmt::Display) {
+        // An outage has its own report.
+        if link.is_up() {
+            self.retry.failed(format_args!("follow {}", self.entry.key.scope), cause);
+        }
+    }
+
+    fn note_success(&mut self) {
+        if std::mem::take(&mut self.failures) > 0 {
+            self.retry.clear();
+        }
+        self.refused = None;
+    }
+
+    /// Whether a refusal has lasted on one run of a ready server.
+    async fn is_revoked(&mut self, link: &Link) -> bool {
+        let epoch = link.state().epoch;
+        self.refused.take_if(|(_, known)| *known != epoch);
+        let lasted = self.refused.get_or_insert((Instant::now(), epoch)).0.elapsed();
+        let Key { owner, scope, .. } = &self.entry.key;
+        if lasted < REFUSAL_GRACE {
+            return false;
+        }
+        if owner.is_node() && lasted < NEEDED_REFUSAL_GRACE && self.cache.is_still_needed(scope).await.unwrap_or(true) {
+            return false;
+        }
+        link.is_ready().await && self.may_not_list(link).await
     }
 
     /// An owner may be allowed to list and not to watch; what it listed then stays.
@@ -249,11 +313,14 @@ impl Feed<'_> {
     }
 
     async fn follow(&mut self, link: &Link, source: Source) -> Result<Infallible, Failure> {
+        if std::mem::take(&mut self.entry.control.lock().has_no_room) {
+            return Err(upstream::Error::TooLarge.into());
+        }
         if source == Source::Cloud && self.cache.cloud.is_up() {
             Box::pin(self.cache.check_history()).await?;
         }
         let must_list = self.expired || self.entry.collection.version().is_none();
-        if source == Source::Cloud && must_list && self.refused_since.is_none() {
+        if source == Source::Cloud && must_list && self.refused.is_none() {
             Box::pin(self.take_head_start()).await;
         }
         if self.expired || self.entry.control.lock().void || self.entry.collection.version().is_none() {
@@ -270,7 +337,8 @@ impl Feed<'_> {
             seconds = 3;
         }
         loop {
-            self.watch(link, source, fastrand::u64(900..1500)).await?;
+            let length = self.cache.config.watch_timeout.mul_f32(0.75 + fastrand::f32() / 2.0);
+            self.watch(link, source, length.as_secs().max(4)).await?;
         }
     }
 
@@ -321,12 +389,17 @@ impl Feed<'_> {
     /// A whole list, its pages joined. `first` are the parameters of its first page.
     async fn list(&mut self, link: &Link, first: &[(&str, &str)]) -> Result<List, Failure> {
         let limit = if self.entry.key.scope.pages_reliably() { PAGE } else { "" };
-        let mut list = self.page(link, &[first, &[("limit", limit)]].concat()).await?;
+        let charge = &mut self.entry.account().buffer().replacing(self.entry.charged() * 2);
+        let mut list = self.page(link, &[first, &[("limit", limit)]].concat(), charge).await?;
         while !list.continue_token.is_empty() && list.size() <= self.size_limit() {
-            match self.page(link, &[("limit", PAGE), ("continue", &list.continue_token)]).await {
+            match self.page(link, &[("limit", PAGE), ("continue", &list.continue_token)], charge).await {
                 Ok(page) => list.join(page)?,
                 // The link is too slow to finish before the API server forgets the first page.
-                Err(Failure::Expired) => list = self.page(link, first).await?,
+                Err(Failure::Expired) => {
+                    list.items.clear();
+                    charge.set(0);
+                    list = self.page(link, first, charge).await?;
+                }
                 Err(failure) => return Err(failure),
             }
         }
@@ -342,13 +415,12 @@ impl Feed<'_> {
         Ok(list)
     }
 
-    async fn page(&mut self, link: &Link, parameters: &[(&str, &str)]) -> Result<List, Failure> {
+    async fn page(&mut self, link: &Link, parameters: &[(&str, &str)], charge: &mut Charge) -> Result<List, Failure> {
         let key = &self.entry.key;
         let (uri, accept) = (key.scope.uri(parameters), key.shape.accept(key.encoding, true));
         let response = self.open(link, Call { accept: &accept, ..Call::get(&uri) }).await?;
-        let reply =
-            Reply::read_up_to(self.size_limit(), response, link.pause_limit(), || self.progress(link, Duration::ZERO))
-                .await?;
+        let progress = || self.progress(link, Duration::ZERO);
+        let reply = Reply::read_up_to(self.size_limit(), Some(charge), response, link.pause_limit(), progress).await?;
         Ok(List::parse(reply.encoding()?, &reply.body)?)
     }
 
@@ -379,8 +451,18 @@ impl Feed<'_> {
         self.progress(link, if source == Source::Cloud { length } else { Duration::ZERO });
 
         let (mut body, mut decoder, mut last_change) = (response.into_body(), Decoder::new(format.encoding), None);
-        while let Some(chunk) = Reply::next_chunk(&mut body, length + link.patience() * 4).await? {
+        let mut silence_limit = length + link.pause_limit();
+        // An event may be 3 MiB, and a caller may have many feeds in the middle of one.
+        let mut partial = self.entry.account().buffer();
+        while let Some(chunk) = Reply::next_chunk(&mut body, silence_limit).await? {
             let messages = decoder.feed(&chunk)?;
+            partial.set(0);
+            if !partial.try_add(decoder.buffered()) {
+                return Err(upstream::Error::TooLarge.into());
+            }
+            if source == Source::Cloud && messages.iter().any(|message| matches!(message, Message::Bookmark(_))) {
+                silence_limit = silence_limit.min(BOOKMARK_SILENCE);
+            }
             self.progress(
                 link,
                 if source == Source::Cloud { length.saturating_sub(sent.elapsed()) } else { Duration::ZERO },
@@ -393,7 +475,7 @@ impl Feed<'_> {
         if !decoder.is_between_frames() || sent.elapsed() < Duration::from_millis(900) {
             return Err(Failure::Broken(upstream::Error::Failed("the watch ended early".into())));
         }
-        (self.failures, self.refused_since) = (0, None);
+        self.note_success();
         self.confirm();
         Ok(last_change.is_none_or(|at| at.elapsed() > length / 2))
     }
@@ -413,7 +495,7 @@ impl Feed<'_> {
             }
         }
         if !changes.is_empty() || bookmark.is_some() {
-            (self.failures, self.refused_since) = (0, None);
+            self.note_success();
         }
         if let Some(batch) = self.entry.collection.append(changes, bookmark.unwrap_or(0)) {
             self.cache.changed(self.entry, &batch);
@@ -439,6 +521,7 @@ impl Feed<'_> {
         }
         if link.leads_to(&self.cache.cloud) {
             self.entry.control.lock().accepted_at = Some(Instant::now());
+            self.entry.note_warnings(response.headers());
         }
         Ok(response)
     }
@@ -465,6 +548,7 @@ impl Feed<'_> {
     }
 
     fn set(&self, state: FeedState) {
-        self.entry.feed.send_if_modified(|held| std::mem::replace(held, state) != state);
+        let is_from_the_cloud = self.entry.source() == Source::Cloud;
+        self.entry.set_state(state, if is_from_the_cloud { self.cache.cloud.silence() } else { Duration::ZERO });
     }
 }

@@ -5,7 +5,10 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use http::StatusCode;
-use tokio::{sync::Mutex, time::timeout};
+use tokio::{
+    sync::Mutex,
+    time::{Instant, timeout},
+};
 use tracing::warn;
 
 use super::Cache;
@@ -18,9 +21,17 @@ use crate::{
 
 const WITNESS: &str = "kubernetes-service-uid";
 
+#[derive(Default)]
+struct LastCheck {
+    /// The link's epoch at the last one that was conclusive.
+    epoch: u64,
+    /// When the last one ended, and its failure.
+    ended: Option<(Instant, Option<String>)>,
+}
+
 pub struct History {
-    /// The link's epoch at the last check.
-    checked: Mutex<u64>,
+    /// Held during a check: feeds must not go on before it has ended.
+    checked: Mutex<LastCheck>,
     void_up_to: AtomicU64,
     at_reconnect: AtomicU64,
     cluster: Table<String>,
@@ -43,7 +54,7 @@ fn witness() -> Scope {
 
 impl Cache {
     /// `None` if the node may not ask.
-    async fn list_metadata(&self, scope: &Scope) -> Result<Option<List>, Error> {
+    pub(super) async fn list_metadata(&self, scope: &Scope) -> Result<Option<List>, Error> {
         let (uri, accept) = (scope.to_string(), Shape::Metadata.accept(Encoding::Protobuf, true));
         let reply = self.cloud.call(&Credential::Node, Call { accept: &accept, ..Call::get(&uri) }).await?;
         if reply.status.is_server_error() || reply.status == StatusCode::TOO_MANY_REQUESTS {
@@ -75,12 +86,25 @@ impl Cache {
         let _ = timeout(self.cloud.patience() / 2, self.history.checked.lock()).await;
     }
 
+    /// Those who wait for one check share its outcome, so a hundred feeds do not fail one after another.
     pub(super) async fn check_history(&self) -> Result<(), Error> {
-        let mut checked = self.history.checked.lock().await;
+        let asked = Instant::now();
+        let mut last = self.history.checked.lock().await;
         let epoch = self.cloud.state().epoch;
-        if *checked == epoch {
-            return Ok(());
+        match &last.ended {
+            _ if last.epoch == epoch => return Ok(()),
+            Some((at, Some(failure))) if *at > asked => return Err(Error::Failed(failure.clone())),
+            Some((at, None)) if *at > asked && last.epoch == 0 => return Ok(()),
+            _ => {}
         }
+        let outcome = self.compare_histories().await;
+        last.ended = Some((Instant::now(), outcome.as_ref().err().map(ToString::to_string)));
+        last.epoch = if matches!(outcome, Ok(true)) { epoch } else { 0 };
+        outcome.map(drop)
+    }
+
+    /// False if the node may not ask.
+    async fn compare_histories(&self) -> Result<bool, Error> {
         // Events and aggregated APIs may have an etcd of their own, whose versions prove nothing.
         let witnesses = self.all().into_iter().filter(|entry| {
             let resource = &entry.key.scope.resource;
@@ -108,9 +132,9 @@ impl Cache {
             if let Some(uid) = uid.filter(|uid| self.history.cluster.get(WITNESS).as_deref() != Some(uid)) {
                 self.history.cluster.put(WITNESS, uid, Urgency::Second);
             }
-            *checked = epoch;
+            return Ok(true);
         }
-        Ok(())
+        Ok(false)
     }
 
     /// Further witnesses, since that Service can be deleted and made again: this Node, and its Pods.

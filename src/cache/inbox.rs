@@ -68,6 +68,16 @@ impl Sender {
         self.0.strong_count() == 0
     }
 
+    /// Of the batches that wait behind the first.
+    pub fn backlog_bytes(&self) -> usize {
+        self.0.upgrade().map_or(0, |inbox| inbox.waiting.lock().bytes)
+    }
+
+    /// Frees what waits. The sender must then be dropped, since the watcher has missed it.
+    pub fn abandon_backlog(&self) {
+        self.0.upgrade().into_iter().for_each(|inbox| *inbox.waiting.lock() = Waiting::default());
+    }
+
     /// Says whether the watcher is still there, and keeping up.
     pub fn send(&self, batch: &Arc<Batch>) -> bool {
         let Some(inbox) = self.0.upgrade() else { return false };

@@ -2,71 +2,20 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use jiff::Timestamp;
 use tracing::debug;
 
-use super::{Cache, Entry, Key, Settled, Source};
+use super::{Cache, Key, Settled, Source};
 use crate::{
     api::{Object, Resource, Scope},
-    identity::Identity,
+    clock,
+    store::Urgency,
 };
 
-/// What kubelet and kube-proxy read whichever pods there are.
-const NODE_NEEDS: &str = "nodes pods services endpointslices endpoints servicecidrs leases csidrivers csinodes runtimeclasses \
-                          persistentvolumes volumeattachments resourceslices";
-/// What kubelet reads for a pod under names that the pod need not spell out.
-const NAMESPACE_NEEDS: &str = "persistentvolumeclaims resourceclaims serviceaccounts";
-/// The wall clock may have jumped, so a thing must also have lain unused for this long in this run.
+/// A time may have been stored under a wrong clock, so a thing must also have lain unused for this long in this run.
 const SURELY_UNUSED: Duration = Duration::from_secs(3600);
-
-const QUOTA_REVIEW: Duration = Duration::from_secs(60);
-
-/// What this node's pods need.
-pub struct Needs {
-    pods: Vec<Object>,
-    /// A volume can name a Secret.
-    volumes: Vec<Object>,
-    accounts: Vec<String>,
-}
-
-impl Needs {
-    fn new(pods: Vec<Object>, volumes: Vec<Object>) -> Self {
-        let account = |pod: &Object| {
-            let spec = pod.to_json().unwrap_or_default()["spec"].clone();
-            format!(
-                "system:serviceaccount:{}:{}",
-                pod.namespace(),
-                spec["serviceAccountName"].as_str().unwrap_or("default")
-            )
-        };
-        Self { accounts: pods.iter().map(account).collect(), pods, volumes }
-    }
-
-    /// `scope` is absent for discovery. What a pod reads with its own account it may need to start.
-    pub fn include(&self, reader: &Identity, scope: Option<&Scope>) -> bool {
-        let Some(scope) = scope.filter(|_| reader.is_node()) else {
-            return reader.is_node() || self.accounts.iter().any(|account| reader.is_user(account));
-        };
-        let mut neighbours = self.pods.iter().filter(|pod| pod.namespace() == scope.namespace);
-        match scope.name() {
-            _ if scope.resource.is_among(NODE_NEEDS) => true,
-            Some(_) if scope.resource.is_among(NAMESPACE_NEEDS) => neighbours.next().is_some(),
-            Some(name) => neighbours.chain(&self.volumes).any(|object| object.mentions(name)),
-            None => false,
-        }
-    }
-}
+const REVIEW: Duration = Duration::from_secs(60);
 
 impl Cache {
-    /// From what is held. `None` if this node's pods are unknown.
-    pub(super) fn needs(&self, entries: &[Arc<Entry>]) -> Option<Needs> {
-        let own_pods = self.own_pods();
-        let pods = entries.iter().find(|entry| entry.key == own_pods)?.collection.source_list()?.items;
-        let volumes =
-            self.replies.index().into_iter().filter(|reply| reply.uri.starts_with("/api/v1/persistentvolumes/"));
-        Some(Needs::new(pods, volumes.filter_map(|reply| Some(reply.kept.object()?.1)).collect()))
-    }
-
     pub(super) async fn collect_garbage(self: Arc<Self>) {
         let (unused_for, started) = (self.config.unused_for, tokio::time::Instant::now());
         loop {
@@ -81,9 +30,16 @@ impl Cache {
     pub(super) async fn tidy(self: Arc<Self>) {
         let mut mounted = BTreeSet::new();
         loop {
-            tokio::time::sleep(QUOTA_REVIEW.min(self.config.unused_for)).await;
+            tokio::time::sleep(REVIEW.min(self.config.unused_for).min(self.config.refresh_period)).await;
             self.clear_after_pods(&mut mounted);
-            self.enforce_quota();
+            self.expire_interrupted();
+            self.pages.lock().expire();
+            self.enforce_budget();
+            self.follow_needs();
+            // The disk may have room again, or have lost it.
+            for entry in self.all().iter().filter(|entry| entry.is_memory_only() == self.fits_on_disk(entry)) {
+                self.save_if_known(entry, Urgency::Minute);
+            }
         }
     }
 
@@ -113,12 +69,12 @@ impl Cache {
     async fn sweep(self: &Arc<Self>, unused_for: Duration) {
         // Only the cloud's present word on the pods will do.
         let pods = self.pin(self.own_pods()).await;
-        if pods.settle(false, || true).await != Settled::Held(Source::Cloud) {
+        if pods.settle(&self.cloud, false, || true).await != Settled::Held(Source::Cloud) {
             return;
         }
         let entries = self.all();
         let Some(needs) = self.needs(&entries) else { return };
-        let is_old = |on: i64| Timestamp::now().as_second().saturating_sub(on) > unused_for.as_secs().cast_signed();
+        let is_old = |on: i64| clock::seconds().saturating_sub(on) > unused_for.as_secs().cast_signed();
         for entry in entries.iter().filter(|entry| !entry.is_fed() && is_old(entry.confirmed_on())) {
             if entry.unused_for() >= unused_for.min(SURELY_UNUSED)
                 && !needs.include(&entry.key.owner, Some(&entry.key.scope))
@@ -138,39 +94,5 @@ impl Cache {
             !is_old(reply.kept.on) || (!of_a_gone_pod && needs.include(&reply.reader, scope.as_ref()))
         });
         self.tokens.retain(|uid, _| needs.pods.iter().any(|pod| pod.uid() == uid));
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-
-    #[test]
-    fn what_a_pod_or_its_volume_names_is_needed() {
-        let pod =
-            json!({"metadata": {"namespace": "a", "name": "p"}, "spec": {"imagePullSecrets": [{"name": "pull"}]}});
-        let volume = json!({"metadata": {"name": "v"}, "spec": {"csi": {"nodeStageSecretRef": {"name": "stage", "namespace": "c"}}}});
-        let needs = Needs::new(vec![Object::from_json(&pod).unwrap()], vec![Object::from_json(&volume).unwrap()]);
-        let needed =
-            |path: &str| needs.include(&Identity::node(), Scope::from_uri(&format!("/api/v1/{path}")).as_ref());
-        let kept = [
-            "services",
-            "namespaces/a/secrets?fieldSelector=metadata.name%3Dpull",
-            "namespaces/c/secrets/stage",
-            "namespaces/a/persistentvolumeclaims/p-x",
-        ];
-        assert_eq!(kept.map(needed), [true; 4]);
-        assert_eq!(
-            [
-                "namespaces/b/secrets/pull",
-                "namespaces/a/secrets/pul",
-                "namespaces/a/secrets",
-                "namespaces/b/persistentvolumeclaims/x"
-            ]
-            .map(needed),
-            [false; 4]
-        );
     }
 }

@@ -1,17 +1,25 @@
 //! What kubelet has reported while offline. Readers see it in place of the cloud's version until
 //! the cloud is back; kubelet then finds the difference and reports again.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{
+    collections::BTreeSet,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Cache, Rewriter};
+use super::{Batch, Cache, Rewriter};
 use crate::{
     api::{Encoding, Malformed, Object, Resource},
+    offline::shutdown,
     store::Urgency,
     upstream::Via,
 };
+
+/// A node that is still up this long after kubelet stopped its pods was not shut down after all.
+const SHUTDOWN_LIMIT: Duration = Duration::from_secs(1800);
 
 /// A whole object that names its kind. There is one at most for each held Pod of this node, for
 /// the Node and for its CSINode.
@@ -19,6 +27,15 @@ use crate::{
 pub struct Reported {
     resource: String,
     object: Value,
+    /// Absent if an earlier run stored it.
+    #[serde(skip)]
+    at: Option<Instant>,
+}
+
+impl Reported {
+    fn new(resource: &Resource, object: Value) -> Self {
+        Self { resource: resource.to_string(), object, at: Some(Instant::now()) }
+    }
 }
 
 fn as_item(object: &Value) -> Result<Object, Malformed> {
@@ -32,11 +49,7 @@ impl Cache {
 
     pub fn report(&self, resource: &Resource, object: Value) -> Result<(), Malformed> {
         let item = as_item(&object)?;
-        self.overlay.put(
-            &format!("{resource} {}", item.key()),
-            Reported { resource: resource.to_string(), object },
-            Urgency::Second,
-        );
+        self.overlay.put(&format!("{resource} {}", item.key()), Reported::new(resource, object), Urgency::Second);
         self.show_overlay_of(resource);
         if *resource == Resource::pods() {
             self.correct(&item);
@@ -62,7 +75,46 @@ impl Cache {
         self.set_rewriter(resource, Some(rewriter));
     }
 
+    /// Notes the pods that the cloud has just recorded as ended by a shutdown of this node.
+    pub(super) fn note_interrupted(&self, batch: &Batch) {
+        for event in batch.events.iter().filter(|event| !event.is_deletion() && event.previous.is_some()) {
+            let pod = event.source();
+            if !pod.mentions("Failed") && !pod.mentions("Succeeded") {
+                continue;
+            }
+            let was_running = event.previous.as_ref().is_some_and(|previous| previous.mentions("Running"));
+            if was_running || self.interrupted.get(pod.uid()).is_some() {
+                self.set_interrupted(pod);
+            }
+        }
+    }
+
+    /// Takes one of the node's pods as the cloud has it now.
+    pub(super) fn set_interrupted(&self, pod: &Object) {
+        match pod.to_json().ok().as_ref().and_then(shutdown::resumed) {
+            Some(mut resumed) => {
+                resumed["kind"] = "Pod".into();
+                resumed["apiVersion"] = "v1".into();
+                self.interrupted.put(pod.uid(), Reported::new(&Resource::pods(), resumed), Urgency::Second);
+            }
+            None => self.interrupted.remove(pod.uid()),
+        }
+    }
+
+    pub(super) fn expire_interrupted(&self) {
+        self.interrupted.retain(|_, pod| pod.at.is_some_and(|at| at.elapsed() < SHUTDOWN_LIMIT));
+    }
+
+    /// The hub cannot tell its own restart from the node's. If kubelet has outlived it, kubelet reports again.
     pub(super) fn show_stored_overlay(&self) {
+        self.overlay.retain(|_, reported| shutdown::outlives_a_boot(&reported.object));
+        for (uid, pod) in self.interrupted.scan("") {
+            if let Ok(item) = as_item(&pod.object) {
+                let resumed = Reported::new(&Resource::pods(), pod.object.clone());
+                self.overlay.put(&format!("{} {}", pod.resource, item.key()), resumed, Urgency::Second);
+            }
+            self.interrupted.remove(&uid);
+        }
         self.overlaid_resources().iter().for_each(|resource| self.show_overlay_of(resource));
     }
 

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Entry, Key, Layout, Superseded};
+use super::{Budget, Entry, Key, Layout, Superseded};
 use crate::{
     api::{Encoding, Format, Scope, Shape, list::List},
+    budget::Account,
     identity::Identity,
     store::{Document, Rendered, Store, Stored},
 };
@@ -26,42 +27,52 @@ struct Head {
     followed: bool,
     #[serde(default)]
     superseded: Superseded,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    warnings: Vec<String>,
 }
 
 pub fn name(id: &str) -> String {
     format!("{TABLE}/{id}")
 }
 
-pub fn load(store: &Store) -> impl Iterator<Item = Arc<Entry>> {
+pub fn load(store: &Store, budget: &Budget) -> impl Iterator<Item = Arc<Entry>> {
     store.take(&name("")).into_iter().filter_map(|stored| {
-        let entry = Arc::new(read(&stored)?);
+        let entry = Arc::new(read(&stored, |owner| budget.account(owner))?);
         store.track(&stored.name, &(Arc::clone(&entry) as _));
         Some(entry)
     })
 }
 
-pub fn read(stored: &Stored) -> Option<Entry> {
+pub fn read(stored: &Stored, account_of: impl Fn(&Identity) -> Arc<Account>) -> Option<Entry> {
     let head: Head = serde_json::from_slice(&stored.head).ok()?;
     let (layout, items) =
         Layout::read(stored, head.format.encoding, &head.superseded).filter(|(_, items)| items.len() == head.count)?;
-    let entry = Entry::new(Key {
-        owner: head.owner,
-        scope: Scope::from_uri(&head.scope)?,
-        shape: head.shape,
-        encoding: head.encoding,
-    });
+    let account = account_of(&head.owner);
+    let key =
+        Key { owner: head.owner, scope: Scope::from_uri(&head.scope)?, shape: head.shape, encoding: head.encoding };
+    let entry = Entry::new(key, &account);
     entry.collection.reset(Some(List::new(head.format, head.version, items)));
     *entry.layout.lock() = layout;
     let mut control = entry.control.lock();
     (control.confirmed_on, control.followed) = (head.confirmed_on, head.followed);
+    control.warnings = head.warnings;
     drop(control);
+    entry.recount();
     Some(entry)
 }
 
 impl Document for Entry {
     fn render(&self, on_disk: &[u64]) -> Option<Rendered> {
         let list = self.collection.source_list()?;
-        let (parts, superseded) = self.layout.lock().arrange(&list.items, on_disk);
+        let mut layout = self.layout.lock();
+        let (mut parts, mut superseded) = layout.arrange(&list.items, on_disk);
+        if self.key.scope.resource.is("", "secrets") && !superseded.is_empty() {
+            // A superseded piece would stay on disk, and be readable, for as long as its part.
+            let is_whole = |index: usize| superseded.get(index).is_none_or(Vec::is_empty);
+            let reusable = on_disk.iter().enumerate().map(|(index, &part)| if is_whole(index) { part } else { !part });
+            (parts, superseded) = layout.arrange(&list.items, &Vec::from_iter(reusable));
+        }
+        drop(layout);
         let Key { owner, scope, shape, encoding } = self.key.clone();
         let (confirmed_on, followed) = (self.confirmed_on(), self.is_followed());
         let (count, version) = (list.items.len(), list.version);
@@ -76,7 +87,12 @@ impl Document for Entry {
             confirmed_on,
             followed,
             superseded,
+            warnings: self.control.lock().warnings.clone(),
         };
         Some(Rendered { head: serde_json::to_vec(&head).ok()?, parts })
+    }
+
+    fn is_dispensable(&self) -> bool {
+        !self.key.owner.is_node()
     }
 }

@@ -3,19 +3,23 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use bytes::Bytes;
-use jiff::Timestamp;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use tokio::time::Instant;
 
+use super::{Budget, Cache};
 use crate::{
-    api::{Encoding, Format, Object, gzip},
+    api::{Encoding, Format, Object, Scope, gzip},
+    budget::Charge,
+    clock,
     identity::{Identity, digest},
     store::{Store, Table, Urgency, base64_bytes},
     upstream::Reply,
 };
 
 pub(super) const TABLE: &str = "reply";
-/// Past this the oldest replies go, the node's last.
+/// For each reader. One that is not the node has at most half of its share.
 const BYTE_LIMIT: usize = 32 << 20;
 /// Counted for each reply beside its body, which bounds their number.
 const OVERHEAD: usize = 2048;
@@ -33,13 +37,65 @@ pub struct Kept {
     /// The resourceVersion of what it holds, or 0. For a 404, the newest that the hub knew of then.
     pub version: u64,
     pub on: i64,
+    /// When it was asked for, and when it came. Absent if an earlier run stored it.
+    #[serde(skip)]
+    pub span: Option<(Instant, Instant)>,
+}
+
+/// How a reply stands to the kept ones for the same request.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Order {
+    pub is_newest: bool,
+    /// It crossed one that says otherwise, and no version tells which the API server gave last.
+    pub is_in_doubt: bool,
+}
+
+/// Versions decide where both have one. Otherwise the one that was asked for later counts.
+fn order<'a>(new: &Kept, kept: impl Iterator<Item = &'a Kept>) -> Order {
+    let mut order = Order { is_newest: true, is_in_doubt: false };
+    for old in kept {
+        if old.found && new.found && old.version > 0 && new.version > 0 {
+            order.is_newest &= new.version >= old.version;
+        } else if let (Some((old_asked, old_came)), Some((new_asked, _))) = (old.span, new.span) {
+            order.is_newest &= new_asked >= old_asked;
+            order.is_in_doubt |= old.found != new.found && old_came > new_asked;
+        }
+    }
+    order
+}
+
+/// The reads under way for one request, and when a write or a refusal last made their answers doubtful.
+type UnderWay = Arc<Mutex<BTreeMap<String, (usize, Option<Instant>)>>>;
+
+/// A read that has been sent to the API server.
+pub struct ReadUnderWay {
+    all: UnderWay,
+    key: String,
+    pub asked: Instant,
+}
+
+impl ReadUnderWay {
+    /// Whether the kept reply has been dropped since, which this one must not undo.
+    pub fn is_overtaken(&self) -> bool {
+        self.all.lock().get(&self.key).is_some_and(|(_, dropped)| *dropped > Some(self.asked))
+    }
+}
+
+impl Drop for ReadUnderWay {
+    fn drop(&mut self) {
+        let mut all = self.all.lock();
+        match all.get_mut(&self.key) {
+            Some((count @ 2.., _)) => *count -= 1,
+            _ => drop(all.remove(&self.key)),
+        }
+    }
 }
 
 impl Kept {
     pub const BODY_LIMIT: usize = 8 << 20;
 
     /// One object as a get would return it.
-    pub fn of_object(encoding: Encoding, body: Bytes, version: u64) -> Self {
+    pub fn of_object(encoding: Encoding, body: Bytes, version: u64, asked: Instant) -> Self {
         let media_type = encoding.media_type();
         Self {
             accept: media_type.into(),
@@ -48,8 +104,13 @@ impl Kept {
             gzip: false,
             body,
             version,
-            on: Timestamp::now().as_second(),
+            on: clock::seconds(),
+            span: Some((asked, Instant::now())),
         }
+    }
+
+    fn size(&self) -> usize {
+        OVERHEAD + self.body.len()
     }
 
     /// The object that it holds, if it holds one.
@@ -87,81 +148,202 @@ impl Indexed {
     }
 }
 
-pub struct Replies(Table<Kept>);
+pub struct Replies {
+    table: Table<Kept>,
+    budget: Arc<Budget>,
+    charges: Mutex<BTreeMap<Identity, Charge>>,
+    under_way: UnderWay,
+}
 
 impl Replies {
-    pub(super) fn load(store: &Store) -> Self {
-        Self(Table::load(store, TABLE))
+    pub(super) fn load(store: &Store, budget: &Arc<Budget>) -> Self {
+        let table = Table::load(store, TABLE);
+        let replies = Self { table, budget: Arc::clone(budget), charges: Mutex::default(), under_way: Arc::default() };
+        let readers = std::collections::BTreeSet::from_iter(replies.index().into_iter().map(|reply| reply.reader));
+        readers.iter().for_each(|reader| _ = replies.count(reader));
+        replies
+    }
+
+    /// Charges a reader for its replies, and gives their size.
+    fn count(&self, reader: &Identity) -> usize {
+        let size = self.table.sum(&format!("{reader} "), Kept::size);
+        let mut charges = self.charges.lock();
+        charges.entry(reader.clone()).or_insert_with(|| self.budget.account(reader).charge()).set(size);
+        if size == 0 {
+            charges.remove(reader);
+        }
+        size
+    }
+
+    /// After removals, which are not counted one by one.
+    pub(super) fn recount(&self) {
+        let readers = Vec::from_iter(self.charges.lock().keys().cloned());
+        readers.iter().for_each(|reader| _ = self.count(reader));
+    }
+
+    pub fn begin(&self, reader: &Identity, uri: &str) -> ReadUnderWay {
+        let key = prefix(reader, uri);
+        self.under_way.lock().entry(key.clone()).or_default().0 += 1;
+        ReadUnderWay { all: Arc::clone(&self.under_way), key, asked: Instant::now() }
+    }
+
+    /// Whether an answer to `uri` is kept, or is about to be.
+    pub fn is_read(&self, reader: &Identity, uri: &str) -> bool {
+        !self.find(reader, uri).is_empty() || self.under_way.lock().contains_key(&prefix(reader, uri))
     }
 
     /// Every form in which the answer to `uri` is kept, newest first.
     pub fn find(&self, reader: &Identity, uri: &str) -> Vec<Arc<Kept>> {
-        let mut forms = Vec::from_iter(self.0.scan(&prefix(reader, uri)).into_iter().map(|(_, kept)| kept));
+        let mut forms = Vec::from_iter(self.table.scan(&prefix(reader, uri)).into_iter().map(|(_, kept)| kept));
         forms.sort_by_key(|kept| std::cmp::Reverse((kept.version, kept.on)));
         forms
     }
 
     /// Keeps a reply, and drops the other forms that it shows to be out of date. A first reply is
     /// durable within a second; a later one as `refresh` says.
-    pub fn keep(&self, reader: &Identity, uri: &str, kept: Kept, refresh: Urgency) {
+    fn keep(&self, reader: &Identity, uri: &str, mut kept: Kept, refresh: Urgency) -> Order {
         let prefix = prefix(reader, uri);
         let key = prefix.clone() + &digest(kept.accept.as_bytes());
-        let forms = self.0.scan(&prefix);
-        let older = |old: &Kept| old.found != kept.found || (kept.found && (1..kept.version).contains(&old.version));
-        // A slow read can finish after a later one.
-        if forms.iter().any(|(_, old)| old.found && kept.found && (1..old.version).contains(&kept.version)) {
-            return;
+        let forms = self.table.scan(&prefix);
+        let order = order(&kept, forms.iter().map(|(_, old)| &**old));
+        if !order.is_newest {
+            return order;
         }
+        if !kept.found {
+            kept.version = forms.iter().map(|(_, old)| old.version).fold(kept.version, u64::max);
+        }
+        let older = |old: &Kept| old.found != kept.found || (kept.found && (1..kept.version).contains(&old.version));
         // The replies to a get and to a write take turns, as kubelet's Node does every few minutes.
         let is_twin = |old: &Kept| {
             old.content_type == kept.content_type && [&old.accept, &kept.accept].contains(&&kept.content_type)
         };
         let urgency = match forms.iter().find(|(of, old)| (*of == key || is_twin(old)) && old.found == kept.found) {
-            _ if kept.body.len() > Kept::BODY_LIMIT => return self.forget(reader, uri),
+            _ if kept.body.len() > Kept::BODY_LIMIT => {
+                self.forget(reader, uri);
+                return order;
+            }
             Some((_, old)) if old.body == kept.body => Urgency::Hour,
             Some(_) => refresh,
             None => Urgency::Second,
         };
-        forms.iter().filter(|(of, old)| *of != key && older(old)).for_each(|(of, _)| self.0.remove_within(of, urgency));
-        self.0.put(&key, kept, urgency);
-        self.0.trim(BYTE_LIMIT, |kept| OVERHEAD + kept.body.len(), |key, kept| (key.starts_with("node "), kept.on));
+        forms
+            .iter()
+            .filter(|(of, old)| *of != key && older(old))
+            .for_each(|(of, _)| self.table.remove_within(of, urgency));
+        self.table.put(&key, kept, urgency);
+        order
     }
 
     pub fn forget(&self, reader: &Identity, uri: &str) {
-        self.0.scan(&prefix(reader, uri)).iter().for_each(|(key, _)| self.0.remove(key));
+        self.under_way.lock().entry(prefix(reader, uri)).and_modify(|(_, dropped)| *dropped = Some(Instant::now()));
+        self.table.scan(&prefix(reader, uri)).iter().for_each(|(key, _)| self.table.remove(key));
+    }
+
+    /// Drops the replies to every request whose path begins so.
+    pub fn forget_under(&self, reader: &Identity, path: &str) {
+        self.table.scan(&format!("{reader} {path}")).iter().for_each(|(key, _)| self.table.remove(key));
     }
 
     pub(super) fn remove(&self, key: &str) -> Option<()> {
-        self.0.get(key).map(|_| self.0.remove(key))
+        self.table.get(key).map(|_| self.table.remove(key))
     }
 
     pub(super) fn index(&self) -> Vec<Indexed> {
-        self.0.scan("").into_iter().filter_map(|(key, kept)| Indexed::new(&key, kept)).collect()
+        self.table.scan("").into_iter().filter_map(|(key, kept)| Indexed::new(&key, kept)).collect()
+    }
+
+    pub(super) fn of(&self, reader: &Identity) -> Vec<Indexed> {
+        self.table.scan(&format!("{reader} ")).into_iter().filter_map(|(key, kept)| Indexed::new(&key, kept)).collect()
     }
 
     pub(super) fn retain(&self, keep: impl Fn(&Indexed) -> bool) {
-        for (key, kept) in self.0.scan("") {
+        for (key, kept) in self.table.scan("") {
             if !Indexed::new(&key, kept).is_some_and(|reply| keep(&reply)) {
-                self.0.remove(&key);
+                self.table.remove(&key);
             }
         }
     }
 
     /// Drops a kept 404, now that the answer exists.
     pub fn forget_missing(&self, reader: &Identity, uri: &str) {
-        self.0
+        self.table
             .scan(&prefix(reader, uri))
             .iter()
             .filter(|(_, kept)| !kept.found)
-            .for_each(|(key, _)| self.0.remove(key));
+            .for_each(|(key, _)| self.table.remove(key));
     }
 
     /// After an etcd restore, versions from before it must not outrank new ones.
     pub(super) fn forget_versions(&self) {
-        self.0.retain(|_, kept| kept.version == 0);
+        self.table.retain(|_, kept| kept.version == 0);
     }
 }
 
 fn prefix(reader: &Identity, uri: &str) -> String {
     format!("{reader} {uri} ")
+}
+
+impl Cache {
+    /// Keeps a reply unless a newer one is kept. A reader that has too many loses its own.
+    pub fn keep_reply(&self, reader: &Identity, uri: &str, kept: Kept, refresh: Urgency) -> Order {
+        let order = self.replies.keep(reader, uri, kept, refresh);
+        let size = self.replies.count(reader);
+        let limit = if reader.is_node() { BYTE_LIMIT } else { self.reply_limit(reader, size) };
+        if size > limit {
+            // An eighth more, so that the next reply finds room.
+            self.trim_replies(reader, size - limit + limit / 8);
+        }
+        order
+    }
+
+    /// 404s go first, and then the oldest. What the node's pods need never does.
+    fn trim_replies(&self, reader: &Identity, mut excess: usize) {
+        let needs = self.needs(&self.all()).filter(|_| reader.is_node());
+        let mut replies = self.replies.table.scan(&format!("{reader} "));
+        let scope_of = |key: &str| Scope::from_uri(key.split(' ').nth(1)?);
+        // Any pod's reply is needed only while the list of the node's pods cannot answer for it.
+        let is_pod = |scope: &Scope| scope.resource.is("", "pods");
+        let may_be_needed = |scope: Option<&Scope>| {
+            needs.as_ref().is_none_or(|needs| needs.include(reader, scope)) && !scope.is_some_and(is_pod)
+        };
+        replies.retain(|(key, _)| !needs.as_ref().zip(scope_of(key)).is_some_and(|(needs, scope)| needs.name(&scope)));
+        replies.sort_by_cached_key(|(key, kept)| (may_be_needed(scope_of(key).as_ref()), kept.found, kept.on));
+        for (key, kept) in replies {
+            if excess == 0 {
+                break;
+            }
+            excess = excess.saturating_sub(kept.size());
+            self.replies.table.remove_within(&key, Urgency::Soon);
+        }
+        self.replies.count(reader);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn versions_decide_and_without_them_the_later_request() {
+        let start = Instant::now();
+        let reply = |found, version, asked, came| {
+            let span = Some((start + Duration::from_secs(asked), start + Duration::from_secs(came)));
+            Kept { found, span, ..Kept::of_object(Encoding::Json, Bytes::new(), version, start) }
+        };
+        let (old, gone) = (reply(true, 5, 10, 20), reply(false, 0, 10, 20));
+        for (kept, new, is_newest, is_in_doubt) in [
+            (&old, reply(true, 6, 0, 30), true, false),
+            (&old, reply(true, 4, 25, 30), false, false),
+            (&old, reply(false, 0, 25, 30), true, false),
+            (&old, reply(false, 0, 15, 30), true, true),
+            (&old, reply(false, 0, 0, 30), false, true),
+            (&gone, reply(true, 9, 0, 30), false, true),
+            (&gone, reply(true, 9, 25, 30), true, false),
+            (&Kept { span: None, ..old.clone() }, reply(false, 0, 0, 1), true, false),
+        ] {
+            assert_eq!(order(&new, [kept].into_iter()), Order { is_newest, is_in_doubt }, "{:?}", new.span);
+        }
+    }
 }

@@ -8,10 +8,11 @@ use crate::{
 };
 
 /// Of what nodes read. Any other resource is taken to be namespaced.
-const CLUSTER_SCOPED: &str = "nodes namespaces csidrivers csinodes runtimeclasses servicecidrs persistentvolumes \
-                              volumeattachments storageclasses resourceslices nodepools";
+const CLUSTER_SCOPED: &str = "nodes namespaces persistentvolumes csidrivers.storage.k8s.io csinodes.storage.k8s.io \
+                              volumeattachments.storage.k8s.io storageclasses.storage.k8s.io runtimeclasses.node.k8s.io \
+                              servicecidrs.networking.k8s.io resourceslices.resource.k8s.io nodepools.apps.openyurt.io";
 /// Read across namespaces by kube-proxy and cluster DNS, without which no Service works.
-const SERVICE_DATA: &str = "services endpointslices endpoints";
+const SERVICE_DATA: &str = "services endpoints endpointslices.discovery.k8s.io";
 
 /// `resource=NAME[.GROUP]`, `namespace=NAME` and `caller=USER`, joined by `&`. All must match.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -54,7 +55,7 @@ impl Rule {
             |name: &str| scope.is_some_and(|scope| name == scope.resource.plural || name == scope.resource.qualified());
         let spans_all = |scope: &Scope| {
             let is_essential =
-                scope.resource.is_among(SERVICE_DATA) || (reader.is_node() && scope.resource.plural == "pods");
+                scope.resource.is_among(SERVICE_DATA) || (reader.is_node() && scope.resource.is("", "pods"));
             let spared = is_essential && self.resource.is_none() && self.caller.is_none();
             scope.namespace.is_empty() && !scope.resource.is_among(CLUSTER_SCOPED) && !spared
         };

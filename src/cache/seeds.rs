@@ -1,15 +1,18 @@
 //! Lists that clients fetch from the cloud become collections, once all their pages have passed.
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
+use http::HeaderMap;
 use tokio::time::Instant;
 
 use super::{Cache, Entry, Key, Source};
 use crate::{
     api::{Scope, list::List},
+    budget::Charge,
     identity::Identity,
 };
 
+/// For each caller.
 const UNFINISHED_LIMIT: usize = 16;
 const UNFINISHED_BYTES: usize = 128 << 20;
 /// The API server's continue tokens last about as long.
@@ -19,18 +22,29 @@ const FEED_LEAD: Duration = Duration::from_secs(1);
 
 /// Lists whose last page has not come yet.
 #[derive(Default)]
-pub struct Pages(VecDeque<(Key, List, Instant)>);
+pub struct Pages(Vec<Unfinished>);
+
+struct Unfinished {
+    key: Key,
+    list: List,
+    at: Instant,
+    charge: Charge,
+}
 
 impl Pages {
-    /// Returns the whole list if `page` completes one.
-    fn add(&mut self, key: &Key, continued_from: Option<&str>, page: List) -> Option<List> {
-        self.0.retain(|(.., at)| at.elapsed() < UNFINISHED_FOR);
+    pub(super) fn expire(&mut self) {
+        self.0.retain(|pages| pages.at.elapsed() < UNFINISHED_FOR);
+    }
+
+    /// Returns the whole list if `page` completes one. `charge` is its owner's, for the pages so far.
+    fn add(&mut self, key: &Key, continued_from: Option<&str>, page: List, mut charge: Charge) -> Option<List> {
+        self.expire();
         let list = match continued_from {
             None => page,
             Some(_) if !key.scope.pages_reliably() => return None,
             Some(token) => {
-                let index = self.0.iter().position(|(of, list, _)| of == key && list.continue_token == token)?;
-                let (_, mut list, _) = self.0.remove(index)?;
+                let index = self.0.iter().position(|pages| pages.key == *key && pages.list.continue_token == token)?;
+                let mut list = self.0.remove(index).list;
                 list.join(page).ok()?;
                 list
             }
@@ -38,23 +52,31 @@ impl Pages {
         if list.continue_token.is_empty() {
             return Some(list);
         }
-        self.0.push_back((key.clone(), list, Instant::now()));
-        while self.0.len() > UNFINISHED_LIMIT
-            || self.0.iter().map(|(_, list, _)| list.size()).sum::<usize>() > UNFINISHED_BYTES
-        {
-            self.0.pop_front();
+        let is_own = |pages: &Unfinished| pages.key.owner == key.owner;
+        loop {
+            let own = Vec::from_iter(self.0.iter().filter(|pages| is_own(pages)).map(|pages| pages.charge.bytes()));
+            let fits = own.len() < UNFINISHED_LIMIT && own.iter().sum::<usize>() + list.size() <= UNFINISHED_BYTES;
+            if fits && charge.try_add(list.size()) {
+                self.0.push(Unfinished { key: key.clone(), list, at: Instant::now(), charge });
+                return None;
+            }
+            self.0.remove(self.0.iter().position(is_own)?);
         }
-        None
     }
 }
 
 impl Cache {
-    pub fn seed(self: &Arc<Self>, key: Key, continued_from: Option<&str>, page: List) {
-        let Some(list) = self.pages.lock().add(&key, continued_from, page) else { return };
+    pub fn seed(self: &Arc<Self>, key: Key, continued_from: Option<&str>, page: List, headers: &HeaderMap) {
+        let charge = self.budget.account(&key.owner).buffer();
+        let Some(list) = self.pages.lock().add(&key, continued_from, page, charge) else { return };
         if list.size() > self.list_limit(&key.owner) {
-            return;
+            return self.outgrown(&key);
         }
         let Ok(entry) = self.find_or_make(&mut self.entries.lock(), key) else { return };
+        if entry.has_no_room() {
+            return;
+        }
+        entry.note_warnings(headers);
         entry.confirm();
         entry.touch();
         if !entry.is_fed() || entry.collection.version().is_none() {
@@ -64,22 +86,37 @@ impl Cache {
         // Without bookmarks, only a list brings the collection to the version that its client now has.
         let lags = !self.needs_bookmarks(&entry);
         if lags || entry.source() == Source::Cache || !entry.collection.agrees_with(&list) {
-            let cache = Arc::clone(self);
-            self.tasks.spawn(async move {
+            let (cache, mut charge) = (Arc::clone(self), entry.account().buffer());
+            if !charge.try_add(list.size()) {
+                return self.replace(&entry, list);
+            }
+            self.tasks.spawn_for_request(async move {
                 tokio::time::sleep(FEED_LEAD).await;
-                if lags || !entry.collection.agrees_with(&list) {
+                // It may have been revoked or given up meanwhile.
+                if entry.collection.version().is_some() && (lags || !entry.collection.agrees_with(&list)) {
                     cache.replace(&entry, list);
                 }
+                drop(charge);
             });
         }
     }
 
-    /// The API server has refused the owner this list, and so any wider one. The node's feeds judge
-    /// that for themselves, since the Node authorizer also refuses in passing.
-    pub fn unseed(&self, owner: &Identity, scope: &Scope) {
-        let is_refused = |entry: &&Arc<Entry>| {
-            entry.key.owner == *owner && entry.key.scope.contains(scope) && !(owner.is_node() && entry.is_fed())
-        };
-        self.all().iter().filter(is_refused).for_each(|entry| self.forget(entry));
+    /// A client has been given a list that is too large to hold. An idle older one must not answer for it.
+    pub fn outgrown(&self, key: &Key) {
+        self.entry(key).iter().filter(|entry| !entry.is_fed()).for_each(|entry| self.remove(entry));
+    }
+
+    /// The collections that answer for this list: it, and any wider one.
+    pub fn covering(&self, owner: &Identity, scope: &Scope) -> Vec<Arc<Entry>> {
+        let mut entries = self.readable(owner, false, &scope.resource);
+        entries.retain(|entry| entry.key.scope.contains(scope));
+        entries
+    }
+
+    /// The API server's refusal of this list has been confirmed, and holds for any wider one. A refused
+    /// get says nothing of a wider list.
+    pub fn revoke(&self, owner: &Identity, scope: &Scope, is_get: bool) {
+        let refused = self.covering(owner, scope).into_iter().filter(|entry| !is_get || entry.key.scope == *scope);
+        refused.for_each(|entry| self.forget(&entry));
     }
 }

@@ -47,6 +47,8 @@ pub struct WatchLife {
     pub is_feed: bool,
     /// Keeps the collection fed. A watch with a sight needs it.
     pub hold: Option<Hold>,
+    /// The events from the watch's version up to the collection's history.
+    pub missed: Option<Batch>,
 }
 
 fn unknown() -> Status {
@@ -56,9 +58,7 @@ fn unknown() -> Status {
 impl View<'_> {
     fn check_not_behind(&self, version: u64) -> Result<(), Status> {
         match self.options.least_version() {
-            wanted if wanted > version => Err(Status::unavailable(format!(
-                "resourceVersion {wanted} is newer than {version}, which is held here"
-            ))),
+            wanted if wanted > version => Err(Status::version_too_large(wanted, version)),
             _ => Ok(()),
         }
     }
@@ -102,14 +102,16 @@ impl View<'_> {
         Ok(())
     }
 
-    pub fn watch(self, life: WatchLife) -> Result<Response<Body>, Status> {
-        let start = match self.options.resumes_from() {
+    pub fn watch(self, mut life: WatchLife) -> Result<Response<Body>, Status> {
+        let missed = life.missed.take();
+        let start = match missed.as_ref().map(|missed| missed.to).or(self.options.resumes_from()) {
             Some(version) if version <= life.void_up_to && Some(version) > self.collection.version() => Start::Void,
             Some(version) => Start::After(version),
             None if self.options.initial_events => Start::WithState,
             None => Start::Now,
         };
         let mut subscription = self.collection.subscribe(start).ok_or_else(unknown)?;
+        missed.into_iter().for_each(|missed| subscription.prepend(missed));
         if self.options.resumes_from().is_none() {
             self.check_not_behind(subscription.version())?;
         }

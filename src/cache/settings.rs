@@ -19,12 +19,40 @@ use crate::{
 const CONFIG_MAP: &str = "yurt-hub-cfg";
 const POOL_SCOPED_KEY: &str = "pool_scope_resources";
 const RULES_KEY: &str = "never_cache";
+/// The documents to which rules apply.
+const RULED: &[&str] = &["collection/", "reply/", "token/"];
 
 impl Cache {
     pub fn excludes(&self, reader: &Identity, scope: Option<&Scope>) -> bool {
         let is_pool_scoped = || scope.is_some_and(|scope| self.pool_scoped.borrow().contains(&scope.resource));
         (self.config.only_shared && !is_pool_scoped())
             || self.rules.lock().iter().any(|rule| rule.matches(&self.node, reader, scope))
+    }
+
+    /// Until the live rules have been read once, they may forbid anything. Nothing is stored then, and
+    /// no Secret is served in the cloud's place.
+    pub fn may_be_excluded(&self, scope: &Scope) -> bool {
+        scope.resource.is("", "secrets") && self.last_rules.get(RULES_KEY).is_none()
+    }
+
+    /// Called once, before the settings are first applied.
+    pub(super) fn withhold_until_rules_are_known(&self) {
+        if self.last_rules.get(RULES_KEY).is_some() {
+            return;
+        }
+        if self.entries.lock().is_empty() && self.replies.index().is_empty() {
+            self.store.withhold(RULED);
+        } else {
+            // An earlier release stored this, and had the rules in force if it could read them.
+            self.remember_rules("");
+        }
+    }
+
+    fn remember_rules(&self, text: &str) {
+        if self.last_rules.get(RULES_KEY).is_none_or(|last| *last != text) {
+            self.last_rules.put(RULES_KEY, text.into(), Urgency::Second);
+            self.store.withhold(&[]);
+        }
     }
 
     pub fn reconfigure(&self, sharing: Sharing) {
@@ -55,20 +83,30 @@ impl Cache {
         loop {
             let changed = hold.next_change();
             self.apply_settings();
-            changed.await;
+            tokio::select! {
+                () = changed => {}
+                // On a stock cluster a node may not read it, and there are no live rules.
+                () = hold.denied(), if self.last_rules.get(RULES_KEY).is_none() => self.remember_rules(""),
+            }
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
     }
 
     pub(super) fn apply_settings(&self) {
-        let settings = self
-            .entry(&self.settings())
-            .and_then(|entry| entry.collection.list()?.items.pop()?.to_json().ok())
-            .unwrap_or_default();
+        let list = self.entry(&self.settings()).and_then(|entry| entry.collection.list());
+        let is_known = list.is_some();
+        let settings = list.and_then(|mut list| list.items.pop()?.to_json().ok()).unwrap_or_default();
         let data: BTreeMap<String, String> = serde_json::from_value(settings["data"].clone()).unwrap_or_default();
         self.live_settings.send_if_modified(|known| std::mem::replace(known, data.clone()) != data);
         self.apply_pool_scoped(data.get(POOL_SCOPED_KEY).map_or("", String::as_str));
-        self.apply_rules(data.get(RULES_KEY).map_or("", String::as_str));
+        if is_known {
+            let rules = data.get(RULES_KEY).map_or("", String::as_str);
+            self.apply_rules(rules);
+            self.remember_rules(rules);
+        } else {
+            // Losing sight of the ConfigMap lifts no rule.
+            self.apply_rules(self.last_rules.get(RULES_KEY).as_deref().map_or("", String::as_str));
+        }
     }
 
     fn apply_pool_scoped(&self, live: &str) {

@@ -7,6 +7,7 @@ use tracing::info;
 use super::{Cache, Kept, persist, replies, tokens};
 use crate::{
     api::{Scope, list::List},
+    budget::Account,
     identity::Identity,
     store::Stored,
 };
@@ -31,7 +32,7 @@ impl Held {
     pub fn read(stored: &Stored) -> Option<Result<Self, String>> {
         let (table, key) = stored.name.split_once('/')?;
         let read = match table {
-            persist::TABLE => persist::read(stored).and_then(|entry| {
+            persist::TABLE => persist::read(stored, |_| Account::total(usize::MAX)).and_then(|entry| {
                 let content = Content::Collection(entry.key.scope.clone(), entry.collection.source_list()?);
                 Some((entry.key.owner.clone(), entry.confirmed_on(), content))
             }),

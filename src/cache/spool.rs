@@ -1,6 +1,12 @@
-//! Events created while offline, delivered in order with their senders' credentials.
+//! Events created or patched while offline, delivered in order with their senders' credentials.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use bytes::Bytes;
 use http::{HeaderValue, Method, StatusCode};
@@ -11,6 +17,7 @@ use tracing::warn;
 use super::Cache;
 use crate::{
     api::{Encoding, Status},
+    retries::Retry,
     store::{Store, Table, Urgency, base64_bytes},
     upstream::{Call, Credential},
 };
@@ -21,7 +28,7 @@ const RETRY: Duration = Duration::from_secs(5);
 /// An event that the API server fails this often must not hold up the rest.
 const ATTEMPTS: u32 = 12;
 
-#[derive(Serialize, Deserialize)]
+#[derive(PartialEq, Serialize, Deserialize)]
 enum Sender {
     Node,
     Token(#[serde(with = "base64_bytes")] Bytes),
@@ -35,17 +42,51 @@ struct Spooled {
     #[serde(with = "base64_bytes")]
     body: Bytes,
     sender: Sender,
+    /// The media type of a patch, if this is one. `uri` is then the event's own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    patch_type: Option<String>,
+}
+
+impl Sender {
+    fn of(credential: &Credential) -> Self {
+        match credential {
+            Credential::Node => Self::Node,
+            Credential::Caller(token) => Self::Token(Bytes::copy_from_slice(token.as_bytes())),
+            Credential::None => Self::Anonymous,
+        }
+    }
+}
+
+/// Whether this many events of this size fit into a fraction of the spool.
+fn fits<'a>(events: impl Iterator<Item = &'a Spooled>, fraction: usize) -> bool {
+    let (count, bytes) = events.fold((0, 0), |(count, bytes), event| (count + 1, bytes + event.body.len()));
+    count <= COUNT_LIMIT / fraction && bytes <= BYTE_LIMIT / fraction
+}
+
+/// The fields that a patch sets, by their paths.
+fn fields_of(patch: &[u8]) -> Vec<String> {
+    fn walk(value: &serde_json::Value, path: String, found: &mut Vec<String>) {
+        match value.as_object() {
+            Some(members) => members.iter().for_each(|(name, value)| walk(value, format!("{path}/{name}"), found)),
+            None => found.push(path),
+        }
+    }
+    let mut found = Vec::new();
+    walk(&serde_json::from_slice(patch).unwrap_or_default(), String::new(), &mut found);
+    found
 }
 
 pub struct Spool {
     /// By a sequence number in fixed-width hex.
     events: Table<Spooled>,
+    /// No number is used twice in a run, since the event that had it may be on its way.
+    last: AtomicU64,
     added: Notify,
 }
 
 impl Spool {
     pub(super) fn load(store: &Store) -> Self {
-        Self { events: Table::load(store, "event"), added: Notify::new() }
+        Self { events: Table::load(store, "event"), last: AtomicU64::default(), added: Notify::new() }
     }
 
     pub fn count(&self) -> usize {
@@ -53,23 +94,35 @@ impl Spool {
     }
 
     pub fn add(&self, credential: &Credential, uri: String, encoding: Encoding, body: Bytes) -> Result<(), Status> {
+        self.push(Spooled { uri, encoding, body, sender: Sender::of(credential), patch_type: None })
+    }
+
+    /// A recorder patches an event's count each time that it recurs, so a patch replaces the earlier
+    /// ones that set no other fields.
+    pub fn add_patch(&self, credential: &Credential, uri: String, patch_type: &str, body: Bytes) -> Result<(), Status> {
+        let (sender, fields) = (Sender::of(credential), fields_of(&body));
+        let is_replaced = |old: &Spooled| {
+            let is_alike = old.uri == uri && old.sender == sender && old.patch_type.is_some();
+            is_alike && fields_of(&old.body).iter().all(|field| fields.contains(field))
+        };
+        self.events.retain(|_, old| !is_replaced(old));
+        self.push(Spooled { uri, encoding: Encoding::Json, body, sender, patch_type: Some(patch_type.into()) })
+    }
+
+    /// One token may fill a quarter of the spool, and all of them together half.
+    fn push(&self, event: Spooled) -> Result<(), Status> {
         let waiting = self.events.scan("");
-        if waiting.len() >= COUNT_LIMIT
-            || waiting.iter().map(|(_, event)| event.body.len()).sum::<usize>() + body.len() > BYTE_LIMIT
-        {
+        let all = || waiting.iter().map(|(_, event)| &**event).chain([&event]);
+        let is_within_share = event.sender == Sender::Node
+            || (fits(all().filter(|other| other.sender == event.sender), 4)
+                && fits(all().filter(|other| other.sender != Sender::Node), 2));
+        if !fits(all(), 1) || !is_within_share {
             return Err(Status::unavailable("the API server is unreachable, and the spool of events is full"));
         }
-        let sender = match credential {
-            Credential::Node => Sender::Node,
-            Credential::Caller(token) => Sender::Token(Bytes::copy_from_slice(token.as_bytes())),
-            Credential::None => Sender::Anonymous,
-        };
         let last = waiting.last().and_then(|(key, _)| u64::from_str_radix(key, 16).ok()).unwrap_or(0);
-        self.events.put(
-            &format!("{:016x}", last.saturating_add(1)),
-            Spooled { uri, encoding, body, sender },
-            Urgency::Second,
-        );
+        let number = self.last.fetch_max(last, Relaxed).max(last).saturating_add(1);
+        self.last.store(number, Relaxed);
+        self.events.put(&format!("{number:016x}"), event, Urgency::Second);
         self.added.notify_one();
         Ok(())
     }
@@ -94,23 +147,25 @@ impl Cache {
             Sender::Token(token) => HeaderValue::from_bytes(token).map_or(Credential::None, Credential::caller),
             Sender::Anonymous => Credential::None,
         };
-        let mut attempts = 0;
+        const WHAT: &str = "deliver a spooled event";
+        let (mut attempts, retry) = (0, Retry::default());
         loop {
             cloud.until_up().await;
             // Another cluster must get neither the event nor its sender's token.
             // Nor may an expired node certificate cost the events.
             if !cloud.state().accepts_node || self.check_history().await.is_err() {
+                retry.failed(WHAT, "the API server does not answer the node's own requests");
                 tokio::time::sleep(RETRY).await;
                 continue;
             }
             if self.spool.events.get(key).is_none() {
                 return;
             }
-            let call = Call {
-                content_type: event.encoding.media_type(),
-                ..Call::write(Method::POST, &event.uri, event.body.clone())
-            };
-            if let Ok(reply) = cloud.call(&credential, call).await {
+            let method = if event.patch_type.is_some() { Method::PATCH } else { Method::POST };
+            let content_type = event.patch_type.as_deref().unwrap_or(event.encoding.media_type());
+            let sent =
+                cloud.call(&credential, Call { content_type, ..Call::write(method, &event.uri, event.body.clone()) });
+            if let Ok(reply) = sent.await.inspect_err(|error| retry.failed(WHAT, error)) {
                 attempts += 1;
                 if reply.status.is_success() || reply.status == StatusCode::CONFLICT {
                     return;
@@ -119,6 +174,7 @@ impl Cache {
                 if !may_pass || attempts == ATTEMPTS {
                     return warn!(uri = event.uri, answer = reply.message(), "dropping a spooled event");
                 }
+                retry.failed(WHAT, reply.message());
             }
             tokio::time::sleep(RETRY).await;
         }

@@ -129,6 +129,12 @@ impl Subscription {
         self.version
     }
 
+    /// Starts earlier, with the events that lead up to its present version.
+    pub(super) fn prepend(&mut self, missed: Batch) {
+        self.version = missed.from;
+        self.backlog.push_front(missed.into());
+    }
+
     /// Notes that the watcher is sent objects as they stood at `version`, outside this sequence.
     pub(super) fn note_local_change(&mut self, version: u64) {
         self.misled |= version < self.version;

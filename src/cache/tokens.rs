@@ -9,12 +9,13 @@ use serde_json::{Value, json};
 
 use crate::{
     api::{Resource, Scope, transcode},
+    clock,
     identity::{Identity, claims_of, digest},
     store::{Store, Table, Urgency},
 };
 
 pub(super) const TABLE: &str = "token";
-/// Past this the oldest tokens go, the node's last.
+/// Past this the oldest tokens go, of whoever has asked for the most.
 const LIMIT: usize = 4096;
 /// kubelet asks again for a token that is this close to its expiry, each time it syncs the pod.
 const OFFLINE_LIFE: SignedDuration = SignedDuration::from_secs(60);
@@ -69,17 +70,18 @@ impl Tokens {
         is_caller: impl Fn(&Identity) -> bool,
     ) {
         let Some(key) = key(asker, account, request) else { return };
-        let now = Timestamp::now().as_second();
+        let now = clock::seconds();
         let outlasts_the_delay =
             self.0.get(&key).and_then(|old| expiry(&old.reply)).is_some_and(|expiry| expiry > now + 7200);
         let identity = bearer(request, &reply);
         let can_wait = outlasts_the_delay && !identity.as_ref().is_some_and(is_caller);
         self.0.put(&key, Issued { reply, on: now, identity }, if can_wait { Urgency::Hour } else { Urgency::Second });
-        self.0.trim(LIMIT, |_| 1, |key, issued| (key.starts_with("node "), issued.on));
+        self.0.trim_fairly(LIMIT, |key, _| key.split(' ').next().unwrap_or_default().into(), |issued| issued.on);
     }
 
     pub fn replay(&self, asker: &Identity, account: &str, request: &Value) -> Option<Value> {
         let mut reply = self.0.get(&key(asker, account, request)?)?.reply.clone();
+        // kubelet compares it with the node's own clock.
         let expiry = transcode::time(Timestamp::now().checked_add(OFFLINE_LIFE).ok()?);
         reply.get_mut("status")?.as_object_mut()?.insert("expirationTimestamp".into(), expiry.into());
         Some(reply)

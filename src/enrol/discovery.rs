@@ -121,7 +121,9 @@ impl Tls for Unverified {
         None
     }
 
-    fn reload(&self) {}
+    fn reload(&self) -> futures_util::future::BoxFuture<'_, ()> {
+        Box::pin(std::future::ready(()))
+    }
 
     fn next_change(&self) -> CancellationToken {
         CancellationToken::new()

@@ -114,7 +114,7 @@ impl Filters {
 
     async fn settled(&self, key: Key) -> Hold {
         let hold = self.cache.pin(key).await;
-        hold.settle(false, || false).await;
+        hold.settle(self.cache.cloud(), false, || false).await;
         hold
     }
 

@@ -3,13 +3,13 @@
 use std::{fmt, sync::Arc, time::Duration};
 
 use http::{HeaderValue, Method, StatusCode};
-use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::{REUSE_FOR, digest};
 use crate::{
+    clock,
     store::{Store, Table, Urgency},
     upstream::{Call, Credential, Error, Link},
 };
@@ -18,10 +18,12 @@ use crate::{
 const TOKEN_LIMIT: usize = 4096;
 /// Long enough for kubelet to replace a token that expired in an outage.
 const SETTLING: Duration = Duration::from_secs(180);
+/// Earlier releases wrote `since`, by the node's own clock, which may have been wrong.
+const SETTLED: &str = "since-by-the-cloud";
 const ANONYMOUS: &str = "anonymous";
 
 /// Free of spaces, so that it can begin a key.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Identity(String);
 
 impl Identity {
@@ -83,7 +85,7 @@ pub struct Callers {
     cloud: Arc<Link>,
     /// By a digest of the token. The token itself is not kept.
     tokens: Table<Reviewed>,
-    /// When the cloud had last been reachable for a while, by the wall clock.
+    /// When the cloud had last been reachable for a while, by its own clock.
     settled: Table<i64>,
 }
 
@@ -95,17 +97,18 @@ impl Callers {
     pub async fn note_time_online(&self) {
         loop {
             self.cloud.until_up().await;
-            let (epoch, since) = (self.cloud.state().epoch, Timestamp::now().as_second());
+            let epoch = self.cloud.state().epoch;
             tokio::time::sleep(SETTLING).await;
-            if self.cloud.is_up() && self.cloud.state().epoch == epoch {
-                self.settled.put("since", since, Urgency::Hour);
+            let has_lasted = self.cloud.is_up() && self.cloud.state().epoch == epoch;
+            if let Some(now) = clock::of_the_cloud().filter(|_| has_lasted) {
+                self.settled.put(SETTLED, now.as_second() - SETTLING.as_secs().cast_signed(), Urgency::Hour);
             }
         }
     }
 
     /// Whether a token had expired while the cloud could still have said so.
     pub fn expired_online(&self, claims: &Value) -> bool {
-        claims["exp"].as_i64().zip(self.settled.get("since")).is_some_and(|(expiry, since)| expiry < *since)
+        claims["exp"].as_i64().zip(self.settled.get(SETTLED)).is_some_and(|(expiry, since)| expiry < *since)
     }
 
     /// The caller as last seen, and whether that is recent enough to rely on while online.
@@ -130,10 +133,7 @@ impl Callers {
             .call(&credential, Call::write(Method::POST, "/apis/authentication.k8s.io/v1/selfsubjectreviews", review))
             .await?;
         let identity = match reply.status {
-            StatusCode::UNAUTHORIZED => {
-                self.tokens.remove(&key);
-                return Ok(None);
-            }
+            StatusCode::UNAUTHORIZED => return Ok(None),
             // Where the question may not be asked, the token stands for itself.
             StatusCode::FORBIDDEN | StatusCode::NOT_FOUND => Identity(format!("token-{key}")),
             status if status.is_success() => match &reply.json()?["status"]["userInfo"] {
@@ -145,14 +145,13 @@ impl Callers {
             _ => return Err(Error::Failed(reply.message())),
         };
         let known = self.tokens.get(&key).is_some_and(|reviewed| reviewed.identity == identity);
-        let reviewed =
-            Reviewed { identity: identity.clone(), on: Timestamp::now().as_second(), at: Some(Instant::now()) };
+        let reviewed = Reviewed { identity: identity.clone(), on: clock::seconds(), at: Some(Instant::now()) };
         self.tokens.put(&key, reviewed, if known { Urgency::Hour } else { Urgency::Second });
-        self.tokens.trim(TOKEN_LIMIT, |_| 1, |_, reviewed| (reviewed.at, reviewed.on));
+        self.tokens.trim_fairly(TOKEN_LIMIT, |_, of| of.identity.to_string(), |of| (of.at, of.on));
         Ok(Some(Caller { identity, credential }))
     }
 
-    /// The API server has answered 401 to this token.
+    /// The API server's 401 to this token has been confirmed.
     pub fn forget(&self, token: &HeaderValue) {
         self.tokens.remove(&digest(token.as_bytes()));
     }

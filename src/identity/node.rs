@@ -2,6 +2,7 @@
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
+use futures_util::{FutureExt, future::BoxFuture};
 use http::HeaderValue;
 use parking_lot::Mutex;
 use rustls::{
@@ -10,13 +11,13 @@ use rustls::{
     sign::{CertifiedKey, SingleCertAndKey},
 };
 use tokio_util::sync::CancellationToken;
-use tracing::{debug, info};
+use tracing::info;
 
 use super::{
     ClusterAccess, Pem,
     certificate::{authorities, certified_key, provider},
 };
-use crate::{files::Stamp, upstream::Tls};
+use crate::{files::Stamp, retries::Retry, upstream::Tls};
 
 /// How often certificate files are looked at.
 pub const FILE_CHECK: Duration = Duration::from_secs(2);
@@ -33,8 +34,10 @@ pub enum CredentialSource {
 }
 
 pub struct NodeCredential {
-    source: CredentialSource,
+    source: Arc<CredentialSource>,
     current: Mutex<Loaded>,
+    /// Held while the files are read.
+    reading: tokio::sync::Mutex<Retry>,
     change: Mutex<CancellationToken>,
 }
 
@@ -50,7 +53,8 @@ struct Loaded {
 impl NodeCredential {
     /// Dates are not checked: with an expired certificate the hub still serves what it holds.
     pub fn load(source: CredentialSource) -> Result<Self, Vec<String>> {
-        Ok(Self { current: Mutex::new(Loaded::read(&source)?), source, change: Mutex::default() })
+        let current = Mutex::new(Loaded::read(&source)?);
+        Ok(Self { current, source: source.into(), reading: Default::default(), change: Mutex::default() })
     }
 
     pub fn certificate(&self) -> Option<Arc<CertifiedKey>> {
@@ -74,9 +78,27 @@ impl NodeCredential {
     pub async fn follow_files(self: Arc<Self>) {
         loop {
             crate::tasks::beat(FILE_CHECK).await;
-            if self.current.lock().files.iter().any(|(file, stamp)| Stamp::of(file) != *stamp) {
-                self.reload();
-            }
+            self.reload().await;
+        }
+    }
+
+    /// The kernel has the stamps in memory. The contents may have to wait for a slow disk, so another
+    /// thread reads them.
+    async fn read_if_changed(&self) {
+        let retry = self.reading.lock().await;
+        if self.current.lock().files.iter().all(|(file, stamp)| Stamp::of(file) == *stamp) {
+            return retry.succeeded();
+        }
+        let source = Arc::clone(&self.source);
+        let Ok(read) = tokio::task::spawn_blocking(move || Loaded::read(&source)).await else { return };
+        let read = read.map_err(|problems| problems.join("; "));
+        let Some(mut new) = retry.check("read the node's changed credential", read) else { return };
+        let mut current = self.current.lock();
+        new.authorities = new.authorities.or(current.authorities.clone());
+        new.certificate = new.certificate.or(current.certificate.clone().filter(|_| new.token.is_none()));
+        if !std::mem::replace(&mut *current, new).is_like(&current) {
+            info!("the node's credential or the cluster's CA has changed on disk");
+            std::mem::take(&mut *self.change.lock()).cancel();
         }
     }
 
@@ -114,18 +136,8 @@ impl Tls for NodeCredential {
         self.current.lock().token.clone()
     }
 
-    fn reload(&self) {
-        let mut new = match Loaded::read(&self.source) {
-            Ok(new) => new,
-            Err(problems) => return debug!(?problems, "keeping the loaded credential"),
-        };
-        let mut current = self.current.lock();
-        new.authorities = new.authorities.or(current.authorities.clone());
-        new.certificate = new.certificate.or(current.certificate.clone().filter(|_| new.token.is_none()));
-        if !std::mem::replace(&mut *current, new).is_like(&current) {
-            info!("the node's credential or the cluster's CA has changed on disk");
-            std::mem::take(&mut *self.change.lock()).cancel();
-        }
+    fn reload(&self) -> BoxFuture<'_, ()> {
+        self.read_if_changed().boxed()
     }
 
     fn next_change(&self) -> CancellationToken {

@@ -93,8 +93,9 @@ impl PoolTrust {
     }
 
     /// Dates count only while the cloud is reachable: a site that boots offline may have neither
-    /// the time nor a way to renew.
-    fn verify(&self, certificate: &CertificateDer, chain: &[CertificateDer], now: UnixTime) -> Result<String, Error> {
+    /// the time nor a way to renew. They are then compared with the cloud's clock.
+    fn verify(&self, certificate: &CertificateDer, chain: &[CertificateDer]) -> Result<String, Error> {
+        let now = UnixTime::since_unix_epoch(Duration::from_secs(crate::clock::seconds().max(0).cast_unsigned()));
         let issued = || {
             let (_, parsed) = X509Certificate::from_der(certificate).ok()?;
             Some(UnixTime::since_unix_epoch(Duration::from_secs(
@@ -132,8 +133,8 @@ impl Tls for PoolTrust {
         None
     }
 
-    fn reload(&self) {
-        self.node.reload();
+    fn reload(&self) -> futures_util::future::BoxFuture<'_, ()> {
+        self.node.reload()
     }
 
     fn next_change(&self) -> CancellationToken {
@@ -167,7 +168,7 @@ impl ServerCertVerifier for PoolTrust {
                 now,
             );
         }
-        match self.verify(certificate, chain, now)? {
+        match self.verify(certificate, chain)? {
             node if self.admits(&node) => Ok(ServerCertVerified::assertion()),
             node => Err(Error::General(format!("the node {node:?} is not a member of this pool"))),
         }
@@ -185,9 +186,9 @@ impl ClientCertVerifier for PoolTrust {
         &self,
         certificate: &CertificateDer,
         chain: &[CertificateDer],
-        now: UnixTime,
+        _: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
-        self.verify(certificate, chain, now).map(|_| ClientCertVerified::assertion())
+        self.verify(certificate, chain).map(|_| ClientCertVerified::assertion())
     }
 
     verify_signatures!();

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use http::{Method, StatusCode};
-use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::time::Instant;
@@ -11,6 +10,7 @@ use tokio::time::Instant;
 use super::{Caller, Identity, REUSE_FOR};
 use crate::{
     api::{Scope, Verb},
+    clock,
     store::{Store, Table, Urgency},
     upstream::{Call, Error, Link},
 };
@@ -79,10 +79,11 @@ impl Verdicts {
     pub fn record(&self, identity: &Identity, question: Question, allowed: bool) {
         let key = question.key(identity);
         let unchanged = self.given.get(&key).is_some_and(|given| given.allowed == allowed);
-        let given = Given { allowed, on: Timestamp::now().as_second(), at: Some(Instant::now()) };
+        let given = Given { allowed, on: clock::seconds(), at: Some(Instant::now()) };
         self.given.put(&key, given, if unchanged { Urgency::Hour } else { Urgency::Second });
         if !unchanged {
-            self.given.trim(LIMIT, |_| 1, |key, given| (key.starts_with("node "), given.at, given.on));
+            let owner = |key: &str, _: &Given| key.split(' ').next().unwrap_or_default().into();
+            self.given.trim_fairly(LIMIT, owner, |given| (given.at, given.on));
         }
     }
 
@@ -110,6 +111,11 @@ impl Verdicts {
             .ok()
             .filter(|_| reply.status.is_success())
             .and_then(|review| review["status"]["allowed"].as_bool());
-        Ok(allowed.inspect(|&allowed| self.record(&caller.identity, question, allowed)))
+        // The request itself then goes to the API server, and its refusal is confirmed before it stands.
+        Ok(allowed.inspect(|&allowed| {
+            if allowed {
+                self.record(&caller.identity, question, true)
+            }
+        }))
     }
 }

@@ -76,9 +76,9 @@ impl Shelf<'_> {
     }
 
     /// With any selectors: kubelet's and kube-proxy's differ from one version to the next.
-    fn has_list(&self, plural: &str) -> bool {
+    fn has_list(&self, resource: &str) -> bool {
         self.contents().any(|content| {
-            matches!(content, Content::Collection(scope, list) if scope.resource.plural == plural && scope.namespace.is_empty()
+            matches!(content, Content::Collection(scope, list) if scope.resource.is_among(resource) && scope.namespace.is_empty()
                 && scope.name().is_none() && list.format.kind.name != "PartialObjectMetadata")
         })
     }
@@ -145,7 +145,7 @@ impl Shelf<'_> {
     }
 
     fn check_drivers(&self) -> Result<(), String> {
-        self.has_list("csidrivers").then_some(()).ok_or("the list of CSIDrivers is not held".into())
+        self.has_list("csidrivers.storage.k8s.io").then_some(()).ok_or("the list of CSIDrivers is not held".into())
     }
 
     fn has_token(&self, pod: &Value, audience: &Option<String>) -> bool {
@@ -178,7 +178,7 @@ impl Shelf<'_> {
                 Need::Token(Some(audience)) => missing.push(format!("its token for {audience} is not held")),
             }
         }
-        if pod["spec"]["runtimeClassName"].is_string() && !self.has_list("runtimeclasses") {
+        if pod["spec"]["runtimeClassName"].is_string() && !self.has_list("runtimeclasses.node.k8s.io") {
             missing.push("the list of RuntimeClasses is not held".into());
         }
         for container in needs::containers(pod).filter(|container| container["imagePullPolicy"] == "Always") {
@@ -250,7 +250,7 @@ fn diagnose(
             let shelf = Shelf { held: &held, with_replies: true };
             node.warnings.extend(damage);
             node.missing.extend((!shelf.has_list("services")).then(|| "the list of Services is not held".into()));
-            if !shelf.has_list("endpointslices") {
+            if !shelf.has_list("endpointslices.discovery.k8s.io") {
                 node.warnings.push(
                     "the node holds no EndpointSlices; unless kube-proxy has its own, Services would not answer".into(),
                 );

@@ -66,6 +66,8 @@ fn screen(status: &Value, now: Timestamp) -> Vec<String> {
         ("Clients", clients(status)),
         ("Certificates", certificates(status, now)),
         ("Cache", cache(status)),
+        ("Refused", misses(status)),
+        ("Retrying", retrying(status)),
         ("WAN", wan(status)),
     ];
     let titled = |(title, lines): (&'static str, Vec<String>)| {
@@ -151,8 +153,7 @@ fn peers(status: &Value) -> Vec<String> {
     };
     let mut rows = Vec::from_iter(elements(&status["peers"]).map(row));
     rows.sort_by_key(|[.., state]| state == "online");
-    let more = rows.split_off(rows.len().min(MOST_ROWS)).len();
-    table(&rows).into_iter().chain((more > 0).then(|| format!("and {more} more"))).collect()
+    first_rows(table(&rows))
 }
 
 fn clients(status: &Value) -> Vec<String> {
@@ -208,6 +209,26 @@ fn cache(status: &Value) -> Vec<String> {
     let events = Some(number(&cache["spooledEvents"]) as usize).filter(|&events| events > 0);
     let events = events.map(|events| format!("{} waiting for the cloud", count(events, "event")));
     [format!("{held}, {}; {age}; {disk}", size(number(&cache["bytes"])))].into_iter().chain(events).collect()
+}
+
+fn first_rows(mut lines: Vec<String>) -> Vec<String> {
+    let more = lines.split_off(lines.len().min(MOST_ROWS)).len();
+    lines.into_iter().chain((more > 0).then(|| format!("and {more} more"))).collect()
+}
+
+fn misses(status: &Value) -> Vec<String> {
+    let line = |miss: &Value| {
+        let (times, ago) = (count(number(&miss["count"]) as usize, "time"), span(number(&miss["secondsAgo"])));
+        format!("{}: {} ({times}, {ago} ago)", word(&miss["caller"]), word(&miss["request"]))
+    };
+    first_rows(elements(&status["misses"]).map(line).collect())
+}
+
+fn retrying(status: &Value) -> Vec<String> {
+    let line = |retry: &Value| {
+        format!("CANNOT {} (for {}): {}", word(&retry["what"]), span(number(&retry["seconds"])), word(&retry["cause"]))
+    };
+    first_rows(elements(&status["retrying"]).map(line).collect())
 }
 
 fn wan(status: &Value) -> Vec<String> {

@@ -8,7 +8,7 @@ use rustls::{
     sign::CertifiedKey,
 };
 use tokio::{sync::Notify, time::sleep};
-use tracing::{debug, info, warn};
+use tracing::{info, warn};
 
 use super::{Issuer, Pods, local_ca};
 use crate::{
@@ -16,6 +16,7 @@ use crate::{
     enrol::{Failure, Renewal, Request},
     files::{self, Stamp},
     identity::{self, FILE_CHECK, Facts},
+    retries::Retry,
     tasks::beat,
     upstream::{Call, Credential},
 };
@@ -169,6 +170,7 @@ impl Pods {
         ips.dedup();
         let request = Request::serving(&self.config.node, &NAMES, ips, &self.config.pki, STEM);
         let (mut renewal, mut pause) = (Renewal::default(), Duration::from_secs(1));
+        let retry = Retry::default();
         let held = || {
             let facts = self.read_cluster().ok()?.facts;
             [&[self.config.ip], cluster_ips].concat().iter().all(|ip| facts.ips.contains(ip)).then_some(facts)
@@ -185,12 +187,13 @@ impl Pods {
             };
             match issued.and_then(usable) {
                 Ok(issued) => {
+                    retry.succeeded();
                     renewal.handle_issued(issued);
                     (self.state.lock().request, pause) = (None, Duration::from_secs(1));
                     written.notify_one();
                 }
                 Err(failure) => {
-                    debug!(%failure, "no serving certificate from the cluster");
+                    retry.failed("get a serving certificate from the cluster", &failure);
                     note(failure.to_string());
                     pause = if matches!(failure, Failure::Denied(_)) {
                         LONGEST_PAUSE

@@ -181,7 +181,7 @@ impl Members {
         let mut holds = Vec::new();
         for (roster, key) in self.config.rosters.iter().filter_map(|roster| Some((roster, roster.key(pool)?))) {
             let hold = self.cache.pin(key).await;
-            hold.settle(false, || false).await;
+            hold.settle(&self.cloud, false, || false).await;
             holds.push(hold);
             if roster.held(&self.cache, pool).is_some() {
                 break;

@@ -10,7 +10,7 @@ use tokio::{
     sync::watch,
     time::{Instant, sleep, timeout},
 };
-use tracing::{debug, warn};
+use tracing::warn;
 
 use super::{
     PoolStatus, Role, SYNC_LEASE, SYNC_RENEWAL, SYNC_RESOURCES, SYNC_STALE_AFTER,
@@ -19,6 +19,7 @@ use super::{
 use crate::{
     api::{Resource, list::List, transcode::micro_time, watch::change_frame},
     cache::{BatchKind, Cache, Hold, Key, Source, Start, Subscription, Update},
+    retries::Retry,
     upstream::{Call, Error},
 };
 
@@ -41,7 +42,8 @@ pub async fn run(node: String, client: Client, cache: Arc<Cache>, mut status: wa
         let leads = is_known && status.borrow().role == Role::Leader;
         let progress = Progress::default();
         let tidy = async {
-            while drop_stale(&client, &holds).await.is_err() {
+            let retry = Retry::default();
+            while retry.check("drop what the pool no longer shares", drop_stale(&client, &holds).await).is_none() {
                 sleep(RETRY).await;
             }
         };
@@ -70,11 +72,12 @@ async fn keep_mirrored(client: &Client, cache: &Cache, hold: &Hold, progress: &P
         })
     };
     let mut was_mirrored = false;
+    let retry = Retry::default();
     loop {
         if hold.caught_up(|source| source == Source::Cloud).await {
             was_mirrored = true;
-            let Err(error) = mirror(client, cache, hold, || _ = set(Some(true))).await;
-            debug!(%resource, %error, "mirroring starts again");
+            let Err(error) = mirror(client, cache, hold, || _ = set(Some(true)), &retry).await;
+            retry.failed(format_args!("mirror {} into the coordinator", resource.qualified()), error);
             set(None);
         } else {
             if set(Some(false)) {
@@ -90,7 +93,13 @@ async fn keep_mirrored(client: &Client, cache: &Cache, hold: &Hold, progress: &P
 }
 
 /// Continues from the coordinator's version if the history reaches back to it, else sends the list.
-async fn mirror(client: &Client, cache: &Cache, hold: &Hold, in_step: impl Fn()) -> Result<Infallible, Error> {
+async fn mirror(
+    client: &Client,
+    cache: &Cache,
+    hold: &Hold,
+    in_step: impl Fn(),
+    retry: &Retry,
+) -> Result<Infallible, Error> {
     let (resource, collection) = (&hold.key.scope.resource, &hold.collection);
     let mut theirs = client.state(&Asker::default()).await?.versions.get(&resource.to_string()).copied();
     // Ahead of this hub is normal for a moment. Ahead of the cloud means that etcd was restored.
@@ -102,6 +111,10 @@ async fn mirror(client: &Client, cache: &Cache, hold: &Hold, in_step: impl Fn())
     loop {
         if let Some(version) = theirs {
             let mut subscription = collection.subscribe(Start::After(version)).ok_or_else(dropped)?;
+            let in_step = || {
+                retry.succeeded();
+                in_step();
+            };
             while send_events(client, resource, &mut subscription, &in_step).await? {}
             if hold.source() == Source::Cache {
                 return Err(Error::Failed("the feed has left the cloud".into()));
@@ -160,6 +173,7 @@ async fn send_events(
 /// Renews the sync Lease for the mirrors that are in step with the cloud. It waits a little for the others.
 async fn vouch(node: &str, client: &Client, holds: &[Hold], progress: &Progress) -> Infallible {
     let (mut changes, mut whole_at) = (progress.subscribe(), Instant::now());
+    let retry = Retry::default();
     loop {
         let settled = changes.borrow_and_update().clone();
         let state = |hold: &Hold| {
@@ -175,11 +189,7 @@ async fn vouch(node: &str, client: &Client, holds: &[Hold], progress: &Progress)
         }
         let in_step = !mirrored.is_empty() && (is_whole || whole_at.elapsed() > STRAGGLING);
         let resources = Vec::from_iter(mirrored.iter().map(|hold| hold.key.scope.resource.to_string())).join(",");
-        let renewed = in_step
-            && renew(node, client, &resources)
-                .await
-                .inspect_err(|error| debug!(%error, "cannot renew the sync Lease"))
-                .is_ok();
+        let renewed = in_step && retry.check("renew the sync Lease", renew(node, client, &resources).await).is_some();
         let _ = timeout(if renewed { SYNC_RENEWAL } else { RETRY }, changes.changed()).await;
     }
 }

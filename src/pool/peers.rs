@@ -13,7 +13,6 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::{sync::watch, time::timeout};
 use tokio_util::sync::CancellationToken;
-use tracing::debug;
 
 use super::{LeaseName, client::Client, relay::Class};
 use crate::{
@@ -21,6 +20,7 @@ use crate::{
     cache::Cache,
     identity::PoolTrust,
     netlink,
+    retries::Retry,
     store::{Store, Table, Urgency},
     upstream::{Call, Link},
 };
@@ -139,6 +139,7 @@ impl Advertiser {
 
     async fn keep_renewed(&self, lease: &LeaseName<&str>) {
         let (mut cloud, mut instance) = (self.cloud.watch(), self.client.instance.subscribe());
+        let retry = Retry::default();
         while instance.wait_for(Option::is_some).await.is_ok() {
             self.client.link.until_up().await;
             let uplink = cloud.borrow_and_update().is_direct();
@@ -149,9 +150,12 @@ impl Advertiser {
                     let advertisement = Advertisement { address, relay: self.relay, uplink, kubelet_silent };
                     let spec = json!({"holderIdentity": self.node, "leaseDurationSeconds": DURATION_SECONDS, "renewTime": micro_time(Timestamp::now())});
                     let renewal = self.client.renew_lease(lease, &advertisement.annotations(), &spec).await;
-                    renewal.inspect_err(|error| debug!(%error, "cannot renew the peer Lease")).is_ok()
+                    retry.check("renew the peer Lease", renewal).is_some()
                 }
-                None => false,
+                None => {
+                    retry.failed("renew the peer Lease", "this node has no address; set --peer-advertise-address");
+                    false
+                }
             };
             tokio::select! {
                 _ = timeout(if renewed { RENEWAL } else { RETRY }, cloud.changed()) => {}

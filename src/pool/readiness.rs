@@ -16,6 +16,7 @@ use super::{
 use crate::{
     api::Resource,
     cache::{Cache, Offer, Reaches},
+    retries::Retry,
     upstream::Link,
 };
 
@@ -84,13 +85,18 @@ pub async fn run(
 ) {
     let (mut readiness, mut changes) = (Readiness::new(Instant::now()), status.subscribe());
     let (mut uplink, mut digest, mut peers_digest) = (cloud.watch(), None, None);
+    let retry = Retry::default();
     loop {
         let (asked, asked_as) = (Instant::now(), changes.borrow().role);
         let had_uploaded = *uploaded.borrow() == *client.instance.borrow();
         if !changes.borrow().is_healthy() || client.instance.borrow().is_none() {
             (digest, peers_digest) = (None, None);
             cache.set_peer_corrections(&Reaches::new());
-        } else if let Ok(state) = client.state(&Asker { online: cloud.is_up(), digest, peers_digest }).await {
+            retry.clear();
+        } else if let Some(state) = retry.check(
+            "read the coordinator's state",
+            client.state(&Asker { online: cloud.is_up(), digest, peers_digest }).await,
+        ) {
             peers_digest = Some(state.peers_digest);
             if state.lacks_uploads && had_uploaded {
                 // It has forgotten this node, as if it had restarted.

@@ -221,6 +221,7 @@ impl Server {
                 void_up_to: 0,
                 is_feed,
                 hold: None,
+                missed: None,
             };
             return View { collection, filter, form, options: &options, sight: None }.watch(life);
         }

@@ -5,7 +5,6 @@ use std::{convert::Infallible, sync::Arc, time::Duration};
 use futures_util::future::join_all;
 use http::Method;
 use tokio::{sync::watch, time::sleep};
-use tracing::debug;
 
 use super::{
     client::{self, CORRECTIONS_PATH, Client, UPLOAD_PATH},
@@ -13,6 +12,7 @@ use super::{
 };
 use crate::{
     cache::{Cache, Hold, Start},
+    retries::Retry,
     upstream::Call,
 };
 
@@ -46,18 +46,22 @@ pub async fn run(client: Client, cache: Arc<Cache>, uploaded: watch::Sender<Opti
 /// Tells the other hubs where this node's pods are, for as long as the cloud's endpoints are wrong.
 async fn keep_corrections_uploaded(client: &Client, cache: &Cache) -> Infallible {
     let mut corrections = cache.own_corrections();
+    let retry = Retry::default();
     loop {
         client.link.until_up().await;
         let body = serde_json::to_vec(&*corrections.borrow_and_update()).unwrap_or_default();
-        match client.send(Call::write(Method::PUT, CORRECTIONS_PATH, body)).await {
-            Ok(_) => _ = corrections.changed().await,
-            Err(_) => sleep(RETRY).await,
+        let sent = client.send(Call::write(Method::PUT, CORRECTIONS_PATH, body)).await;
+        match retry.check("tell the coordinator where this node's pods are", sent) {
+            Some(_) => _ = corrections.changed().await,
+            None => sleep(RETRY).await,
         }
     }
 }
 
 async fn keep_uploaded(client: &Client, hold: &Hold, done: impl Fn()) -> Infallible {
     let uri = client::uri(UPLOAD_PATH, &hold.key.scope.resource, &[]);
+    let what = format!("upload this node's {} to the coordinator", hold.key.scope.resource.plural);
+    let retry = Retry::default();
     loop {
         hold.known().await;
         client.link.until_up().await;
@@ -65,8 +69,7 @@ async fn keep_uploaded(client: &Client, hold: &Hold, done: impl Fn()) -> Infalli
             continue;
         };
         let pause = GATHER.max(Duration::from_secs(list.size() as u64) / BYTES_PER_SECOND);
-        if let Err(error) = put_list(client, &uri, list).await {
-            debug!(uri, %error, "cannot upload");
+        if retry.check(&what, put_list(client, &uri, list).await).is_none() {
             sleep(RETRY).await;
             continue;
         }

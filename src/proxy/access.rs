@@ -41,7 +41,7 @@ impl Exchange {
         };
         match (self.patiently(remembered.is_some(), proxy.callers.review(token)).await, remembered) {
             (Ok(None), _) => {
-                self.note_refused_token();
+                proxy.heed_refused_token(token).await;
                 Ok(None)
             }
             (Ok(reviewed), _) => Ok(reviewed),
@@ -63,14 +63,6 @@ impl Exchange {
         has_lost_its_pod || self.proxy.callers.expired_online(&claims)
     }
 
-    /// The API server has answered 401 to this request's credential.
-    pub(super) fn note_refused_token(&self) {
-        if let Credential::Caller(token) = &self.credential {
-            self.proxy.callers.forget(token);
-            self.proxy.cache.tokens.note_refused(token);
-        }
-    }
-
     /// The API server's verdict on a read: a recent one, a new one, or offline the one that stands.
     pub(super) async fn may(&mut self, read: &Read, question: Question<'_>) -> Option<bool> {
         let proxy = self.proxy.clone();
@@ -81,7 +73,7 @@ impl Exchange {
         self.patiently(standing.is_some(), proxy.verdicts.ask(&read.caller, question)).await.unwrap_or(standing)
     }
 
-    /// What the node holds it may read: a lasting refusal removes the data instead. The Node
+    /// What the node holds it may read: a confirmed refusal removes the data instead. The Node
     /// authorizer refuses briefly while it learns of a new pod, and that must not stand offline.
     pub(super) fn standing(&self, caller: &Caller, question: Question) -> Option<bool> {
         if caller.identity.is_node() { Some(true) } else { self.proxy.verdicts.standing(&caller.identity, question) }

@@ -3,31 +3,28 @@
 use std::{
     collections::HashMap,
     net::IpAddr,
-    pin::Pin,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
-    task::{Context, Poll, ready},
     time::Duration,
 };
 
-use bytes::Bytes;
-use futures_util::{FutureExt, future::BoxFuture};
 use http_body_util::BodyExt;
-use hyper::body::{Frame, SizeHint};
 use parking_lot::Mutex;
 use tokio::{sync::Semaphore, time::Instant};
 
-use crate::api::{Status, response::Body};
+use super::escort::Escorted;
+use crate::{
+    api::{Status, response::Body},
+    budget,
+};
 
 /// A request that the API server answers with 401, or as anonymous, costs a TLS handshake on the WAN.
 /// An address may make so many at once, and then one in each such time.
 const STRANGER_BURST: u32 = 300;
 const STRANGER_PACE: Duration = Duration::from_millis(500);
 const TRACKED_ADDRESSES: usize = 4096;
-/// After so many bytes of a reply, others get a turn.
-const TURN_BYTES: usize = 32 << 10;
 
 #[derive(Clone, Copy)]
 pub struct Limits {
@@ -63,8 +60,10 @@ pub struct Admission {
 /// One request's place, until it is dropped.
 pub struct Ticket {
     admission: Arc<Admission>,
-    account: Account,
-    is_long: bool,
+    caller: Account,
+    /// What its buffers are charged to.
+    pub account: Arc<budget::Account>,
+    pub is_long: bool,
 }
 
 impl Admission {
@@ -86,7 +85,12 @@ impl Admission {
     }
 
     /// A request `is_long` if it lasts until its client ends it: a watch, a followed log, an exec.
-    pub fn admit(self: &Arc<Self>, account: Account, is_long: bool) -> Result<Ticket, Status> {
+    pub fn admit(
+        self: &Arc<Self>,
+        account: Account,
+        budget: Arc<budget::Account>,
+        is_long: bool,
+    ) -> Result<Ticket, Status> {
         let (mut ledger, Limits { requests, caller_requests, caller_watches }) =
             (self.ledger.lock(), *self.limits.lock());
         let [own_requests, own_watches] = ledger.accounts.get(&account).copied().unwrap_or_default();
@@ -101,7 +105,7 @@ impl Admission {
             _ => {
                 ledger.requests += usize::from(!is_long);
                 ledger.accounts.entry(account.clone()).or_default()[usize::from(is_long)] += 1;
-                return Ok(Ticket { admission: Arc::clone(self), account, is_long });
+                return Ok(Ticket { admission: Arc::clone(self), caller: account, account: budget, is_long });
             }
         };
         Err(self.refuse(refusal))
@@ -115,12 +119,12 @@ impl Admission {
 }
 
 impl Ticket {
-    pub async fn turn(&self) {
-        Arc::clone(&self.admission).turn().await;
+    pub fn turn(&self) -> impl Future<Output = ()> + use<> {
+        Arc::clone(&self.admission).turn()
     }
 
     pub fn charge_stranger(&self) {
-        let (Account::Stranger(address), now) = (&self.account, Instant::now()) else { return };
+        let (Account::Stranger(address), now) = (&self.caller, Instant::now()) else { return };
         let debts = &mut self.admission.ledger.lock().debts;
         if debts.len() >= TRACKED_ADDRESSES {
             debts.retain(|_, paid| *paid > now + STRANGER_PACE * 8);
@@ -133,7 +137,7 @@ impl Ticket {
 
     /// The body keeps the ticket, and is written in turns.
     pub fn escort(self, body: Body) -> Body {
-        Escorted { ticket: self, body, waiting: None, written: 0 }.boxed_unsync()
+        Escorted::new(self, body).boxed_unsync()
     }
 }
 
@@ -141,46 +145,11 @@ impl Drop for Ticket {
     fn drop(&mut self) {
         let mut ledger = self.admission.ledger.lock();
         ledger.requests -= usize::from(!self.is_long);
-        if let Some(counts) = ledger.accounts.get_mut(&self.account) {
+        if let Some(counts) = ledger.accounts.get_mut(&self.caller) {
             counts[usize::from(self.is_long)] -= 1;
             if *counts == [0, 0] {
-                ledger.accounts.remove(&self.account);
+                ledger.accounts.remove(&self.caller);
             }
         }
-    }
-}
-
-struct Escorted {
-    ticket: Ticket,
-    body: Body,
-    /// A task of its own: a body that is not polled, as when its client stalls, must not hold the turn.
-    waiting: Option<BoxFuture<'static, ()>>,
-    written: usize,
-}
-
-impl hyper::body::Body for Escorted {
-    type Data = Bytes;
-    type Error = std::io::Error;
-
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<std::io::Result<Frame<Bytes>>>> {
-        if self.written >= TURN_BYTES {
-            self.written = 0;
-            self.waiting = Some(tokio::spawn(Arc::clone(&self.ticket.admission).turn()).map(drop).boxed());
-        }
-        if let Some(waiting) = &mut self.waiting {
-            ready!(waiting.poll_unpin(cx));
-            self.waiting = None;
-        }
-        let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
-        self.written += frame.as_ref().and_then(|frame| frame.as_ref().ok()?.data_ref()).map_or(0, Bytes::len);
-        Poll::Ready(frame)
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
     }
 }

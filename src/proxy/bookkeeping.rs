@@ -3,6 +3,7 @@
 use bytes::Bytes;
 use http::{Response, StatusCode, header};
 use serde_json::{Value, json};
+use tokio::time::Instant;
 
 use super::Exchange;
 use crate::{
@@ -30,6 +31,7 @@ pub enum Chore {
     CsiNode,
     Token,
     Event,
+    EventPatch,
 }
 
 /// `None` leaves the write to fail like any other.
@@ -56,6 +58,7 @@ impl Exchange {
         let changes = matches!(target.verb, Verb::Update | Verb::Patch);
         Some(match &*target.subresource {
             "" if resource.is_events() && creates && !target.namespace.is_empty() => Chore::Event,
+            "" if resource.is_events() && target.verb == Verb::Patch && !target.name.is_empty() => Chore::EventPatch,
             _ if self.credential != Credential::Node => return None,
             "" if resource.is_leases() && target.verb == Verb::Update && self.is_own_lease(target) => Chore::Lease,
             "" if resource.is_leases() && creates && target.namespace == LEASE_NAMESPACE => Chore::Lease,
@@ -77,6 +80,7 @@ impl Exchange {
             Chore::CsiNode => self.report_csi_node(target, &body),
             Chore::Token => self.replay_token(writer, target, &body),
             Chore::Event => self.spool_event(writer, target, body),
+            Chore::EventPatch => self.spool_event_patch(writer, target, body),
         }
     }
 
@@ -109,8 +113,9 @@ impl Exchange {
             Encoding::Json,
             transcode::encode(Encoding::Json, &lease)?.into(),
             Object::from_json(&lease)?.version(),
+            Instant::now(),
         );
-        self.proxy.cache.replies.keep(
+        self.proxy.cache.keep_reply(
             &Identity::node(),
             &target.resource.path_of(LEASE_NAMESPACE, node),
             kept,
@@ -165,9 +170,7 @@ impl Exchange {
 
     /// What a PUT or a PATCH makes of `held`. `None` for a form that the hub cannot apply.
     fn written(&self, target: &Target, held: &Value, body: &[u8]) -> Result<Option<Value>, Status> {
-        let content_type =
-            self.head.headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok()).unwrap_or_default();
-        let written = match (target.verb, PatchType::from_media_type(content_type), self.decode(body)) {
+        let written = match (target.verb, PatchType::from_media_type(self.content_type()), self.decode(body)) {
             (Verb::Patch, Some(patch_type), _) => {
                 let mut patched = held.clone();
                 patch_type.apply(&mut patched, &transcode::decode(Encoding::Json, body)?)?;
@@ -205,9 +208,38 @@ impl Exchange {
         Scope::within(target.resource.clone(), if self.credential == Credential::Node { "" } else { &target.namespace })
     }
 
+    fn may_write_event(&self, writer: &Caller, target: &Target, verb: Verb) -> Option<bool> {
+        self.proxy.verdicts.standing(&writer.identity, Question { verb, scope: &self.event_scope(target) })
+    }
+
+    /// The hub does not hold events, so the reply has only the event's name and what the patch sets.
+    /// That is all that a recorder reads from it.
+    fn spool_event_patch(&self, writer: &Caller, target: &Target, body: Bytes) -> Outcome {
+        let may = |verb| self.may_write_event(writer, target, verb);
+        let content_type = self.content_type();
+        let patch_type = PatchType::from_media_type(content_type);
+        let Some(patch_type) = patch_type.filter(|_| may(Verb::Patch).or(may(Verb::Create)) == Some(true)) else {
+            return Ok(None);
+        };
+        let resource = &target.resource;
+        let api_version = format!("{}/{}", resource.group, resource.version);
+        let mut event = json!({"kind": "Event", "apiVersion": api_version.trim_start_matches('/'),
+            "metadata": {"name": target.name, "namespace": target.namespace}});
+        let patch = transcode::decode(Encoding::Json, &body)?;
+        if !patch.is_object() {
+            return Err(Status::bad_request("the patch is not a JSON object"));
+        }
+        patch_type.apply(&mut event, &patch)?;
+        self.proxy.cache.spool.add_patch(&self.credential, target.object_path(), content_type, body)?;
+        Ok(Some(response::json(&event)))
+    }
+
+    fn content_type(&self) -> &str {
+        self.head.headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok()).unwrap_or_default()
+    }
+
     fn spool_event(&self, writer: &Caller, target: &Target, body: Bytes) -> Outcome {
-        let question = Question { verb: Verb::Create, scope: &self.event_scope(target) };
-        if self.proxy.verdicts.standing(&writer.identity, question) != Some(true) {
+        if self.may_write_event(writer, target, Verb::Create) != Some(true) {
             return Ok(None);
         }
         let encoding = self.body_encoding()?;

@@ -1,18 +1,14 @@
 //! Consistent reads go to the cloud, and what comes back is kept. If it stalls, what is held answers.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use bytes::{Bytes, BytesMut};
 use futures_util::{FutureExt, StreamExt, stream};
 use http::{HeaderValue, Response, StatusCode, header, response::Parts};
 use http_body_util::BodyDataStream;
-use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde::de::IgnoredAny;
-use tokio::{
-    sync::OwnedSemaphorePermit,
-    time::{Instant, timeout, timeout_at},
-};
+use tokio::time::{Instant, timeout};
 
 use super::{
     Answer, Exchange,
@@ -24,39 +20,22 @@ use crate::{
         list::List,
         response::{self, Body},
     },
-    cache::{Kept, Key},
+    budget,
+    cache::{Kept, Key, ReadUnderWay},
+    clock,
+    identity::Caller,
     store::Urgency,
     upstream::{Error, Reply},
 };
 
 /// A reply that is larger than this, as it comes, is streamed through and not kept.
 const BUFFER_LIMIT: usize = 32 << 20;
+/// How much longer a read waits while the link is busy. kubelet gives its own up after 10 s.
+const BUSY_LINK_LIMIT: Duration = Duration::from_secs(6);
 
 /// How soon a changed reply must be durable.
 pub fn refresh_urgency(resource: &Resource) -> Urgency {
-    match &*resource.plural {
-        "configmaps" | "secrets" => Urgency::Second,
-        "leases" | "pods" | "nodes" => Urgency::Hour,
-        _ => Urgency::Minute,
-    }
-}
-
-/// Bytes that count against the callers' allowance for as long as they live.
-struct Reserved {
-    bytes: Bytes,
-    _allowance: Option<OwnedSemaphorePermit>,
-}
-
-impl Reserved {
-    fn bytes(bytes: Bytes, allowance: Option<OwnedSemaphorePermit>) -> Bytes {
-        Bytes::from_owner(Self { bytes, _allowance: allowance })
-    }
-}
-
-impl AsRef<[u8]> for Reserved {
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes
-    }
+    if resource.is_leases() || resource.is_among("pods nodes") { Urgency::Hour } else { Urgency::Soon }
 }
 
 impl Exchange {
@@ -70,17 +49,17 @@ impl Exchange {
         let outcome = loop {
             let seen = *progress.lock();
             let deadline = if self.stalled { seen } else { seen + cloud.patience() };
-            match timeout_at(deadline, &mut fetch).await {
-                Ok(outcome) => break outcome,
-                Err(_) if *progress.lock() > seen => continue,
-                Err(_) => {}
+            match cloud.wait_patiently(deadline, BUSY_LINK_LIMIT, &mut fetch).await {
+                Some(outcome) => break outcome,
+                None if *progress.lock() > seen => continue,
+                None => {}
             }
             let Some(held) = (!is_lease).then(|| self.held(&read)).flatten().filter(Result::is_ok) else {
                 break fetch.await;
             };
             // An answer that is always slow must still refresh what is held.
             if let Ok(permit) = self.proxy.stragglers.clone().try_acquire_owned() {
-                self.proxy.tasks.spawn(fetch.map(|_| drop(permit)));
+                self.proxy.tasks.spawn_for_request(fetch.map(|_| drop(permit)));
             }
             return held;
         };
@@ -117,66 +96,81 @@ impl Exchange {
             // A 304 would leave nothing to keep.
             request.headers_mut().remove(header::IF_NONE_MATCH);
         }
+        let under_way = self.proxy.cache.replies.begin(&read.caller.identity, &read.uri);
         let mut response =
             timeout(cloud.stall_limit(), cloud.send(&self.credential, request)).await.map_err(|_| Error::Stalled)??;
-        self.received(&mut response);
-        self.note_verdict(&read, response.status());
+        // Confirming a refusal is progress: what is held must not answer in its place.
+        *progress.lock() = Instant::now() + cloud.patience() * 2;
+        self.received(&mut response).await;
+        let asked = under_way.asked;
+        let under_way = Some(under_way).filter(|_| response.status() != StatusCode::FORBIDDEN);
+        self.note_verdict(&read, response.status(), asked).await;
         let (mut head, mut body) = response.into_parts();
         let (mut buffer, must_inflate) = (BytesMut::new(), gzip::is_applied(&head.headers) && !self.takes_gzip());
-        // Other callers share an allowance, which a reply keeps until it has been sent.
-        let (is_node, mut reserved) = (read.caller.identity.is_node(), None::<OwnedSemaphorePermit>);
-        let mut reserve = |bytes: usize| {
-            let more = || self.proxy.buffers.clone().try_acquire_many_owned(u32::try_from(bytes).ok()?).ok();
-            is_node
-                || more()
-                    .map(|more| match &mut reserved {
-                        Some(held) => held.merge(more),
-                        None => reserved = Some(more),
-                    })
-                    .is_some()
-        };
+        // The caller is charged for the reply until it has been sent.
+        let mut charge = self.proxy.cache.budget.account(&read.caller.identity).buffer();
+        let status = head.status;
         *progress.lock() = Instant::now();
         while let Some(chunk) = Reply::next_chunk(&mut body, cloud.pause_limit()).await? {
             *progress.lock() = Instant::now();
             buffer.extend_from_slice(&chunk);
-            if buffer.len() > BUFFER_LIMIT || !reserve(chunk.len()) {
-                self.proxy.cache.replies.forget(&read.caller.identity, &read.uri);
+            if buffer.len() > BUFFER_LIMIT || !charge.try_add(chunk.len()) {
+                self.forget_outdated(&read, status);
                 if must_inflate {
-                    drop(body);
+                    drop((body, buffer, charge));
                     return self.send(response::body("")).await;
                 }
                 let whole =
-                    stream::iter([Ok(Reserved::bytes(buffer.freeze(), reserved))]).chain(BodyDataStream::new(body));
+                    stream::iter([Ok(budget::guarded(buffer.freeze(), charge))]).chain(BodyDataStream::new(body));
                 return Ok(Response::from_parts(head, response::streamed(whole)));
             }
         }
         let wire = buffer.freeze();
-        let limit = if is_node { Reply::LIMIT } else { self.proxy.buffers.available_permits() };
+        let limit = charge.room().min(Reply::LIMIT);
         let plain = match gzip::is_applied(&head.headers).then(|| gzip::inflate(&wire, limit)) {
             None => wire.clone(),
-            Some(Ok(Some(plain))) if reserve(plain.len()) => plain,
+            Some(Ok(Some(plain))) if charge.try_add(plain.len()) => plain,
             Some(Err(malformed)) if must_inflate => return Err(malformed.into()),
             Some(_) => {
-                self.proxy.cache.replies.forget(&read.caller.identity, &read.uri);
+                self.forget_outdated(&read, status);
                 return if must_inflate {
+                    drop((wire, charge));
                     self.send(response::body("")).await
                 } else {
-                    Ok(Response::from_parts(head, response::body(Reserved::bytes(wire, reserved))))
+                    Ok(Response::from_parts(head, response::body(budget::guarded(wire, charge))))
                 };
             }
         };
         self.proxy.cache.history_checked().await;
-        self.keep(&read, &head, &wire, &plain, newest).await;
+        if let Some(under_way) = under_way.filter(|_| !self.proxy.refusals.has_revoked_since(&read, asked)) {
+            self.keep(&read, &head, &wire, &plain, newest, under_way).await;
+        }
         let rewritten = self.rewrite(&read, &head, &plain);
         let (must_inflate, plain) = (must_inflate || rewritten.is_some(), rewritten.unwrap_or(plain));
         if must_inflate {
             head.headers.remove(header::CONTENT_ENCODING);
             head.headers.remove(header::CONTENT_LENGTH);
         }
-        Ok(Response::from_parts(
-            head,
-            response::body(Reserved::bytes(if must_inflate { plain } else { wire }, reserved)),
-        ))
+        let body = if must_inflate { plain } else { wire };
+        charge.set(body.len());
+        Ok(Response::from_parts(head, response::body(budget::guarded(body, charge))))
+    }
+
+    /// The caller has been given an answer that is too large to keep. No older one may stand for it.
+    fn forget_outdated(&self, read: &Read, status: StatusCode) {
+        if status == StatusCode::OK {
+            self.proxy.cache.replies.forget(&read.caller.identity, &read.uri);
+        }
+    }
+
+    /// For when two answers have crossed, and only a third can say which of them still holds.
+    pub(super) fn fetch_again(&self, caller: &Caller, uri: &str, accept: String) {
+        let Ok(permit) = self.proxy.stragglers.clone().try_acquire_owned() else { return };
+        let (cache, caller, uri) = (Arc::clone(&self.proxy.cache), caller.clone(), uri.to_owned());
+        self.proxy.tasks.spawn_for_request(async move {
+            let _ = cache.fetch_again(&caller, &uri, &accept).await;
+            drop(permit);
+        });
     }
 
     pub(super) fn takes_gzip(&self) -> bool {
@@ -186,13 +180,13 @@ impl Exchange {
     }
 
     /// Keeps nothing that does not parse. `newest` is the highest resourceVersion that the hub knew of before it asked.
-    async fn keep(&self, read: &Read, head: &Parts, wire: &Bytes, plain: &[u8], newest: u64) {
+    async fn keep(&self, read: &Read, head: &Parts, wire: &Bytes, plain: &[u8], newest: u64, under_way: ReadUnderWay) {
         let (cache, encoding) = (&self.proxy.cache, Encoding::of(&head.headers));
         let found = match head.status {
             StatusCode::OK => true,
             // The object may exist and have no such subresource.
             _ if read.is_of_subresource() => return,
-            // A balancer's 404 page is no word of the API server's that an object is gone.
+            // A page of text says that the whole API is unknown, and nothing of this object.
             StatusCode::NOT_FOUND if encoding.is_some() || read.objects.is_none() => false,
             StatusCode::NOT_FOUND => return cache.replies.forget(&read.caller.identity, &read.uri),
             _ => return,
@@ -204,7 +198,7 @@ impl Exchange {
                 if objects.target.verb == Verb::List && self.accept.preferred().is_some() =>
             {
                 match List::parse(encoding, plain) {
-                    Ok(page) if page.version > 0 => return self.seed(read, objects, page).await,
+                    Ok(page) if page.version > 0 => return self.seed(read, objects, page, head).await,
                     // An aggregated API may have no resourceVersions.
                     Ok(_) => 0,
                     Err(_) => return,
@@ -226,7 +220,8 @@ impl Exchange {
             gzip: gzip::is_applied(&head.headers),
             body: Bytes::copy_from_slice(wire),
             version,
-            on: Timestamp::now().as_second(),
+            on: clock::seconds(),
+            span: Some((under_way.asked, Instant::now())),
         };
         let differs = |old: &Arc<Kept>| old.accept == kept.accept && old.body != kept.body;
         let is_news = || {
@@ -236,8 +231,22 @@ impl Exchange {
         if read.objects.is_none() && read.uri.starts_with("/apis") && is_news() {
             cache.doubt_apis();
         }
-        let refresh = read.objects.as_ref().map_or(Urgency::Minute, |objects| refresh_urgency(&objects.scope.resource));
-        cache.replies.keep(&read.caller.identity, &read.uri, kept, refresh);
+        let refresh = read.objects.as_ref().map_or(Urgency::Soon, |objects| refresh_urgency(&objects.scope.resource));
+        let got = read.objects.as_ref().filter(|objects| objects.target.verb == Verb::Get);
+        // With a resourceVersion, a get may be answered from a server that lags.
+        let may_lag = got.is_some_and(|objects| objects.options.version != VersionMatch::Latest);
+        let contradicts = || cache.replies.find(&read.caller.identity, &read.uri).iter().any(|old| old.found != found);
+        let accept = kept.accept.clone();
+        let is_in_doubt = under_way.is_overtaken() || (may_lag && contradicts()) || {
+            let order = cache.keep_reply(&read.caller.identity, &read.uri, kept, refresh);
+            if let Some(objects) = got.filter(|_| order.is_newest) {
+                cache.note_seen(&read.caller, &objects.scope, if found { version } else { 0 });
+            }
+            order.is_in_doubt
+        };
+        if is_in_doubt && got.is_some() {
+            self.fetch_again(&read.caller, &read.uri, accept);
+        }
     }
 
     /// Until the cloud's endpoints have caught up with pods that moved, no reader gets the old ones.
@@ -255,7 +264,7 @@ impl Exchange {
         (changed > 0).then(|| list.into_bytes().ok())?
     }
 
-    async fn seed(&self, read: &Read, objects: &Objects, mut page: List) {
+    async fn seed(&self, read: &Read, objects: &Objects, mut page: List, head: &Parts) {
         let named = self.proxy.cache.name_kind(&self.credential, &objects.scope.resource, &mut page);
         if !timeout(self.cloud.patience() / 2, named).await.is_ok_and(|named| named.is_ok()) {
             return;
@@ -267,6 +276,7 @@ impl Exchange {
             Key { owner, scope: objects.scope.clone(), shape, encoding },
             objects.options.continue_token.as_deref(),
             page,
+            &head.headers,
         );
     }
 }

@@ -3,7 +3,7 @@
 use std::io;
 
 use bytes::Bytes;
-use futures_util::{TryStreamExt, stream};
+use futures_util::{TryStreamExt, future::OptionFuture, stream};
 use http::{Response, header};
 use http_body_util::BodyDataStream;
 
@@ -14,10 +14,14 @@ use crate::{
         response::{self, Body},
         watch::{self, Decoder},
     },
+    budget,
     cache::{Lens, Sight},
     filter::Selector,
-    upstream::Reply,
+    upstream::{self, Reply},
 };
+
+/// A small share must not keep kube-proxy from listing.
+const LEAST_LIST_LIMIT: usize = 64 << 20;
 
 impl Exchange {
     pub(super) async fn select_filters(&mut self, target: &Target) {
@@ -44,19 +48,30 @@ impl Exchange {
         if filters.chain(selector).is_empty() {
             return Ok(response);
         }
-        let mut reply = Reply::read(response, self.cloud.pause_limit(), || {}).await?;
+        // A filter needs a list whole, so a caller has one at a time.
+        let account = self.ticket.as_ref().filter(|_| verb == Verb::List).map(|ticket| &ticket.account);
+        let turn = OptionFuture::from(account.map(|account| account.turn_for_whole_reply())).await;
+        let limit =
+            if account.is_some() { self.proxy.cache.budget.share().max(LEAST_LIST_LIMIT) } else { Reply::LIMIT };
+        let mut reply = match Reply::read_up_to(limit, None, response, self.cloud.pause_limit(), || {}).await {
+            Err(upstream::Error::TooLarge) => {
+                let advice = "ask for it in pages, or raise --caller-max-bytes";
+                return Err(Status::unavailable(format!("a list of over {limit} bytes cannot be filtered; {advice}")));
+            }
+            reply => reply?,
+        };
         let chain = filters.chain(selector);
         let show = |object: &_| chain.show(object);
-        let edited = match verb {
-            Verb::List => edit::list(encoding, &reply.body, &show).map(|(list, version)| {
-                filters.note_list(version);
-                list
-            }),
+        let failed = |error| Status::unavailable(format!("the reply cannot be filtered: {error}"));
+        if verb != Verb::List {
             // No filter hides an object from a get or a patch.
-            _ => edit::standalone(encoding, &reply.body, &show).map(|shown| shown.unwrap_or(reply.body.clone())),
-        };
-        reply.body = edited.map_err(|error| Status::unavailable(format!("the reply cannot be filtered: {error}")))?;
-        Ok(reply.into_response())
+            reply.body = edit::standalone(encoding, &reply.body, &show).map_err(failed)?.unwrap_or(reply.body);
+            return Ok(reply.into_response());
+        }
+        let whole = budget::guarded(std::mem::take(&mut reply.body), turn);
+        let (chunks, version) = edit::list(encoding, &whole, &show).map_err(failed)?;
+        filters.note_list(version);
+        Ok(reply.into_response().map(|_| response::streamed(stream::iter(chunks.map(|chunk| Ok(chunk?))))))
     }
 }
 

@@ -15,7 +15,7 @@ use crate::{
         Status,
         response::{self, Body},
     },
-    upstream,
+    upstream::{self, Credential},
 };
 
 pub fn asks_for_upgrade(headers: &HeaderMap) -> bool {
@@ -57,14 +57,14 @@ impl Exchange {
 
     pub(super) async fn send(&self, body: Body) -> Result<Response<Body>, upstream::Error> {
         let mut response = self.cloud.send(&self.credential, self.upstream_request(body)).await?;
-        self.received(&mut response);
+        self.received(&mut response).await;
         Ok(response)
     }
 
-    pub(super) fn received(&self, response: &mut Response<Body>) {
+    pub(super) async fn received(&self, response: &mut Response<Body>) {
         remove_hop_by_hop(response.headers_mut());
-        if response.status() == StatusCode::UNAUTHORIZED {
-            self.note_refused_token();
+        if let (StatusCode::UNAUTHORIZED, Credential::Caller(token)) = (response.status(), &self.credential) {
+            self.proxy.heed_refused_token(token).await;
         }
     }
 
@@ -100,12 +100,12 @@ impl Exchange {
             .extend(self.head.headers.get(header::UPGRADE).map(|protocol| (header::UPGRADE, protocol.clone())));
         let mut response = self.cloud.upgrade(&self.credential, request).await?;
         if response.status() != StatusCode::SWITCHING_PROTOCOLS {
-            self.received(&mut response);
+            self.received(&mut response).await;
             return Ok(Answer::cloud(response));
         }
         let server = hyper::upgrade::on(&mut response);
         let ticket = self.ticket.take();
-        self.proxy.tasks.spawn(async move {
+        self.proxy.tasks.spawn_for_request(async move {
             let _ticket = ticket;
             let spliced = async {
                 let (client, server) = tokio::try_join!(client, server).map_err(io::Error::other)?;

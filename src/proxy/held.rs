@@ -3,16 +3,17 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use http::{HeaderValue, Response, StatusCode, header};
-use jiff::Timestamp;
 use serde_json::Value;
 
 use super::{
     Answer, Exchange,
+    informer::Serving,
     read::{Objects, Read},
 };
 use crate::{
     api::{Accept, Encoding, Filter, Form, Format, Object, Scope, Shape, Status, Target, Verb, VersionMatch, response},
     cache::{Entry, Kept, Source, serve},
+    clock,
     identity::Identity,
 };
 
@@ -45,6 +46,9 @@ impl Exchange {
         let kept = kept.into_iter().next();
         let Some(objects) = &read.objects else { return self.replay(&*kept?).map(Ok) };
 
+        if cache.may_be_excluded(&objects.scope) {
+            return None;
+        }
         let standing = self.standing(&read.caller, objects.question());
         if standing == Some(false) {
             return Some(Err(Status::forbidden("the API server refused this request when it was last asked")));
@@ -121,7 +125,7 @@ impl Exchange {
         let hold = (objects.target.verb == Verb::Watch)
             .then(|| self.proxy.cache.hold(entry.key.clone(), &self.credential, None).ok())
             .flatten();
-        Some(self.serve_view(entry, filter, form, objects, hold, Source::Cache))
+        Some(self.serve_view(entry, filter, form, objects, Serving { hold, missed: None, source: Source::Cache }))
     }
 
     fn held_get(
@@ -137,7 +141,7 @@ impl Exchange {
         let confirmed_on = match &found {
             Some(Found::Reply(kept)) => kept.on,
             Some(Found::Item(entry, _) | Found::Absent(entry)) => entry.confirmed_on(),
-            None => Timestamp::now().as_second(),
+            None => clock::seconds(),
         };
         let held = |response| Some(Ok(Answer::held(response, Source::Cache, confirmed_on)));
         if let Some(reported) = self.proxy.cache.reported(&target.resource, &target.key())

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     api::{Encoding, Filter, Form, Resource, Shape, Status, Verb},
     cache::{
-        Entry, Hold, Key, NoRoom, Settled, Source,
+        Batch, Entry, Gap, Hold, Key, Settled, Source,
         serve::{View, WatchLife},
     },
     meter,
@@ -19,8 +19,16 @@ use crate::{
 enum Miss {
     /// The shared collection is not for this request; the caller's own may be.
     NotShared,
-    OverShare,
     Other,
+}
+
+/// What an answer from a collection needs beside the collection.
+pub(super) struct Serving {
+    /// Keeps the collection fed while a watch lasts.
+    pub hold: Option<Hold>,
+    /// What a watch has missed before the collection's history.
+    pub missed: Option<Batch>,
+    pub source: Source,
 }
 
 impl Exchange {
@@ -44,14 +52,7 @@ impl Exchange {
             && [Resource::pods(), Resource::nodes()].contains(resource);
         let encoding = if overlaid && self.accept.allows(Encoding::Json, shape) { Encoding::Json } else { preferred };
         let own = Key { owner: read.caller.identity.clone(), scope: objects.scope.clone(), shape, encoding };
-        match self.serve_from(own, Filter::default(), read, objects).await {
-            // Offline, what it holds already may answer.
-            Err(Miss::OverShare) if self.cloud.is_up() => Some(Err(self
-                .proxy
-                .admission
-                .refuse("this caller's collections fill its share of the hub's cache".into()))),
-            outcome => outcome.ok().map(Ok),
-        }
+        self.serve_from(own, Filter::default(), read, objects).await.ok().map(Ok)
     }
 
     async fn serve_from(&mut self, key: Key, filter: Filter, read: &Read, objects: &Objects) -> Result<Answer, Miss> {
@@ -71,13 +72,12 @@ impl Exchange {
                 _ => return Err(Miss::Other),
             }
         }
-        let hold = cache
-            .hold(key, &self.credential, resumes_from)
-            .map_err(|lack| if lack == NoRoom::ForCaller { Miss::OverShare } else { Miss::Other })?;
+        let hold = cache.hold(key, &self.credential, resumes_from).map_err(|_| Miss::Other)?;
         hold.charge_to(&meter::client_of(&self.head.headers));
         // A resumed watch shows nothing stale, so it need not wait for the feed to catch up.
         let covered = || self.held(read).is_some_and(|held| held.is_ok());
-        let source = match hold.settle(self.stalled || resumes_from.is_some(), covered).await {
+        let source = match hold.settle(&self.cloud, self.stalled || resumes_from.is_some(), covered).await {
+            Settled::Held(Source::Cache) if cache.may_be_excluded(&objects.scope) => return Err(Miss::Other),
             Settled::Held(source) => source,
             missed => {
                 self.stalled |= missed == Settled::Stalled;
@@ -92,18 +92,30 @@ impl Exchange {
             entry.collection.format().and_then(|format| format.negotiate(&self.accept)).ok_or(Miss::NotShared)?;
         let source =
             if resumes_from.is_some() && source == Source::Cache { cache.source_for(&entry.key) } else { source };
-        self.serve_view(&entry, filter, form, objects, Some(hold), source).map_err(|_| Miss::Other)
+        let gap = match resumes_from {
+            Some(from) => Box::pin(cache.fill_gap(&entry, &objects.scope, &self.credential, from)).await,
+            None => Gap::None,
+        };
+        let missed = match gap {
+            Gap::None => None,
+            Gap::Filled(missed) => Some(missed),
+            Gap::Unfilled => {
+                self.holds.push(hold);
+                return Err(Miss::Other);
+            }
+        };
+        let serving = Serving { hold: Some(hold), missed, source };
+        self.serve_view(&entry, filter, form, objects, serving).map_err(|_| Miss::Other)
     }
 
-    /// A list or a watch of a collection. `hold` keeps the collection fed while a watch lasts.
+    /// A list or a watch of a collection.
     pub(super) fn serve_view(
         &self,
         entry: &Entry,
         filter: Filter,
         form: Form,
         objects: &Objects,
-        hold: Option<Hold>,
-        source: Source,
+        Serving { hold, missed, source }: Serving,
     ) -> Result<Answer, Status> {
         entry.touch();
         let selector = self.selector.as_ref().filter(|_| entry.key.shape == Shape::Whole);
@@ -120,10 +132,13 @@ impl Exchange {
                 void_up_to: self.proxy.cache.void_up_to(),
                 is_feed: false,
                 hold,
+                missed,
             })
         } else {
             view.list()
         };
-        Ok(Answer { filtered: true, ..Answer::held(response?, source, entry.confirmed_on()) })
+        let mut response = response?;
+        entry.add_warnings(response.headers_mut());
+        Ok(Answer { filtered: true, ..Answer::held(response, source, entry.confirmed_on()) })
     }
 }

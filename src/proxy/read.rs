@@ -2,14 +2,16 @@
 
 use http::{Method, StatusCode};
 use http_body_util::BodyExt;
+use tokio::time::Instant;
 
 use super::{Answer, Exchange};
 use crate::{
-    api::{ReadOptions, Scope, Status, Target, Verb, VersionMatch, is_built_in_path, response},
+    api::{ReadOptions, Scope, Status, Target, Verb, VersionMatch, is_built_in, response},
     cache::serve,
     identity::{Caller, Question},
 };
 
+#[derive(Clone)]
 pub struct Read {
     pub caller: Caller,
     /// The path and query that name its kept reply.
@@ -18,6 +20,7 @@ pub struct Read {
     pub objects: Option<Objects>,
 }
 
+#[derive(Clone)]
 pub struct Objects {
     pub target: Target,
     pub scope: Scope,
@@ -117,9 +120,10 @@ impl Exchange {
         {
             return held;
         }
+        let asked = Instant::now();
         match self.pass_through(response::body("")).await {
             Ok(answer) => {
-                self.note_verdict(&read, answer.response.status());
+                self.note_verdict(&read, answer.response.status(), asked).await;
                 let instead = self.cannot_serve(&read, answer.response.status()).then(|| self.held(&read)).flatten();
                 // A feed that was refused a moment ago goes on trying, so that changes still reach the disk.
                 let holds = std::mem::take(&mut self.holds);
@@ -136,7 +140,13 @@ impl Exchange {
             // The node's certificate has expired. Its pods must still start.
             StatusCode::UNAUTHORIZED => read.caller.identity.is_node(),
             // A healthy API server's word that another server is down.
-            StatusCode::SERVICE_UNAVAILABLE => is_built_in_path(self.head.uri.path()),
+            StatusCode::SERVICE_UNAVAILABLE => self
+                .head
+                .uri
+                .path()
+                .strip_prefix("/apis/")
+                .and_then(|rest| rest.split('/').next())
+                .is_none_or(is_built_in),
             // Its word that a resourceVersion is too large.
             StatusCode::GATEWAY_TIMEOUT => {
                 read.objects.as_ref().is_none_or(|objects| objects.options.least_version() == 0)
@@ -145,32 +155,25 @@ impl Exchange {
         }
     }
 
-    pub(super) fn note_verdict(&self, read: &Read, status: StatusCode) {
+    pub(super) async fn note_verdict(&self, read: &Read, status: StatusCode, asked: Instant) {
         let (identity, cache) = (&read.caller.identity, &self.proxy.cache);
         if read.is_of_subresource() {
             return;
         }
         if status == StatusCode::FORBIDDEN {
-            cache.replies.forget(identity, &read.uri);
+            return self.proxy.heed_refusal(read).await;
         }
         let Some(objects) = &read.objects else { return };
         if status == StatusCode::NOT_FOUND && objects.target.verb != Verb::Get {
+            // What is held goes once discovery agrees that the API is gone.
             cache.doubt_api(&objects.scope.resource);
         }
-        if objects.target.verb == Verb::List && matches!(status, StatusCode::FORBIDDEN | StatusCode::NOT_FOUND) {
-            cache.unseed(identity, &objects.scope);
-        }
         // Leave needs no record unless it opens the shared collection or ends a refusal.
-        let matters = match status {
-            StatusCode::FORBIDDEN => true,
-            StatusCode::OK | StatusCode::NOT_FOUND => {
-                cache.pool_scoped().contains(&objects.scope.resource)
-                    || self.standing(&read.caller, objects.question()) == Some(false)
-            }
-            _ => false,
-        };
-        if matters && !identity.is_node() {
-            self.proxy.verdicts.record(identity, objects.question(), status != StatusCode::FORBIDDEN);
+        let matters = matches!(status, StatusCode::OK | StatusCode::NOT_FOUND)
+            && (cache.pool_scoped().contains(&objects.scope.resource)
+                || self.standing(&read.caller, objects.question()) == Some(false));
+        if matters && !identity.is_node() && !self.proxy.refusals.has_revoked_since(read, asked) {
+            self.proxy.verdicts.record(identity, objects.question(), true);
         }
     }
 }

@@ -40,7 +40,7 @@ impl Exchange {
             was_refused = response.status() == StatusCode::FORBIDDEN;
             // Only the update has the update's own answer to a Lease that has changed or gone.
             if !was_refused && !matches!(response.status(), StatusCode::NOT_FOUND | StatusCode::CONFLICT) {
-                self.received(&mut response);
+                self.received(&mut response).await;
                 return Ok(response);
             }
         }

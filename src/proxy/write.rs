@@ -3,16 +3,18 @@
 
 use bytes::Bytes;
 use http::{Response, StatusCode};
-use hyper::body::Incoming;
+use hyper::body::{Body as _, Incoming};
+use tokio::time::Instant;
 
 use super::{Answer, Exchange, bookkeeping::Chore, consistent::refresh_urgency};
 use crate::{
     api::{
-        Object, Resource, Scope, Status, Target, Verb,
+        Encoding, Field, Object, Part, Resource, Scope, Status, Target, Verb,
         response::{self, Body},
         transcode,
     },
-    cache::Kept,
+    budget::{self, Charge},
+    cache::{Kept, NoRoom},
     identity::{Caller, Identity, Question},
     listener::read_whole,
     upstream::Reply,
@@ -20,20 +22,25 @@ use crate::{
 
 /// Above the 3 MiB that the API server accepts. Other writes are streamed, and have its limit only.
 const CHORE_LIMIT: usize = 4 << 20;
+/// Charged for a reply of unknown length: etcd stores no larger object.
+const OBJECT_BYTES: usize = 3 << 19;
 
 impl Exchange {
     pub(super) async fn write(&mut self, target: Target, body: Incoming) -> Result<Answer, Status> {
         if target.parameter("dryRun").is_some() || target.verb == Verb::Other {
             return self.pass_through(response::incoming(body)).await;
         }
+        let asked = Instant::now();
         let Some(chore) = self.chore(&target) else {
             let response = self.send(response::incoming(body)).await?;
             let writer = self.proxy.callers.remembered(&self.credential).map(|(caller, _)| caller);
-            return self.learn(writer, &target, None, response).await;
+            return self.learn(writer, &target, None, response, asked).await;
         };
         if chore == Chore::Lease {
             self.proxy.cache.hear_kubelet();
         }
+        let length = body.size_hint().upper().map_or(CHORE_LIMIT, |length| length.min(CHORE_LIMIT as u64) as usize);
+        let Ok(_charge) = self.reserve(length) else { return self.pass_through(response::incoming(body)).await };
         let body = read_whole(body, CHORE_LIMIT).await?;
         let Some(writer) = self.caller().await? else { return self.pass_through(response::body(body)).await };
         if self.is_excluded(&writer, &target) {
@@ -53,13 +60,19 @@ impl Exchange {
                 let replayed = self.do_offline(chore, &writer, &target, body).ok().flatten();
                 return Ok(replayed.map_or(Answer::cloud(failed), Answer::local));
             }
-            Ok(response) => return self.learn(Some(writer), &target, Some((chore, body)), response).await,
+            Ok(response) => return self.learn(Some(writer), &target, Some((chore, body)), response, asked).await,
             Err(error) => error,
         };
         if !self.cloud.judged_down().await {
             return Err(error.into());
         }
         self.do_offline(chore, &writer, &target, body)?.map(Answer::local).ok_or_else(|| error.into())
+    }
+
+    /// Room for a body in its caller's share. The node needs none.
+    fn reserve(&self, bytes: usize) -> Result<Option<Charge>, NoRoom> {
+        let Some(mut charge) = self.ticket.as_ref().map(|ticket| ticket.account.buffer()) else { return Ok(None) };
+        charge.try_add(bytes).then_some(Some(charge)).ok_or(NoRoom)
     }
 
     fn is_excluded(&self, writer: &Caller, target: &Target) -> bool {
@@ -76,30 +89,37 @@ impl Exchange {
         target: &Target,
         chore: Option<(Chore, Bytes)>,
         response: Response<Body>,
+        asked: Instant,
     ) -> Result<Answer, Status> {
         let Some(writer) = writer.filter(|writer| !self.is_excluded(writer, target)) else {
             return Ok(Answer::cloud(response));
         };
         let (cache, status) = (&self.proxy.cache, response.status());
-        cache.history_checked().await;
         let (chore, request) = chore.unzip();
+        // A heartbeat waits for nothing, and the next one replaces what is kept of it.
+        if chore != Some(Chore::Lease) {
+            cache.history_checked().await;
+        }
         let about_the_object = matches!(&*target.subresource, "" | "status") && !target.resource.is_events();
         match (chore, target.verb) {
-            (Some(Chore::Event), _) if status.is_success() || status == StatusCode::FORBIDDEN => {
+            (Some(Chore::Event | Chore::EventPatch), verb)
+                if status.is_success() || status == StatusCode::FORBIDDEN =>
+            {
                 let scope = self.event_scope(target);
                 // The node may create events anywhere; one refusal is about that event or namespace.
                 if status.is_success() || !writer.identity.is_node() {
-                    self.proxy.verdicts.record(
-                        &writer.identity,
-                        Question { verb: Verb::Create, scope: &scope },
-                        status.is_success(),
-                    );
+                    self.proxy.verdicts.record(&writer.identity, Question { verb, scope: &scope }, status.is_success());
                 }
             }
             _ if !status.is_success() => {}
-            (_, Verb::Delete) if about_the_object => cache.replies.forget(&writer.identity, &target.object_path()),
+            (_, Verb::Delete) if target.name.is_empty() => self.forget_all_within(&writer, target),
             _ if chore == Some(Chore::Token) || about_the_object => {
-                let reply = Reply::read(response, self.cloud.pause_limit(), || {}).await?;
+                let length = response.body().size_hint().upper().map_or(OBJECT_BYTES, |length| length as usize);
+                let Ok(mut charge) = self.reserve(length) else {
+                    cache.replies.forget(&writer.identity, &target.object_path());
+                    return Ok(Answer::cloud(response));
+                };
+                let mut reply = Reply::read(response, self.cloud.pause_limit(), || {}).await?;
                 match (chore, request.and_then(|request| self.decode(&request).ok())) {
                     (Some(Chore::Token), Some(request)) => {
                         let is_caller = |identity: &Identity| self.proxy.callers.knows(identity);
@@ -108,8 +128,11 @@ impl Exchange {
                         }
                     }
                     (Some(Chore::Token), None) => {}
-                    _ => self.keep_written(&writer, target, chore, &reply),
+                    _ if target.verb == Verb::Delete => self.keep_deleted(&writer, target, &reply, asked),
+                    _ => self.keep_written(&writer, target, chore, &reply, asked),
                 }
+                charge.iter_mut().for_each(|charge| charge.set(reply.body.len()));
+                reply.body = budget::guarded(reply.body, charge);
                 return Ok(Answer::cloud(reply.into_response()));
             }
             _ => {}
@@ -117,8 +140,53 @@ impl Exchange {
         Ok(Answer::cloud(response))
     }
 
+    /// Whether an offline get of this object would be answered.
+    fn was_read(&self, reader: &Identity, path: &str, scope: &Scope) -> bool {
+        self.proxy.cache.replies.is_read(reader, path) || !self.proxy.cache.covering(reader, scope).is_empty()
+    }
+
+    /// The reply to a delete of a collection need not say what has gone.
+    fn forget_all_within(&self, writer: &Caller, target: &Target) {
+        let within = Scope::within(target.resource.clone(), &target.namespace);
+        self.proxy.cache.replies.forget_under(&writer.identity, &format!("{within}/"));
+    }
+
+    /// A deleted object is gone, unless a finalizer or a grace period keeps it for a while.
+    fn keep_deleted(&self, writer: &Caller, target: &Target, reply: &Reply, asked: Instant) {
+        let (cache, resource, path) = (&self.proxy.cache, &target.resource, target.object_path());
+        let scope = Scope::named(resource.clone(), &target.namespace, &target.name);
+        let object = reply.encoding().and_then(|encoding| Object::from_standalone(encoding, &reply.body));
+        let has_finalizers = |object: &Object| {
+            let finalizers = Part::of(object).get(Field::METADATA).and_then(|of| of.list(Field("finalizers", 14)));
+            finalizers.is_ok_and(|finalizers| !finalizers.is_empty())
+        };
+        let version = match object {
+            _ if !self.was_read(&writer.identity, &path, &scope) => return,
+            Ok((kind, _)) if kind.name == "Status" => 0,
+            Ok((_, object)) if has_finalizers(&object) => return self.keep_written(writer, target, None, reply, asked),
+            Ok((_, object)) if !resource.is_among("pods namespaces") => object.version(),
+            _ => return cache.replies.forget(&writer.identity, &path),
+        };
+        let gone = Status::not_found(resource, &target.name).encode(Encoding::Json);
+        let version = version.max(cache.version_of_object(&writer.identity, resource, &target.key()));
+        let kept = Kept { found: false, ..Kept::of_object(Encoding::Json, gone.into(), version, asked) };
+        self.keep_outcome(writer, &path, &scope, kept);
+    }
+
+    fn keep_outcome(&self, writer: &Caller, path: &str, scope: &Scope, kept: Kept) {
+        let (cache, accept, version) =
+            (&self.proxy.cache, kept.accept.clone(), if kept.found { kept.version } else { 0 });
+        let order = cache.keep_reply(&writer.identity, path, kept, refresh_urgency(&scope.resource));
+        if order.is_in_doubt {
+            self.fetch_again(writer, path, accept);
+        }
+        if order.is_newest && !scope.resource.is_leases() {
+            cache.note_seen(writer, scope, version);
+        }
+    }
+
     /// Keeps a written object if an offline get would otherwise find an older one, or a 404.
-    fn keep_written(&self, writer: &Caller, target: &Target, chore: Option<Chore>, reply: &Reply) {
+    fn keep_written(&self, writer: &Caller, target: &Target, chore: Option<Chore>, reply: &Reply, asked: Instant) {
         let (cache, resource) = (&self.proxy.cache, &target.resource);
         let Ok(encoding) = reply.encoding() else { return };
         let Some((_, object)) = Object::from_standalone(encoding, &reply.body)
@@ -134,16 +202,10 @@ impl Exchange {
         if chore == Some(Chore::Status) && *resource == Resource::pods() {
             cache.follow_pod(&object);
         }
-        let was_read = || {
-            !cache.replies.find(&writer.identity, &path).is_empty()
-                || cache
-                    .readable(&writer.identity, false, resource)
-                    .iter()
-                    .any(|entry| entry.key.scope.contains(&scope))
-        };
-        if matches!(chore, Some(Chore::Lease | Chore::CsiNode | Chore::CreateNode)) || was_read() {
-            let kept = Kept::of_object(encoding, Bytes::copy_from_slice(&reply.body), object.version());
-            cache.replies.keep(&writer.identity, &path, kept, refresh_urgency(resource));
+        let is_always_kept = matches!(chore, Some(Chore::Lease | Chore::CsiNode | Chore::CreateNode));
+        if is_always_kept || self.was_read(&writer.identity, &path, &scope) {
+            let kept = Kept::of_object(encoding, Bytes::copy_from_slice(&reply.body), object.version(), asked);
+            self.keep_outcome(writer, &path, &scope, kept);
         }
     }
 

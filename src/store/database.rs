@@ -19,6 +19,8 @@ use crate::files;
 const COMMIT_KEY: &[u8] = b"commit";
 const EPOCHS_TO_FREE: usize = 8;
 const RESIDENT_BYTES: usize = 512 << 10;
+/// A larger commit goes to sled in batches of about this size, since sled keeps each in memory several times.
+const BATCH_BYTES: usize = 4 << 20;
 const LOCK_PATIENCE: Duration = Duration::from_secs(2);
 const OPEN_DEADLINE: Duration = Duration::from_secs(30);
 /// Opens that may end with the process before the data is taken to be the cause.
@@ -168,8 +170,24 @@ impl Database {
         }
     }
 
-    /// Writes all the records or none. After an error the database must be dropped and opened again.
-    pub fn commit(&mut self, commit: u64, records: Vec<Record>) -> io::Result<()> {
+    /// The commit's number is written last, so one that is cut off leaves sled behind the log.
+    /// After an error the database must be dropped and opened again.
+    pub fn commit(&mut self, commit: u64, records: impl Iterator<Item = io::Result<Record>>) -> io::Result<()> {
+        let (mut batch, mut size) = (Vec::new(), 0);
+        for record in records {
+            if size > BATCH_BYTES {
+                self.write(self.commit, std::mem::take(&mut batch))?;
+                self.release_memory();
+                size = 0;
+            }
+            let record = record?;
+            size += record.1.as_ref().map_or(0, Vec::len);
+            batch.push(record);
+        }
+        self.write(commit, batch)
+    }
+
+    fn write(&mut self, commit: u64, records: Vec<Record>) -> io::Result<()> {
         let db = self.db.take().map_or_else(|| self.reopen(), Ok)?;
         self.bytes_passed += records.iter().filter_map(|(_, value)| value.as_ref()).map(Vec::len).sum::<usize>();
         let write = || {

@@ -4,28 +4,46 @@
 use std::{
     fs::{self, File},
     io,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
+    time::{Duration, Instant},
 };
 
-use secrecy::ExposeSecret;
 use tracing::{error, warn};
 
 use super::{
-    Document, StoreConfig, StoreKey, Stored,
+    Document, StoreConfig, Stored,
     database::{Contents, Database, Failure},
-    log::Log,
+    log::{Log, Residue},
     record::{self, Codec, Records},
 };
 use crate::files::{self, write_durably};
 
 /// A store of format 1 is one of format 2 in which no piece is superseded.
 const FORMAT: u64 = 2;
-/// Each copy is written afresh when it takes this many times its live bytes, and this much more.
-const LOG_BUDGET: (u64, u64) = (3, 2 << 20);
-const DATABASE_BUDGET: (u64, u64) = (4, 16 << 20);
+/// Both copies are written afresh to erase a Secret, but not more often than this.
+const ERASING_PERIOD: Duration = Duration::from_secs(3540);
+/// The same, where most likely there is nothing to erase.
+const LAZY_ERASING_PERIOD: Duration = Duration::from_secs(24 * 3600);
 /// A commit is in memory several times over, so it ends with the document that takes it past this.
 const COMMIT_BYTES: usize = 512 << 10;
 const DEFAULT_FLOOR: u64 = 64 << 20;
+
+/// The sizes past which the log and sled are written afresh. Garbage is the price of few rewrites,
+/// and a large store or a small disk affords less of it.
+fn size_limits(live: u64, capacity: Option<u64>) -> (u64, u64) {
+    let affordable = |most: u64| capacity.map_or(most, |capacity| most.min(capacity / 8));
+    let log = (2 * live + (2 << 20)).min(affordable(32 << 20).max(live / 2));
+    let database = (3 * live + (16 << 20)).min(affordable(48 << 20).max(live * 3 / 2 + (2 << 20)));
+    (live + log, live + database)
+}
+
+fn remove_if_present(directory: &Path) -> io::Result<()> {
+    match fs::remove_dir_all(directory) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+        _ => Ok(()),
+    }
+}
 
 impl StoreConfig {
     /// On a disk that cannot be written, an existing one is opened to read.
@@ -37,29 +55,6 @@ impl StoreConfig {
 
     pub(super) fn data(&self) -> PathBuf {
         self.directory.join("data")
-    }
-
-    /// `None` if a key that the hub keeps is missing or damaged.
-    pub(super) fn existing_codec(&self) -> io::Result<Option<Codec>> {
-        match &self.key {
-            StoreKey::Given(secret) => Ok(Codec::from_secret(secret.expose_secret())),
-            StoreKey::Kept(file) => match fs::read(file) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-                key => Ok(Codec::new(&key.map_err(|error| naming(file, error))?)),
-            },
-        }
-    }
-
-    fn codec(&self) -> io::Result<Codec> {
-        let codec = match (self.existing_codec()?, &self.key) {
-            (None, StoreKey::Kept(file)) => {
-                let key = record::random::<{ record::KEY_LENGTH }>()?;
-                write_durably(file, &key).map_err(|error| naming(file, error))?;
-                Codec::new(&key)
-            }
-            (codec, _) => codec,
-        };
-        codec.ok_or_else(|| io::Error::other("the cipher refused the key"))
     }
 
     /// Moves the data, or only sled's directory. One copy is kept under each name.
@@ -75,17 +70,46 @@ impl StoreConfig {
         fs::rename(moved, aside)
     }
 
-    /// The rest of the disk is kubelet's and the system's.
-    pub(super) fn check_room(&self) -> io::Result<()> {
+    /// The bytes that are free, and the floor, below which they are kubelet's and the system's.
+    /// `None` on a file system that has no size.
+    fn free_and_floor(&self) -> io::Result<Option<(u64, u64)>> {
         files::create_directory(&self.directory)?;
         let disk = rustix::fs::statvfs(&self.directory)?;
         let [free, size] = [disk.f_bavail, disk.f_blocks].map(|blocks| blocks.saturating_mul(disk.f_frsize));
-        match self.free_floor.unwrap_or(DEFAULT_FLOOR.min(size / 20)) {
-            floor if free < floor && size > 0 => {
+        Ok((size > 0).then(|| (free, self.free_floor.unwrap_or(DEFAULT_FLOOR.min(size / 20)))))
+    }
+
+    pub(super) fn check_room(&self) -> io::Result<()> {
+        match self.free_and_floor()? {
+            Some((free, floor)) if free < floor => {
                 Err(io::Error::new(io::ErrorKind::StorageFull, format!("the disk has under {floor} bytes free")))
             }
             _ => Ok(()),
         }
+    }
+
+    /// What the store could take in all, if it takes `used` now.
+    pub(super) fn capacity(&self, used: u64) -> Option<u64> {
+        let (free, floor) = self.free_and_floor().ok()??;
+        Some((free + used).saturating_sub(floor))
+    }
+
+    /// Frees what a full disk holds of the store's garbage, and of documents that are not `wanted` any
+    /// more. sled is removed first, to make room, so that is done only if the log is whole and the room
+    /// will be enough. The next open builds sled again. Says whether it did anything.
+    pub(super) fn reclaim(&self, wanted: impl Fn(&[u8]) -> bool) -> io::Result<bool> {
+        let Some(log) = self.current_log(Mark::read(&self.data())) else { return Ok(false) };
+        let others = [Database::directory(&self.data()), self.directory.join("set-aside")];
+        let used = log.file_bytes() + others.iter().map(|directory| bytes_under(directory)).sum::<u64>();
+        let kept = Vec::from_iter(log.keys().into_iter().filter(|key| wanted(record::name_in(key))));
+        let needed = log.bytes_of(&kept) * 3 + (1 << 20);
+        if used < needed + (1 << 20) || self.capacity(used) < Some(needed) {
+            return Ok(false);
+        }
+        warn!(used, "the disk is full; writing the store again without its garbage");
+        others.iter().try_for_each(|directory| remove_if_present(directory))?;
+        let records = kept.iter().map(|key| Ok((key.clone(), log.get(key)?)));
+        Log::create(&self.data().join("log"), log.commit, records).map(|_| true)
     }
 
     /// The log, if it has every commit that the mark says was durable.
@@ -103,7 +127,7 @@ impl StoreConfig {
     /// What the log holds, without writing anything. `None` if sled must be asked.
     pub(super) fn read_log(&self) -> io::Result<Option<Vec<Stored>>> {
         let Some(log) = self.current_log(Mark::read(&self.data())) else { return Ok(None) };
-        Ok(self.codec()?.read_all(&log).ok().map(|(documents, _)| documents))
+        Ok(self.key.read_or_create(Some(&log))?.read_all(&log).ok().map(|(documents, _)| documents))
     }
 }
 
@@ -111,6 +135,7 @@ impl StoreConfig {
 pub struct Usage {
     pub live_bytes: u64,
     pub disk_bytes: u64,
+    pub capacity: Option<u64>,
 }
 
 pub struct Disk {
@@ -121,15 +146,22 @@ pub struct Disk {
     database: Option<Database>,
     /// Whether opening it found damage.
     pub recovered: bool,
+    opened_at: Instant,
+    erased_at: Option<Instant>,
+    /// Of a log that has been compacted. sled may still have it.
+    residue: Residue,
 }
 
 impl Disk {
     /// Checks each copy against the other, and writes again whichever is damaged or behind.
     pub fn open(config: &StoreConfig) -> io::Result<Self> {
-        let (data, codec) = (config.data(), config.codec()?);
+        let data = config.data();
         let (existed, mark) = (Database::directory(&data).exists(), Mark::read(&data));
         let log = config.current_log(mark);
+        let codec = config.key.read_or_create(log.as_ref())?;
         files::create_directory(&data)?;
+        // What earlier releases called an unfinished log.
+        let _ = fs::remove_file(data.join("log.new"));
         let opened = match (mark, existed) {
             (Mark::NewerFormat(format), _) => {
                 Err(Failure::Damage(format!("it has format {format}; this build reads {FORMAT}")))
@@ -171,14 +203,28 @@ impl Disk {
                     config.set_aside("set-aside", false)?;
                 }
                 let log = Log::create(&data.join("log"), 0, std::iter::empty())?;
-                return Self { config: config.clone(), codec, log, database: None, recovered: !is_new }.completed();
+                return Self::new(config, codec, log, None, !is_new).completed();
             }
         };
         if let Some(cause) = &damage {
             warn!(cause, "one copy of the store is damaged; writing it again from the other");
             database.is_none().then(|| config.set_aside("set-aside", true)).transpose()?;
         }
-        Self { config: config.clone(), codec, log, database, recovered: damage.is_some() }.completed()
+        Self::new(config, codec, log, database, damage.is_some()).completed()
+    }
+
+    fn new(config: &StoreConfig, codec: Codec, log: Log, database: Option<Database>, recovered: bool) -> Self {
+        let opened_at = Instant::now();
+        Self {
+            config: config.clone(),
+            codec,
+            log,
+            database,
+            recovered,
+            opened_at,
+            erased_at: None,
+            residue: Residue::None,
+        }
     }
 
     fn completed(mut self) -> io::Result<Self> {
@@ -188,7 +234,8 @@ impl Disk {
         if Mark::read(&self.config.data()) != Mark::Durable(self.log.commit) {
             Mark::write(&self.config.data(), self.log.commit)?;
         }
-        let (_, broken) = self.codec.read_all(&self.log)?;
+        self.database.iter_mut().for_each(Database::release_memory);
+        let broken = self.codec.find_broken(&self.log)?;
         if !broken.is_empty() {
             warn!(records = broken.len(), "dropping stored records that are damaged or were written with another key");
             self.write(broken.into_iter().map(|key| (key, None)).collect())?;
@@ -198,14 +245,13 @@ impl Disk {
 
     /// Makes sled afresh from the log.
     fn rebuild(&mut self) -> io::Result<()> {
-        let (data, records) = (self.config.data(), self.log.all().collect::<io::Result<Vec<_>>>()?);
+        let data = self.config.data();
+        // sled stays while the log may be damaged.
+        self.log.all().try_for_each(|record| record.map(drop))?;
         self.database = None;
-        match fs::remove_dir_all(Database::directory(&data)) {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
-            _ => {}
-        }
+        remove_if_present(&Database::directory(&data))?;
         let (mut database, _) = Database::open(&data)?;
-        database.commit(self.log.commit, records)?;
+        database.commit(self.log.commit, self.log.all())?;
         File::open(data)?.sync_all()?;
         self.database = Some(database);
         Ok(())
@@ -230,34 +276,62 @@ impl Disk {
         if !records.is_empty() {
             self.write(records)?;
         }
-        let live = self.log.live_bytes();
-        let is_over = |bytes, (factor, slack)| bytes > live * factor + slack;
-        if is_over(self.log.file_bytes(), LOG_BUDGET) {
-            self.log = self.log.compacted()?;
+        let usage = self.usage();
+        let (log_limit, database_limit) = size_limits(usage.live_bytes, usage.capacity);
+        if self.erasing_due().is_some_and(|due| due <= Instant::now()) {
+            self.erase()?;
         }
-        if self.database.as_ref().is_some_and(|database| is_over(database.file_bytes(), DATABASE_BUDGET)) {
+        if self.database.as_ref().is_some_and(|database| database.file_bytes() > database_limit) {
             self.rebuild()?;
+        }
+        if self.log.file_bytes() > log_limit {
+            self.residue = self.residue.max(self.log.residue);
+            self.log = self.log.compacted()?;
         }
         self.database.iter_mut().for_each(Database::release_memory);
         Ok(())
     }
 
+    /// When the files must next be written afresh, for the Secrets that they still have.
+    pub fn erasing_due(&self) -> Option<Instant> {
+        match self.residue.max(self.log.residue) {
+            Residue::None => None,
+            Residue::Possible => Some(self.erased_at.unwrap_or(self.opened_at) + LAZY_ERASING_PERIOD),
+            Residue::Certain => Some(self.erased_at.map_or(self.opened_at, |at| at + ERASING_PERIOD)),
+        }
+    }
+
+    /// Leaves no file with a Secret that is not stored any more. The log goes last: it tells the next
+    /// start that this was not finished.
+    pub fn erase(&mut self) -> io::Result<()> {
+        if self.erasing_due().is_some() {
+            self.rebuild()?;
+            remove_if_present(&self.config.directory.join("set-aside"))?;
+            self.log = self.log.compacted()?;
+            self.residue = Residue::None;
+            self.erased_at = Some(Instant::now());
+        }
+        Ok(())
+    }
+
     fn write(&mut self, records: Vec<record::Record>) -> io::Result<()> {
         self.log.append(&records)?;
-        self.database.as_mut().ok_or(io::ErrorKind::NotFound)?.commit(self.log.commit, records)?;
+        self.database.as_mut().ok_or(io::ErrorKind::NotFound)?.commit(self.log.commit, records.into_iter().map(Ok))?;
         Mark::write(&self.config.data(), self.log.commit)
     }
 
     pub fn usage(&self) -> Usage {
-        Usage {
-            live_bytes: self.log.live_bytes(),
-            disk_bytes: self.log.file_bytes() + self.database.as_ref().map_or(0, Database::file_bytes),
-        }
+        let disk_bytes = self.log.file_bytes() + self.database.as_ref().map_or(0, Database::file_bytes);
+        Usage { live_bytes: self.log.live_bytes(), disk_bytes, capacity: self.config.capacity(disk_bytes) }
     }
 }
 
-fn naming(file: &Path, error: io::Error) -> io::Error {
-    io::Error::new(error.kind(), format!("{}: {error}", file.display()))
+fn bytes_under(directory: &Path) -> u64 {
+    let size = |entry: fs::DirEntry| match entry.metadata() {
+        Ok(file) if file.is_dir() => bytes_under(&entry.path()),
+        file => file.map_or(0, |file| file.blocks() * 512),
+    };
+    fs::read_dir(directory).into_iter().flatten().flatten().map(size).sum()
 }
 
 pub(super) fn is_same(log: &Log, contents: &Contents) -> bool {

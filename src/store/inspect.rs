@@ -44,8 +44,7 @@ impl StoreConfig {
     fn inspect_once(&self, thorough: bool) -> io::Result<Inspection> {
         let (data, mut damage) = (self.data(), Vec::new());
         fs::read_dir(&data)?;
-        let (mark, codec) =
-            (Mark::read(&data), self.existing_codec()?.ok_or_else(|| io::Error::other("its key is missing"))?);
+        let mark = Mark::read(&data);
         let durable = match mark {
             Mark::Durable(commit) => Some(commit),
             Mark::NewerFormat(format) => {
@@ -54,6 +53,7 @@ impl StoreConfig {
             Mark::Unreadable => None,
         };
         let log = self.current_log(mark);
+        let codec = self.key.read(log.as_ref())?.ok_or_else(|| io::Error::other("its key is missing"))?;
         damage.extend(durable.is_none().then(|| "the mark is unreadable".into()));
         damage.extend(log.is_none().then(|| "the log is missing, damaged or behind".into()));
         let mut sled = None;

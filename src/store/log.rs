@@ -9,7 +9,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::record::{Record, Records};
+use super::{
+    may_hold_secrets,
+    record::{self, Record, Records},
+};
 use crate::files;
 
 /// In place of a value's length.
@@ -30,6 +33,16 @@ pub struct Log {
     /// The end of the last whole commit. Anything after it is torn or damaged.
     end: u64,
     pub commit: u64,
+    pub residue: Residue,
+}
+
+/// What the file still has of Secrets that are not stored any more. sled's files may have the same.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Residue {
+    None,
+    /// A manifest was replaced. Mostly only a time in it has changed.
+    Possible,
+    Certain,
 }
 
 /// Counts and sums what passes.
@@ -149,7 +162,7 @@ impl Log {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             file => file?,
         };
-        let mut log = Self { path: path.into(), file: file.try_clone()?, places: BTreeMap::new(), end: 0, commit: 0 };
+        let mut log = Self::empty(path, file.try_clone()?);
         replay(BufReader::with_capacity(64 << 10, file), |commit, changes, end| log.apply(commit, changes, end))?;
         Ok((log.end > 0).then_some(log))
     }
@@ -164,13 +177,21 @@ impl Log {
         let file = files::private().read(true).open(&draft)?;
         let (changes, end) = write_commit(&file, 0, commit, records).inspect_err(|_| _ = fs::remove_file(&draft))?;
         files::publish(&draft, path)?;
-        let mut log = Self { path: path.into(), file, places: BTreeMap::new(), end: 0, commit };
+        let mut log = Self::empty(path, file);
         log.apply(commit, changes, end);
         Ok(log)
     }
 
+    fn empty(path: &Path, file: File) -> Self {
+        Self { path: path.into(), file, places: BTreeMap::new(), end: 0, commit: 0, residue: Residue::None }
+    }
+
     fn apply(&mut self, commit: u64, changes: Changes, end: u64) {
         for (key, place) in changes {
+            if may_hold_secrets(&key) && self.places.contains_key(&key) {
+                let is_certain = place.is_none() || !record::is_manifest(&key);
+                self.residue = self.residue.max(if is_certain { Residue::Certain } else { Residue::Possible });
+            }
             match place {
                 Some(place) => self.places.insert(key, place),
                 None => self.places.remove(&key),
@@ -202,6 +223,10 @@ impl Log {
 
     pub fn live_bytes(&self) -> u64 {
         self.places.iter().map(|(key, place)| key.len() as u64 + u64::from(place.length)).sum()
+    }
+
+    pub fn bytes_of(&self, keys: &[Vec<u8>]) -> u64 {
+        keys.iter().filter_map(|key| Some(key.len() as u64 + u64::from(self.places.get(key)?.length))).sum()
     }
 
     pub fn file_bytes(&self) -> u64 {

@@ -99,18 +99,36 @@ impl Codec {
 
     /// Every whole document, and the keys of the records that belong to none.
     pub fn read_all(&self, held: &impl Records) -> io::Result<(Vec<Stored>, Vec<Vec<u8>>)> {
-        let (mut documents, mut broken) = (Vec::new(), Vec::new());
+        let mut documents = Vec::new();
+        let broken = self.read_each(held, |document| documents.push(document))?;
+        Ok((documents, broken))
+    }
+
+    fn read_each(&self, held: &impl Records, mut take: impl FnMut(Stored)) -> io::Result<Vec<Vec<u8>>> {
+        let mut broken = Vec::new();
         for keys in held.keys().chunk_by(|a, b| name_in(a) == name_in(b)) {
             let records = keys
                 .iter()
                 .map(|key| Ok((&key[..], held.get(key)?.unwrap_or_default())))
                 .collect::<io::Result<Vec<_>>>()?;
             match self.read(&records) {
-                Some(document) => documents.push(document),
+                Some(document) => take(document),
                 None => broken.extend_from_slice(keys),
             }
         }
-        Ok((documents, broken))
+        Ok(broken)
+    }
+
+    /// Whether the first few of these records were written with this key.
+    pub fn opens(&self, held: &impl Records) -> bool {
+        let opens =
+            |key: &Vec<u8>| held.get(key).ok().flatten().is_some_and(|sealed| self.open(key, &sealed).is_some());
+        held.keys().iter().filter(|key| is_manifest(key)).take(8).any(opens)
+    }
+
+    /// The keys of the records that belong to no whole document.
+    pub fn find_broken(&self, held: &impl Records) -> io::Result<Vec<Vec<u8>>> {
+        self.read_each(held, drop)
     }
 
     fn read(&self, records: &[(&[u8], Vec<u8>)]) -> Option<Stored> {
@@ -169,11 +187,15 @@ fn manifest_key(name: &str) -> Vec<u8> {
     [DOCUMENTS, name.as_bytes(), &[NAME_END]].concat()
 }
 
+pub fn is_manifest(key: &[u8]) -> bool {
+    key.len() == DOCUMENTS.len() + name_in(key).len() + 1
+}
+
 fn part_key(name: &str, index: usize) -> Vec<u8> {
     [&manifest_key(name)[..], &(index as u32).to_be_bytes()].concat()
 }
 
-fn name_in(key: &[u8]) -> &[u8] {
+pub fn name_in(key: &[u8]) -> &[u8] {
     key.get(DOCUMENTS.len()..).and_then(|rest| rest.split(|&byte| byte == NAME_END).next()).unwrap_or_default()
 }
 

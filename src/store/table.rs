@@ -50,6 +50,13 @@ impl<V: Serialize + DeserializeOwned + Send + Sync + 'static> Table<V> {
         found.map(|(key, value)| (key.clone(), Arc::clone(value))).collect()
     }
 
+    /// Adds up a measure of the entries whose keys begin with `prefix`.
+    pub fn sum(&self, prefix: &str, measure: impl Fn(&V) -> usize) -> usize {
+        let entries = self.entries();
+        let found = entries.range(prefix.to_owned()..).take_while(|(key, _)| key.starts_with(prefix));
+        found.map(|(_, value)| measure(value)).sum()
+    }
+
     pub fn find(&self, wanted: impl Fn(&V) -> bool) -> Option<(String, Arc<V>)> {
         self.entries().iter().find(|(_, value)| wanted(value)).map(|(key, value)| (key.clone(), Arc::clone(value)))
     }
@@ -79,19 +86,21 @@ impl<V: Serialize + DeserializeOwned + Send + Sync + 'static> Table<V> {
         self.scan("").iter().filter(|(key, value)| !keep(key, value)).for_each(|(key, _)| self.remove(key));
     }
 
-    /// Removes the entries of lowest rank until the sizes of the rest add up to `limit` or less.
-    pub fn trim<R: Ord>(&self, limit: usize, size: impl Fn(&V) -> usize, rank: impl Fn(&str, &V) -> R) {
-        let mut total: usize = self.entries().values().map(|value| size(value)).sum();
-        if total <= limit {
+    /// Removes entries until `limit` are left: those of lowest rank, of whichever owner has the most.
+    /// It then removes a sixteenth more, so that a full table is not sorted for each new entry.
+    pub fn trim_fairly<R: Ord>(&self, limit: usize, owner: impl Fn(&str, &V) -> String, rank: impl Fn(&V) -> R) {
+        if self.count() <= limit {
             return;
         }
         let mut entries = self.scan("");
-        entries.sort_by_cached_key(|(key, value)| rank(key, value));
+        entries.sort_by_cached_key(|(_, value)| std::cmp::Reverse(rank(value)));
+        let mut owners = BTreeMap::<String, Vec<String>>::new();
         for (key, value) in entries {
-            if total <= limit {
-                break;
-            }
-            total = total.saturating_sub(size(&value));
+            owners.entry(owner(&key, &value)).or_default().push(key);
+        }
+        while self.count() > limit - limit / 16
+            && let Some(key) = owners.values_mut().max_by_key(|keys| keys.len()).and_then(Vec::pop)
+        {
             self.remove(&key);
         }
     }

@@ -55,8 +55,79 @@ fn a_clean_stop_keeps_the_last_state_and_no_plain_text() {
     save(&home, &["a-secret-word", "b", "c"]);
     save(&home, &["a-secret-word", "x"]);
     assert_eq!(load(&home).unwrap(), ["a-secret-word", "x"]);
-    let raw = fs::read(home.path().join("store/data/sled/db")).unwrap();
-    assert!(!raw.windows(13).any(|window| window == b"a-secret-word"));
+    // Deflating alone would hide a word from a search, so this inflates what follows each record's key.
+    let store = open(&home);
+    store.save("noise", Urgency::Hour, Arc::new(Noise(7, 4000)));
+    store.close();
+    let noise = Noise(7, 4000).render(&[]).unwrap().parts.remove(0).pieces.remove(0);
+    for file in ["log", "sled/db"] {
+        let raw = fs::read(home.path().join("store/data").join(file)).unwrap();
+        let inflates_to_it = |at: usize| {
+            let mut plain = [0; 68];
+            let read = std::io::Read::read_exact(&mut flate2::bufread::DeflateDecoder::new(&raw[at..]), &mut plain);
+            read.is_ok() && plain[4..] == noise[..64]
+        };
+        let mut values = memchr::memmem::find_iter(&raw, b"dnoise\xff").flat_map(|at| at..at + 32).peekable();
+        assert!(values.peek().is_some() && !values.any(inflates_to_it), "{file}");
+    }
+}
+
+fn is_on_disk(home: &TempDir, sealed: &[u8]) -> [bool; 2] {
+    let has_it = |file| memchr::memmem::find(&fs::read(home.path().join(file)).unwrap(), sealed).is_some();
+    ["store/data/log", "store/data/sled/db"].map(has_it)
+}
+
+#[test]
+fn nothing_of_a_dropped_or_rotated_secret_outlasts_a_clean_stop() {
+    const NAME: &str = "collection/node /api/v1/namespaces/a/secrets";
+    let home = TempDir::new().unwrap();
+    let change = |document: Option<Noise>| {
+        let store = open(&home);
+        match document {
+            Some(document) => store.save(NAME, Urgency::Hour, Arc::new(document)),
+            None => store.remove(NAME, Urgency::Hour),
+        }
+        store.close();
+        let log = log::Log::read(&home.path().join("store/data/log")).unwrap().unwrap();
+        log.all().last().and_then(|record| record.unwrap().1).unwrap_or_default()
+    };
+    let first = change(Some(Noise(1, 100)));
+    assert_eq!(is_on_disk(&home, &first), [true; 2]);
+    let second = change(Some(Noise(2, 100)));
+    assert_eq!([is_on_disk(&home, &first), is_on_disk(&home, &second)], [[false; 2], [true; 2]]);
+    change(None);
+    assert_eq!(is_on_disk(&home, &second), [false; 2]);
+}
+
+#[test]
+fn either_copy_of_the_key_is_enough() {
+    let home = TempDir::new().unwrap();
+    save(&home, &["a"]);
+    let files = ["key", "key.copy"].map(|name| home.path().join(name));
+    let key = fs::read(&files[0]).unwrap();
+    for file in &files {
+        for damaged in [None, Some(&key[..7]), Some(&[9; KEY_LENGTH][..])] {
+            damaged.map_or_else(|| fs::remove_file(file), |bytes| fs::write(file, bytes)).unwrap();
+            assert_eq!(load(&home).unwrap(), ["a"]);
+            assert!(files.iter().all(|file| fs::read(file).unwrap() == key));
+        }
+    }
+}
+
+#[test]
+fn what_is_withheld_reaches_the_disk_only_once_it_is_released() {
+    let home = TempDir::new().unwrap();
+    for is_released in [false, true] {
+        let store = open(&home);
+        store.withhold(&["words"]);
+        store.save("words", Urgency::Second, Arc::new(Words(vec!["a"])));
+        assert_eq!(store.unsaved(), 1);
+        if is_released {
+            store.withhold(&[]);
+        }
+        store.close();
+        assert_eq!(load(&home).is_some(), is_released);
+    }
 }
 
 #[test]
@@ -115,14 +186,18 @@ fn a_store_that_ends_the_process_or_has_a_newer_format_is_set_aside() {
 fn both_copies_stay_within_their_budgets() {
     let home = TempDir::new().unwrap();
     let mut disk = Disk::open(&config(&home)).unwrap();
-    for seed in 0..40 {
-        disk.commit([("a", Some(&Noise(seed, 60_000) as _))].into_iter()).unwrap();
+    // 48 MB in all, of which 0.6 MB is live at a time.
+    let mut largest = (0, 0);
+    for seed in 0..80 {
+        disk.commit([(&*format!("{}", seed % 2), Some(&Noise(seed, 300_000) as _))].into_iter()).unwrap();
+        disk.commit([(&*format!("{seed}-gone"), Some(&Noise(seed, 300_000) as _))].into_iter()).unwrap();
+        disk.commit([(&*format!("{seed}-gone"), None)].into_iter()).unwrap();
+        let log = fs::metadata(home.path().join("store/data/log")).unwrap().len();
+        largest = (largest.0.max(log), largest.1.max(disk.usage().disk_bytes - log));
     }
-    assert!(
-        fs::metadata(home.path().join("store/data/log")).unwrap().len() < 2_300_000
-            && disk.usage().disk_bytes < 20 << 20
-    );
-    assert_eq!(disk.documents().unwrap().len(), 1);
+    let live = disk.usage().live_bytes;
+    assert!(live < 700_000 && largest.0 <= 3 * live + (2 << 20) && largest.1 <= 4 * live + (16 << 20), "{largest:?}");
+    assert_eq!(disk.documents().unwrap().len(), 2);
 }
 
 #[test]
@@ -204,16 +279,16 @@ fn a_second_daemon_is_refused_and_nothing_is_set_aside() {
 }
 
 #[test]
-fn a_table_is_trimmed_by_rank_and_reloaded() {
+fn a_table_is_trimmed_by_owner_and_rank_and_reloaded() {
     let home = TempDir::new().unwrap();
     let store = open(&home);
     let table = Table::<u32>::load(&store, "t");
-    for (key, value) in [("a", 3), ("b", 1), ("c", 2)] {
+    for (key, value) in [("a", 1), ("b1", 2), ("b2", 4), ("b3", 3)] {
         table.put(key, value, Urgency::Minute);
     }
-    table.trim(2, |_| 1, |_, value| *value);
+    table.trim_fairly(2, |key, _| key[..1].into(), |value| *value);
     store.close();
     let store = open(&home);
-    assert_eq!(Table::<u32>::load(&store, "t").scan(""), [("a".into(), 3.into()), ("c".into(), 2.into())]);
+    assert_eq!(Table::<u32>::load(&store, "t").scan(""), [("a".into(), 1.into()), ("b2".into(), 4.into())]);
     store.close();
 }

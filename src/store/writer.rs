@@ -16,67 +16,23 @@ use tracing::{info, warn};
 use super::{
     Document, Figures, Health, StoreConfig, Urgency,
     disk::{Disk, Usage},
+    schedule::{Changes, Schedule},
 };
 
 const RETRY: Duration = Duration::from_secs(5);
-
-type Changes = BTreeMap<String, (Urgency, Option<Arc<dyn Document>>)>;
-
-impl Urgency {
-    /// How long changes gather. The rest of the promised time is for the commit itself.
-    fn gathering(self) -> Duration {
-        match self {
-            Self::Second => Duration::from_millis(400),
-            Self::Minute => Duration::from_secs(55),
-            Self::Hour => Duration::from_secs(3540),
-        }
-    }
-}
-
-/// What waits to be committed, and when.
-#[derive(Default)]
-struct Schedule {
-    changes: Changes,
-    deadlines: BTreeMap<Urgency, Instant>,
-}
-
-impl Schedule {
-    /// Returns whether a new deadline was set.
-    fn add(&mut self, now: Instant, name: &str, urgency: Urgency, document: Option<Arc<dyn Document>>) -> bool {
-        match self.changes.get_mut(name) {
-            Some(change) => *change = (change.0.min(urgency), document),
-            None => drop(self.changes.insert(name.into(), (urgency, document))),
-        }
-        let new = !self.deadlines.contains_key(&urgency);
-        self.deadlines.entry(urgency).or_insert(now + urgency.gathering());
-        new
-    }
-
-    fn advance_all_to(&mut self, deadline: Instant) {
-        self.deadlines.values_mut().for_each(|due| *due = deadline.min(*due));
-    }
-
-    /// What is due, with everything more urgent: it would need a commit of its own soon.
-    fn take_due(&mut self, now: Instant) -> Changes {
-        let due = self.deadlines.iter().filter(|(_, due)| **due <= now).map(|(&urgency, _)| urgency).max();
-        self.deadlines.retain(|&urgency, _| Some(urgency) > due);
-        self.changes.extract_if(.., |_, change| Some(change.0) <= due).collect()
-    }
-
-    /// Takes back what could not be committed, unless it has changed again.
-    fn retry(&mut self, failed: Changes) {
-        for (name, (_, document)) in failed {
-            self.changes.entry(name).or_insert((Urgency::Second, document)).0 = Urgency::Second;
-        }
-        self.deadlines.insert(Urgency::Second, Instant::now());
-    }
-}
+/// How often a full disk is searched for garbage, which takes reading the log.
+const RECLAIM_PERIOD: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 struct State {
     schedule: Schedule,
     /// Every document that should be on disk.
     live: BTreeMap<String, Weak<dyn Document>>,
+    /// What may not be written yet, by how its name begins; and the documents that wait for that.
+    withheld_prefixes: &'static [&'static str],
+    withheld: BTreeMap<String, Arc<dyn Document>>,
+    /// When the disk needs a round even if nothing has changed.
+    upkeep_at: Option<Instant>,
     /// Counts fresh starts, and how many of them the disk has had.
     generation: u64,
     generation_on_disk: u64,
@@ -101,7 +57,7 @@ pub struct Queue {
 
 pub fn start(config: StoreConfig, disk: Option<Disk>, lock: Option<File>) -> io::Result<Arc<Queue>> {
     let queue = Arc::new(Queue::default());
-    let writer = Writer { queue: Arc::clone(&queue), config, disk, lock, has_failed: false };
+    let writer = Writer { queue: Arc::clone(&queue), config, disk, lock, has_failed: false, reclaimed_at: None };
     queue.state.lock().thread = Some(thread::Builder::new().name("store".into()).spawn(move || writer.run())?);
     Ok(queue)
 }
@@ -112,7 +68,12 @@ impl Queue {
         if state.thread.is_none() {
             return;
         }
+        state.withheld.remove(name);
         match &document {
+            Some(document) if state.withheld_prefixes.iter().any(|prefix| name.starts_with(prefix)) => {
+                state.withheld.insert(name.into(), Arc::clone(document));
+                return;
+            }
             Some(document) => state.live.insert(name.into(), Arc::downgrade(document)),
             None => state.live.remove(name),
         };
@@ -125,6 +86,14 @@ impl Queue {
         self.state.lock().live.insert(name.into(), Arc::downgrade(document));
     }
 
+    pub fn withhold(&self, prefixes: &'static [&'static str]) {
+        let mut state = self.state.lock();
+        state.withheld_prefixes = prefixes;
+        let withheld = std::mem::take(&mut state.withheld);
+        drop(state);
+        withheld.into_iter().for_each(|(name, document)| self.push(&name, Urgency::Second, Some(document)));
+    }
+
     pub fn hurry(&self) {
         self.state.lock().schedule.advance_all_to(Instant::now());
         self.wake.notify_one();
@@ -132,7 +101,7 @@ impl Queue {
 
     pub fn start_afresh(&self) {
         let mut state = self.state.lock();
-        (state.schedule, state.live) = Default::default();
+        (state.schedule, state.live, state.withheld) = Default::default();
         state.generation += 1;
     }
 
@@ -146,13 +115,15 @@ impl Queue {
 
     pub fn unsaved(&self) -> usize {
         let state = self.state.lock();
-        state.committing + state.schedule.changes.values().filter(|(urgency, _)| *urgency < Urgency::Hour).count()
+        let is_pressing = |(urgency, _): &&(Urgency, _)| *urgency < Urgency::Hour;
+        state.committing + state.withheld.len() + state.schedule.changes.values().filter(is_pressing).count()
     }
 
     pub fn figures(&self) -> Figures {
         let state = self.state.lock();
-        let Usage { live_bytes, disk_bytes } = state.usage;
+        let Usage { live_bytes, disk_bytes, capacity } = state.usage;
         Figures {
+            capacity,
             live_bytes,
             disk_bytes,
             commits: state.commits,
@@ -184,7 +155,7 @@ impl Queue {
     fn wait_for_changes(&self) -> (Changes, bool) {
         let mut state = self.state.lock();
         while !state.closing {
-            match state.schedule.deadlines.values().min().copied().max(state.retry_at) {
+            match state.schedule.next_deadline().into_iter().chain(state.upkeep_at).min().max(state.retry_at) {
                 Some(due) if due <= Instant::now() => {
                     let changes = state.schedule.take_due(Instant::now());
                     state.committing = changes.len();
@@ -198,6 +169,10 @@ impl Queue {
     }
 }
 
+fn is_full(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+}
+
 struct Writer {
     queue: Arc<Queue>,
     config: StoreConfig,
@@ -205,6 +180,7 @@ struct Writer {
     lock: Option<File>,
     /// What was on disk may have been lost since.
     has_failed: bool,
+    reclaimed_at: Option<Instant>,
 }
 
 impl Writer {
@@ -212,7 +188,14 @@ impl Writer {
     fn run(mut self) {
         let (mut changes, mut is_last) = (Changes::new(), false);
         loop {
-            let outcome = self.commit(&mut changes);
+            let mut outcome = self.commit(&mut changes);
+            if outcome.as_ref().is_err_and(is_full) && self.reclaim(&changes) {
+                outcome = self.commit(&mut changes);
+            }
+            if let Some(disk) = self.disk.as_mut().filter(|_| is_last && outcome.is_ok()) {
+                outcome = disk.erase();
+            }
+            self.queue.state.lock().upkeep_at = self.disk.as_ref().and_then(Disk::erasing_due);
             self.report(outcome, changes);
             crate::heap::trim();
             if is_last {
@@ -222,6 +205,22 @@ impl Writer {
         }
         // Before the lock goes.
         self.disk = None;
+    }
+
+    /// Says whether there may be room now.
+    fn reclaim(&mut self, changes: &Changes) -> bool {
+        let generation = self.queue.generation();
+        let is_current = self.queue.state.lock().generation_on_disk == generation;
+        if self.lock.is_none() || !is_current || self.reclaimed_at.is_some_and(|at| at.elapsed() < RECLAIM_PERIOD) {
+            return false;
+        }
+        self.reclaimed_at = Some(Instant::now());
+        self.disk = None;
+        let may_go = |name: &str| {
+            changes.get(name).is_some_and(|(_, document)| document.as_ref().is_none_or(|new| new.is_dispensable()))
+        };
+        let reclaimed = self.config.reclaim(|name| !str::from_utf8(name).is_ok_and(may_go));
+        reclaimed.inspect_err(|error| warn!(%error, "cannot free the store's garbage")).unwrap_or(false)
     }
 
     /// After an I/O error sled fails everything until it is opened again, so such a failure drops the disk.
@@ -263,7 +262,7 @@ impl Writer {
         state.committing = 0;
         if problem.is_some() {
             state.retry_at = Some(Instant::now() + RETRY);
-            state.schedule.retry(changes);
+            state.schedule.retry(Instant::now(), changes);
         } else if state.retry_at.take().is_some() || !changes.is_empty() {
             (state.commits, state.committed_at) = (state.commits + 1, Some(Instant::now()));
         }

@@ -27,12 +27,12 @@ use tokio::{
 use tokio_rustls::client::TlsStream;
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
-use super::{Error, Io, packets::Gathered};
+use super::{Error, Io, packets::Gathered, window::Windowed};
 use crate::{api::response::Body, tasks::Tasks};
 
-/// What one stream may have in flight: 350 kB/s at a round trip of 1.5 s.
-const STREAM_WINDOW: u32 = 512 << 10;
-/// Large enough that readers who stall their own streams cannot stall the others.
+/// What the hub holds of one reply that its client does not read.
+pub const STREAM_WINDOW: u32 = 128 << 10;
+/// hyper's own limit is never reached. [`Windowed`] keeps the real one.
 const CONNECTION_WINDOW: u32 = 1 << 30;
 
 /// A reply may carry many warnings.
@@ -44,7 +44,11 @@ pub struct Traffic {
     pub sent: AtomicU64,
     pub open: AtomicU64,
     pub last_read: Mutex<Option<Instant>>,
+    /// When the last two blocks of `BLOCK_BYTES` were complete.
+    pub blocks_read: Mutex<[Option<Instant>; 2]>,
 }
+
+const BLOCK_BYTES: u64 = 4096;
 
 /// What a socket shares with those who watch over it.
 pub struct Pulse {
@@ -103,8 +107,13 @@ impl AsyncRead for Socket {
         self.check(0, cx)?;
         let before = buf.filled().len();
         ready!(Pin::new(&mut self.stream).poll_read(cx, buf))?;
-        self.traffic.received.fetch_add((buf.filled().len() - before) as u64, Relaxed);
+        let length = (buf.filled().len() - before) as u64;
+        let earlier = self.traffic.received.fetch_add(length, Relaxed);
         let now = Instant::now();
+        if earlier % BLOCK_BYTES + length >= BLOCK_BYTES {
+            let mut blocks = self.traffic.blocks_read.lock();
+            *blocks = [blocks[1], Some(now)];
+        }
         *self.pulse.last_read.lock() = now;
         if buf.filled().len() > before {
             *self.traffic.last_read.lock() = Some(now);
@@ -179,7 +188,8 @@ impl Connection {
             // follows the round trip and takes any byte for a sign of life.
             builder.timer(TokioTimer::new()).keep_alive_interval(ping_after).keep_alive_while_idle(true);
             builder.keep_alive_timeout(Duration::from_secs(600)).max_header_list_size(HEADER_BYTES);
-            let (sender, mut driver) = builder.handshake(TokioIo::new(Gathered::new(stream))).await.map_err(failed)?;
+            let stream = TokioIo::new(Windowed::new(Gathered::new(stream)));
+            let (sender, mut driver) = builder.handshake(stream).await.map_err(failed)?;
             let streams = Arc::new(AtomicUsize::new(driver.current_max_send_streams()));
             let allowed = Arc::clone(&streams);
             let driver = std::future::poll_fn(move |cx| {

@@ -18,6 +18,9 @@ use tower_service::Service;
 
 use super::{Error, packets::DelayedAcks};
 
+/// Linux doubles it. What one connection has sent stands in the uplink's queue before the next heartbeat.
+const SEND_BUFFER: usize = 24 << 10;
+
 /// The node's side of TLS, and its credential.
 pub trait Tls: Send + Sync {
     /// The settings for a new connection, with or without the node's certificate. The link sets ALPN.
@@ -27,7 +30,7 @@ pub trait Tls: Send + Sync {
     fn node_token(&self) -> Option<HeaderValue>;
 
     /// Reads the node's credential again.
-    fn reload(&self);
+    fn reload(&self) -> BoxFuture<'_, ()>;
 
     /// Cancelled when it next changes.
     fn next_change(&self) -> CancellationToken;
@@ -47,6 +50,10 @@ pub struct Dialled {
 impl From<TcpStream> for Dialled {
     fn from(stream: TcpStream) -> Self {
         let _ = stream.set_nodelay(true);
+        // Loopback has no queue, and its packets are larger than this buffer.
+        if !stream.peer_addr().is_ok_and(|peer| peer.ip().is_loopback()) {
+            let _ = rustix::net::sockopt::set_socket_send_buffer_size(&stream, SEND_BUFFER);
+        }
         Self {
             local: stream.local_addr().ok().map(|local| local.ip()),
             stream: Box::new(DelayedAcks(stream)),

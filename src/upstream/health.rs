@@ -5,6 +5,8 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 const FIRST_MINUTE: Duration = Duration::from_secs(60);
+/// How long a server that keeps sending may put the verdict off.
+const LONGEST_HANDSHAKE: Duration = Duration::from_secs(20);
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 /// With the time that an attempt takes, traffic returns within 5 s of a short outage's end.
 const EARLY_PAUSE: Duration = Duration::from_secs(3);
@@ -55,6 +57,13 @@ impl Health {
     pub fn handle_lost(&mut self, now: Instant, deadline: Duration) {
         let next_dial = self.soonest_dial(now);
         self.search = Some(Search { since: now, down_at: next_dial + deadline, next_dial, pause: FIRST_PAUSE });
+    }
+
+    /// Bytes have arrived, so the link is slow rather than down. The verdict waits until `until`.
+    pub fn handle_progress(&mut self, until: Instant) {
+        if let Some(search) = &mut self.search {
+            search.down_at = search.down_at.max(until.min(search.since + LONGEST_HANDSHAKE));
+        }
     }
 
     pub fn handle_failed(&mut self) {
@@ -123,6 +132,18 @@ mod tests {
         assert_eq!(health.verdict(), Verdict::Down);
         health.handle_connected();
         assert_eq!((health.verdict(), health.next_wake()), (Verdict::Up, None));
+    }
+
+    #[test]
+    fn a_handshake_that_makes_progress_is_waited_for_but_not_for_ever() {
+        let start = Instant::now();
+        let mut health = started(start);
+        let verdicts = [5, 19, 20].map(|seconds| {
+            health.handle_progress(start + SECOND * (seconds + 1));
+            health.poll_dial(start + SECOND * seconds, 0.0);
+            health.verdict()
+        });
+        assert_eq!(verdicts, [Verdict::Unknown, Verdict::Unknown, Verdict::Down]);
     }
 
     #[test]

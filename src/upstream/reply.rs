@@ -8,10 +8,13 @@ use http_body_util::BodyExt;
 use serde_json::Value;
 
 use super::Error;
-use crate::api::{
-    Encoding, Malformed, gzip,
-    response::{self, Body},
-    transcode,
+use crate::{
+    api::{
+        Encoding, Malformed, gzip,
+        response::{self, Body},
+        transcode,
+    },
+    budget::Charge,
 };
 
 pub struct Reply {
@@ -27,11 +30,13 @@ impl Reply {
 
     /// Fails if the body pauses for `stall`. Calls `progress` for each part that arrives.
     pub async fn read(response: Response<Body>, stall: Duration, progress: impl Fn()) -> Result<Self, Error> {
-        Self::read_up_to(Self::LIMIT, response, stall, progress).await
+        Self::read_up_to(Self::LIMIT, None, response, stall, progress).await
     }
 
+    /// The body is added to `charge` as it arrives, and is too large if that has no room for it.
     pub async fn read_up_to(
         limit: usize,
+        mut charge: Option<&mut Charge>,
         response: Response<Body>,
         stall: Duration,
         progress: impl Fn(),
@@ -41,12 +46,15 @@ impl Reply {
         while let Some(chunk) = Self::next_chunk(&mut body, stall).await? {
             progress();
             bytes.extend_from_slice(&chunk);
-            if bytes.len() > limit {
+            if bytes.len() > limit || charge.as_mut().is_some_and(|charge| !charge.try_add(chunk.len())) {
                 return Err(Error::TooLarge);
             }
         }
         let body = if gzip::is_applied(&head.headers) {
-            gzip::inflate(&bytes, limit)?.ok_or(Error::TooLarge)?
+            let limit = charge.as_ref().map_or(limit, |charge| limit.min(charge.room().saturating_add(bytes.len())));
+            let plain = gzip::inflate(&bytes, limit)?.ok_or(Error::TooLarge)?;
+            charge.into_iter().for_each(|charge| charge.set(charge.bytes() - bytes.len() + plain.len()));
+            plain
         } else {
             bytes.freeze()
         };

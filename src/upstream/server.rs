@@ -4,7 +4,10 @@ mod monitor;
 
 use std::{
     net::IpAddr,
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -22,10 +25,12 @@ use super::{
     Address, Credential, Dialer, Error, LinkConfig, ServerReport, Timing, Tls, Verdict,
     connection::{Connection, Socket, Traffic},
     dial,
+    origin::{self, Expectation},
     timing::RoundTrip,
 };
 use crate::{
-    api::{Target, response::Body},
+    api::{Target, is_answered_by_the_api_server, response::Body},
+    clock,
     meter::{self, Flight, Labels, Latencies, Meter, OnBehalfOf},
     store::{Table, Urgency},
     tasks::Tasks,
@@ -47,7 +52,8 @@ const LANES_FOR: Duration = Duration::from_secs(600);
 enum Lane {
     Main,
     Watches,
-    /// Any other read, each on a connection of its own.
+    /// Any other read, each on a connection of its own. Also any request that is likely to get a 401,
+    /// since the API server then closes the connection.
     Alone,
 }
 
@@ -82,7 +88,13 @@ pub struct Server {
     refuses_node: Mutex<bool>,
     /// Why the last attempt to reach it failed.
     problem: Mutex<Option<String>>,
-    /// Asks for a probe now, where health depends on probes.
+    /// When it last answered 401 to a request of the node's, unless it has accepted one since.
+    refused_node_at: Mutex<Option<Instant>>,
+    /// Its last probe had an `Audit-Id`, so a reply without one is another server's.
+    sets_audit_id: AtomicBool,
+    /// Another server has answered in its place, and no probe has cleared it since.
+    is_doubted: AtomicBool,
+    /// Asks for a probe now.
     suspicion: Notify,
 }
 
@@ -122,6 +134,9 @@ impl Server {
             unready_since: Mutex::default(),
             refuses_node: Mutex::default(),
             problem: Mutex::default(),
+            refused_node_at: Mutex::default(),
+            sets_audit_id: AtomicBool::default(),
+            is_doubted: AtomicBool::default(),
             suspicion: Notify::new(),
         }
     }
@@ -168,7 +183,22 @@ impl Server {
         self.last_server_error.lock().is_some_and(|at| at.elapsed() < SHUN)
     }
 
-    fn lane_of(&self, request: &Request<Body>) -> Lane {
+    /// Whether it is sending much more than pings and heartbeats bring.
+    pub fn is_busy(&self) -> bool {
+        let is_within = |at: Option<Instant>, time| at.is_some_and(|at| at.elapsed() < time);
+        let [earlier, later] = *self.traffic.blocks_read.lock();
+        is_within(later, self.patience()) && is_within(earlier, self.patience() * 2)
+    }
+
+    pub fn silence(&self) -> Option<Duration> {
+        self.traffic.last_read.lock().map(|at| at.elapsed())
+    }
+
+    fn lane_of(&self, credential: &Credential, request: &Request<Body>) -> Lane {
+        let was_refused = self.refused_node_at.lock().is_some_and(|at| at.elapsed() < SHUN);
+        if *credential == Credential::Node && (was_refused || *self.refuses_node.lock()) {
+            return Lane::Alone;
+        }
         let is_watch = || request.uri().query().is_some_and(|query| query.contains("watch=true"));
         match request.method() == Method::GET && self.last_silence.lock().is_some_and(|at| at.elapsed() < LANES_FOR) {
             true if is_watch() => Lane::Watches,
@@ -186,7 +216,7 @@ impl Server {
             address: self.label.clone(),
             healthy: self.verdict() == Verdict::Up,
             problem: self.problem.lock().clone(),
-            silent_for: self.traffic.last_read.lock().map(|at| at.elapsed()),
+            silent_for: self.silence(),
             round_trip: self.round_trip.lock().estimate(),
             bytes_received: self.traffic.received.load(Relaxed),
             bytes_sent: self.traffic.sent.load(Relaxed),
@@ -201,24 +231,44 @@ impl Server {
         credential: &Credential,
         request: Request<Body>,
     ) -> Result<Response<Body>, (Error, Option<Box<Request<Body>>>)> {
-        let connection = match self.until_outage(self.connection(credential, self.lane_of(&request))).await {
+        let lane = self.lane_of(credential, &request);
+        let connection = match self.until_outage(self.connection(credential, lane)).await {
             Ok(connection) => connection,
             Err(error) => {
                 self.suspicion.notify_waiters();
                 return Err((error, Some(request.into())));
             }
         };
-        let response = self.send_on(connection, credential, request).await?;
-        if response.status() == StatusCode::UNAUTHORIZED && *credential == Credential::Node {
-            self.tls.reload();
+        let expects_object = is_answered_by_the_api_server(request.uri());
+        let response = self.send_on(Arc::clone(&connection), credential, request).await?;
+        let response = self.check_origin(response, expects_object).await.map_err(|error| (error, None))?;
+        if *credential == Credential::Node {
+            let is_refused = response.status() == StatusCode::UNAUTHORIZED;
+            *self.refused_node_at.lock() = is_refused.then(Instant::now);
+            if is_refused {
+                connection.retired.cancel();
+                self.tls.reload().await;
+            }
         }
         Ok(response)
+    }
+
+    /// Another server's reply fails the request. The probes decide whether it fails the link.
+    async fn check_origin(&self, response: Response<Body>, object: bool) -> Result<Response<Body>, Error> {
+        let expected = Expectation { audit_id: self.sets_audit_id.load(Relaxed), object };
+        let checked = origin::check(response, expected).await;
+        if let Err(Error::Foreign(_)) = checked {
+            self.is_doubted.store(true, Relaxed);
+            self.suspicion.notify_one();
+        }
+        checked
     }
 
     pub async fn upgrade(&self, credential: &Credential, request: Request<Body>) -> Result<Response<Body>, Error> {
         let connection =
             self.until_outage(Box::pin(self.dial(credential, &[b"http/1.1"], self.current_outage()))).await?;
-        self.send_on(connection, credential, request).await.map_err(|(error, _)| error)
+        let response = self.send_on(connection, credential, request).await.map_err(|(error, _)| error)?;
+        self.check_origin(response, false).await
     }
 
     async fn send_on(
@@ -228,6 +278,7 @@ impl Server {
         mut request: Request<Body>,
     ) -> Result<Response<Body>, (Error, Option<Box<Request<Body>>>)> {
         let (path, flight) = (request.uri().clone(), self.begin(credential, &request));
+        let is_own = path == "/readyz" || is_answered_by_the_api_server(&path);
         *request.uri_mut() = self.address.uri(&path, connection.multiplexed).map_err(|error| (error, None))?;
         let host = HeaderValue::from_str(self.address.authority().as_str()).ok().filter(|_| !connection.multiplexed);
         let authorization = match credential {
@@ -245,6 +296,11 @@ impl Server {
             }
             (error, unsent)
         })?;
+        if let Some(date) =
+            response.headers().get(header::DATE).filter(|_| is_own && origin::has_audit_id(response.headers()))
+        {
+            clock::set(date.as_bytes());
+        }
         let latency = flight.answered();
         self.record_round_trip(latency);
         self.latencies.observe([flight.verb, ""], latency);

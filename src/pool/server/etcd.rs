@@ -13,7 +13,7 @@ use tokio::{
     sync::watch,
     time::{Instant, sleep, timeout},
 };
-use tracing::{info, warn};
+use tracing::warn;
 
 use super::{
     backend::{Backend, Change, Guard},
@@ -21,6 +21,7 @@ use super::{
 };
 use crate::{
     api::{Malformed, Resource, Status},
+    retries::Retry,
     tasks::Tasks,
     upstream::Error,
 };
@@ -91,17 +92,18 @@ impl Etcd {
     }
 
     async fn keep_following(self: Arc<Self>) {
-        let mut logged = None::<Instant>;
+        let retry = Retry::default();
+        let mut failing_since = None::<Instant>;
         loop {
-            let Err(error) = self.follow(|| logged.take().into_iter().for_each(|_| info!("etcd works again"))).await;
-            match logged {
-                None => {
-                    warn!(%error, "cannot follow etcd");
-                    logged = Some(Instant::now());
-                }
+            let works = || {
+                failing_since = None;
+                retry.succeeded();
+            };
+            let Err(error) = self.follow(works).await;
+            retry.failed("follow etcd", error);
+            if failing_since.get_or_insert_with(Instant::now).elapsed() > PROMPT {
                 // They would wait in silence. Their next watch is refused, and goes to another server.
-                Some(since) if since.elapsed() > PROMPT => self.state.dismiss_watchers(),
-                Some(_) => {}
+                self.state.dismiss_watchers();
             }
             sleep(RETRY).await;
         }

@@ -149,7 +149,8 @@ impl Server {
                 let format = collection
                     .as_ref()
                     .and_then(|collection| collection.format())
-                    .filter(|format| format.encoding == encoding);
+                    // Earlier releases name no encoding when only the version has moved on.
+                    .filter(|format| format.encoding == encoding || changes.is_empty());
                 let Some(format) = format else { return Err(out_of_step) };
                 if collection.and_then(|collection| collection.size()) > Some(Reply::LIMIT) {
                     return Err(Status::too_large(Reply::LIMIT));

@@ -1,6 +1,9 @@
 //! Drives a server's health. It keeps one connection as the node, whose life is the verdict.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use http::{Request, StatusCode, Uri};
 use tokio::{
@@ -14,10 +17,14 @@ use super::{ATTEMPT_LIMIT, Lane, Server};
 use crate::{
     api::response,
     meter::OnBehalfOf,
-    upstream::{Credential, Error, Reply, Verdict, connection::Connection, health::Health, timing::RoundTrip},
+    upstream::{Credential, Error, Reply, Verdict, connection::Connection, health::Health, origin, timing::RoundTrip},
 };
 
 const ATTEMPTS_AT_ONCE: usize = 16;
+/// Every cluster has it, and every node may read it.
+const PROBED_OBJECT: &str = "/api/v1/namespaces/default/services/kubernetes";
+/// The least time between the probes that other servers' replies cause.
+const DOUBT_PAUSE: Duration = Duration::from_secs(1);
 /// A starting API server refuses what it will soon allow, so its readiness is awaited. One that
 /// stays unready is used all the same: it may be the last.
 const UNREADY_LIMIT: Duration = Duration::from_secs(20);
@@ -38,6 +45,9 @@ impl Server {
         let (mut attempts, mut by_age) = (JoinSet::new(), Vec::<AbortHandle>::new());
         let mut cause = Error::Stalled;
         loop {
+            if let Some(heard) = *self.traffic.last_read.lock() {
+                health.handle_progress(heard + self.patience());
+            }
             if health.poll_dial(Instant::now(), fastrand::f32()) {
                 by_age.retain(|attempt| !attempt.is_finished());
                 if by_age.len() >= ATTEMPTS_AT_ONCE {
@@ -106,7 +116,7 @@ impl Server {
     }
 
     async fn attempt(self: Arc<Self>, answers: u32) -> Result<(Arc<Connection>, StatusCode), Error> {
-        self.tls.reload();
+        self.tls.reload().await;
         // Not ended by the outage: on a slow link this is the attempt that will end it.
         let dial = || self.dial(&Credential::Node, &[b"h2", b"http/1.1"], self.tasks.stopping().clone());
         let mut connection = dial().await.inspect_err(|_| *self.unready_since.lock() = None)?;
@@ -115,6 +125,12 @@ impl Server {
         // The way to the server may have changed, so earlier samples are void.
         *self.round_trip.lock() = RoundTrip::default();
         self.record_round_trip(sent.elapsed());
+        if self.is_doubted.load(Relaxed) || !self.sets_audit_id.load(Relaxed) {
+            if !connection.multiplexed || answer == StatusCode::UNAUTHORIZED {
+                connection = dial().await?;
+            }
+            self.probe_object(Arc::clone(&connection)).await?;
+        }
         for _ in 1..answers {
             if !connection.multiplexed || answer == StatusCode::UNAUTHORIZED {
                 connection = dial().await?;
@@ -124,12 +140,29 @@ impl Server {
         Ok((connection, answer))
     }
 
-    async fn probe(&self, connection: Arc<Connection>) -> Result<StatusCode, Error> {
+    async fn get(&self, connection: Arc<Connection>, path: &'static str) -> Result<Reply, Error> {
         let mut request = Request::new(response::body(""));
-        *request.uri_mut() = Uri::from_static("/readyz");
+        *request.uri_mut() = Uri::from_static(path);
         request.extensions_mut().insert(OnBehalfOf(crate::upstream::USER_AGENT.into()));
-        let response = self.send_on(connection, &Credential::Node, request).await.map_err(|(error, _)| error)?;
-        let status = Reply::read(response, ATTEMPT_LIMIT, || {}).await?.status;
+        origin::read(self.send_on(connection, &Credential::Node, request).await.map_err(|(error, _)| error)?).await
+    }
+
+    /// A balancer may answer `/readyz` itself, or pass on nothing else.
+    async fn probe_object(&self, connection: Arc<Connection>) -> Result<(), Error> {
+        origin::check_object(&self.get(connection, PROBED_OBJECT).await?)?;
+        self.is_doubted.store(false, Relaxed);
+        Ok(())
+    }
+
+    async fn probe(&self, connection: Arc<Connection>) -> Result<StatusCode, Error> {
+        let reply = self.get(connection, "/readyz").await?;
+        origin::check_readiness(&reply)?;
+        if self.sets_audit_id.swap(origin::has_audit_id(&reply.headers), Relaxed)
+            && !origin::has_audit_id(&reply.headers)
+        {
+            self.is_doubted.store(true, Relaxed);
+        }
+        let status = reply.status;
         let mut unready_since = self.unready_since.lock();
         if !status.is_server_error() {
             *unready_since = None;
@@ -139,13 +172,33 @@ impl Server {
         Ok(status)
     }
 
+    async fn probe_as_needed(&self, given: Option<&Arc<Connection>>) -> Result<StatusCode, Error> {
+        let answer = self.probe(self.given_or_pooled(given).await?).await?;
+        if self.is_doubted.load(Relaxed) {
+            self.probe_object(self.given_or_pooled(given).await?).await?;
+        }
+        Ok(answer)
+    }
+
+    async fn given_or_pooled(&self, given: Option<&Arc<Connection>>) -> Result<Arc<Connection>, Error> {
+        match given {
+            Some(connection) => Ok(Arc::clone(connection)),
+            None => self.connection(&Credential::Node, Lane::Main).await,
+        }
+    }
+
     /// Says whether the connection ended by falling silent.
     async fn until_closed(&self, connection: Arc<Connection>) -> bool {
         let keep_in_use = async {
             loop {
-                sleep(KEEP_IN_USE).await;
-                if connection.load() == 1 && connection.last_used.lock().elapsed() > KEEP_IN_USE {
-                    let _ = self.probe(Arc::clone(&connection)).await;
+                let _ = timeout(KEEP_IN_USE, self.suspicion.notified()).await;
+                let is_idle = connection.load() == 1 && connection.last_used.lock().elapsed() > KEEP_IN_USE;
+                if is_idle || self.is_doubted.load(Relaxed) {
+                    let probed = timeout(ATTEMPT_LIMIT, Box::pin(self.probe_as_needed(Some(&connection))));
+                    if let Ok(Err(Error::Foreign(_))) = probed.await {
+                        return connection.retired.cancel();
+                    }
+                    sleep(DOUBT_PAUSE).await;
                 }
             }
         };
@@ -160,8 +213,8 @@ impl Server {
         loop {
             let due = Instant::now() + if refuses { self.timing.longest_pause } else { self.timing.ping_after() };
             let _ = tokio::time::timeout_at(due, self.suspicion.notified()).await;
-            self.tls.reload();
-            let probe = async { self.probe(self.connection(&Credential::Node, Lane::Main).await?).await };
+            self.tls.reload().await;
+            let probe = Box::pin(self.probe_as_needed(None));
             match timeout(self.patience(), probe).await {
                 Ok(Ok(answer)) if (answer == StatusCode::UNAUTHORIZED) == refuses => {}
                 outcome => return outcome.is_err(),

@@ -1,0 +1,97 @@
+//! A watch that resumes from before a collection's history. The API server may still have those
+//! events, so they are fetched, and the watch goes on from the collection.
+
+use http::StatusCode;
+
+use super::{Batch, BatchKind, Cache, Entry, subscription::Event};
+use crate::{
+    api::{
+        Encoding, Scope,
+        watch::{Change, Decoder, Message},
+    },
+    upstream::{Call, Credential, Reply},
+};
+
+/// A longer gap is left to a watch that is proxied.
+const BYTE_LIMIT: usize = 1 << 20;
+
+pub enum Gap {
+    /// The collection has all that the watch needs, or else nobody can be asked.
+    None,
+    Filled(Batch),
+    /// Only the API server can serve this watch.
+    Unfilled,
+}
+
+impl Cache {
+    /// For a watch of `scope` from `from`, which `entry` is to serve.
+    pub async fn fill_gap(&self, entry: &Entry, scope: &Scope, credential: &Credential, from: u64) -> Gap {
+        let Some(to) = entry.collection.gap_after(from) else { return Gap::None };
+        // The cloud's events would undo local changes. And the node's clients list again from the hub,
+        // which for what the pool shares costs no WAN bytes.
+        let is_cheaper_to_list = *credential == Credential::Node && self.is_shared(&entry.key);
+        if !self.cloud.is_up()
+            || from <= self.void_up_to()
+            || self.rewriter(&scope.resource).is_some()
+            || is_cheaper_to_list
+        {
+            return Gap::None;
+        }
+        match self.events_between(entry, scope, credential, from, to).await {
+            Ok(events) => {
+                if events.is_empty() && entry.key.scope == *scope {
+                    entry.collection.note_unchanged(from, to);
+                }
+                Gap::Filled(Batch { kind: BatchKind::Logged, from, to, events })
+            }
+            Err(Some(StatusCode::GONE)) => Gap::None,
+            Err(_) => Gap::Unfilled,
+        }
+    }
+
+    /// The API server sends a bookmark 2 s before a watch's timeout, after all that it had to send.
+    async fn events_between(
+        &self,
+        entry: &Entry,
+        scope: &Scope,
+        credential: &Credential,
+        from: u64,
+        to: u64,
+    ) -> Result<Vec<Event>, Option<StatusCode>> {
+        let encoding = entry.collection.format().ok_or(None)?.encoding;
+        let version = from.to_string();
+        let uri = scope.uri(&[
+            ("watch", "true"),
+            ("allowWatchBookmarks", "true"),
+            ("resourceVersion", &version),
+            ("timeoutSeconds", "3"),
+        ]);
+        let accept = entry.key.shape.accept(encoding, false);
+        let opened = self.cloud.open(credential, Call { accept: &accept, gzip: false, ..Call::get(&uri) });
+        let response = tokio::time::timeout(self.cloud.pause_limit(), opened).await.or(Err(None))?.or(Err(None))?;
+        if response.status() != StatusCode::OK || Encoding::of(response.headers()) != Some(encoding) {
+            return Err(Some(response.status()));
+        }
+        let (mut body, mut decoder) = (response.into_body(), Decoder::new(encoding));
+        let (mut events, mut bytes) = (Vec::new(), 0);
+        while let Some(chunk) = Reply::next_chunk(&mut body, self.cloud.pause_limit()).await.or(Err(None))? {
+            bytes += chunk.len();
+            for message in decoder.feed(&chunk).or(Err(None))? {
+                match message {
+                    Message::Change(_, object) if object.version() > to => return Ok(events),
+                    Message::Change(Change::Added, object) => events.push(Event::put(object, None)),
+                    Message::Change(Change::Modified, object) => events.push(Event::put(object.clone(), Some(object))),
+                    Message::Change(Change::Deleted, object) => events.push(Event::delete(object.clone(), object)),
+                    Message::Bookmark(version) if version >= to => return Ok(events),
+                    Message::Bookmark(_) => {}
+                    Message::Error(code) => return Err((code == 410).then_some(StatusCode::GONE)),
+                }
+            }
+            if bytes > BYTE_LIMIT {
+                return Err(None);
+            }
+        }
+        // A watch that ran to its timeout while events still came may have been cut short.
+        (decoder.is_between_frames() && bytes < BYTE_LIMIT / 16).then_some(events).ok_or(None)
+    }
+}

@@ -1,0 +1,184 @@
+//! A refusal is always passed on. It takes away what is held only once it has been confirmed: an API
+//! server that has just started refuses what it will allow a moment later.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
+
+use http::{HeaderValue, StatusCode};
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep, timeout};
+use tracing::info;
+
+use super::{Proxy, read::Read};
+use crate::{
+    api::{Resource, Verb},
+    cache::NEEDED_REFUSAL_GRACE,
+    identity::Identity,
+    upstream::{Call, Credential, Error},
+};
+
+/// For each caller. Further refusals are confirmed when they are next heard.
+const RECHECK_LIMIT: usize = 64;
+/// How often a recheck starts over because the link or the server has changed.
+const RECHECK_ROUNDS: usize = 8;
+/// Longer than any reply can be under way.
+const REMEMBER_FOR: Duration = Duration::from_secs(600);
+const REMEMBER_LIMIT: usize = 4096;
+
+#[derive(Default)]
+pub struct Refusals {
+    /// The reads that will be asked again.
+    rechecks: Mutex<BTreeMap<Identity, BTreeSet<String>>>,
+    /// When a refusal last took effect. A reply that was asked for before that must not undo it.
+    revoked: Mutex<BTreeMap<(Identity, Resource), Instant>>,
+}
+
+impl Refusals {
+    pub fn has_revoked_since(&self, read: &Read, asked: Instant) -> bool {
+        let Some(objects) = &read.objects else { return false };
+        let key = (read.caller.identity.clone(), objects.scope.resource.clone());
+        self.revoked.lock().get(&key).is_some_and(|&at| at > asked)
+    }
+
+    fn note_revoked(&self, identity: &Identity, resource: &Resource) {
+        let mut revoked = self.revoked.lock();
+        if revoked.len() >= REMEMBER_LIMIT {
+            revoked.retain(|(owner, _), at| owner != identity && at.elapsed() < REMEMBER_FOR);
+        }
+        revoked.insert((identity.clone(), resource.clone()), Instant::now());
+    }
+
+    fn is_rechecking(&self, read: &Read) -> bool {
+        self.rechecks.lock().get(&read.caller.identity).is_some_and(|uris| uris.contains(&read.uri))
+    }
+
+    fn begin_recheck(&self, read: &Read) -> bool {
+        let mut rechecks = self.rechecks.lock();
+        let uris = rechecks.entry(read.caller.identity.clone()).or_default();
+        uris.len() < RECHECK_LIMIT && uris.insert(read.uri.clone())
+    }
+
+    fn end_recheck(&self, read: &Read) {
+        let mut rechecks = self.rechecks.lock();
+        rechecks.get_mut(&read.caller.identity).map(|uris| uris.remove(&read.uri));
+        rechecks.retain(|_, uris| !uris.is_empty());
+    }
+}
+
+enum Evidence {
+    /// The same request has been allowed since.
+    Allowed,
+    Revoked,
+    /// The server is not ready, or a pod on this node still needs the object.
+    NotYet,
+}
+
+impl Proxy {
+    /// The API server has answered 403 to this read. Its client hears that afterwards, so that what it
+    /// has been refused is refused offline too.
+    pub(super) async fn heed_refusal(self: &Arc<Self>, read: &Read) {
+        if !self.holds_an_answer_to(read) {
+            return self.revoke(read);
+        }
+        if self.refusals.is_rechecking(read) {
+            return;
+        }
+        match timeout(self.cloud.patience() * 2, Box::pin(self.weigh(read))).await {
+            Ok(Ok(Evidence::Allowed)) => {}
+            Ok(Ok(Evidence::Revoked)) => self.revoke(read),
+            _ if self.refusals.begin_recheck(read) => {
+                self.tasks.spawn_for_request(Arc::clone(self).recheck(read.clone()))
+            }
+            _ => {}
+        }
+    }
+
+    /// The API server has answered 401 to this token. It does that to every token while it cannot read etcd.
+    pub(super) async fn heed_refused_token(&self, token: &HeaderValue) {
+        let is_known = self.callers.remembered(&Credential::Caller(token.clone())).is_some()
+            || self.cache.tokens.identity_of(token).is_some();
+        let confirmed = async { self.cloud.is_ready().await && matches!(self.callers.review(token).await, Ok(None)) };
+        if is_known && timeout(self.cloud.patience() * 2, Box::pin(confirmed)).await == Ok(true) {
+            self.callers.forget(token);
+            self.cache.tokens.note_refused(token);
+        }
+    }
+
+    fn holds_an_answer_to(&self, read: &Read) -> bool {
+        let identity = &read.caller.identity;
+        self.cache.replies.is_read(identity, &read.uri)
+            || read.objects.as_ref().is_some_and(|objects| {
+                let has_item = |entry: &Arc<crate::cache::Entry>| entry.collection.get(&objects.target.key()).is_some();
+                !self.cache.covering(identity, &objects.scope).is_empty()
+                    || (!identity.is_node()
+                        && self.cache.readable(identity, false, &objects.scope.resource).iter().any(has_item))
+                    || self.verdicts.standing(identity, objects.question()) == Some(true)
+            })
+    }
+
+    async fn weigh(&self, read: &Read) -> Result<Evidence, Error> {
+        let evidence = self.ask_again(read).await?;
+        let of_the_node = read.objects.as_ref().filter(|_| read.caller.identity.is_node());
+        match (evidence, of_the_node) {
+            (Evidence::Revoked, Some(objects)) if self.cache.is_still_needed(&objects.scope).await? => {
+                Ok(Evidence::NotYet)
+            }
+            (evidence, _) => Ok(evidence),
+        }
+    }
+
+    /// Readiness comes first: it shows that the authorizer had its data when the request was repeated.
+    async fn ask_again(&self, read: &Read) -> Result<Evidence, Error> {
+        if !self.cloud.is_ready().await {
+            return Ok(Evidence::NotYet);
+        }
+        let uri = match &read.objects {
+            Some(objects) if objects.target.verb == Verb::List => objects.scope.uri(&[("limit", "1")]),
+            Some(objects) if objects.target.verb == Verb::Watch => {
+                objects.scope.uri(&[("watch", "true"), ("resourceVersion", "1"), ("timeoutSeconds", "1")])
+            }
+            _ => read.uri.clone(),
+        };
+        let response = self.cloud.open(&read.caller.credential, Call { accept: "*/*", ..Call::get(&uri) }).await?;
+        Ok(match response.status() {
+            StatusCode::FORBIDDEN => Evidence::Revoked,
+            StatusCode::OK | StatusCode::NOT_FOUND | StatusCode::GONE => Evidence::Allowed,
+            _ => Evidence::NotYet,
+        })
+    }
+
+    /// A refusal that lasts on one run of a ready server is no passing one, whatever needs the object.
+    async fn recheck(self: Arc<Self>, read: Read) {
+        for _ in 0..RECHECK_ROUNDS {
+            self.cloud.until_up().await;
+            let epoch = self.cloud.state().epoch;
+            sleep(NEEDED_REFUSAL_GRACE).await;
+            match timeout(self.cloud.stall_limit(), self.ask_again(&read)).await {
+                Ok(Ok(Evidence::Allowed)) => break,
+                Ok(Ok(Evidence::Revoked)) if self.cloud.state().epoch == epoch => {
+                    info!(uri = read.uri, "the API server goes on refusing this; dropping what is held of it");
+                    self.revoke(&read);
+                    break;
+                }
+                _ => {}
+            }
+        }
+        self.refusals.end_recheck(&read);
+    }
+
+    fn revoke(&self, read: &Read) {
+        let identity = &read.caller.identity;
+        self.cache.replies.forget(identity, &read.uri);
+        let Some(objects) = &read.objects else { return };
+        if objects.target.verb != Verb::Watch {
+            self.cache.revoke(identity, &objects.scope, objects.target.verb == Verb::Get);
+        }
+        if !identity.is_node() {
+            self.refusals.note_revoked(identity, &objects.scope.resource);
+            self.verdicts.record(identity, objects.question(), false);
+        }
+    }
+}

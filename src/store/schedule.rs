@@ -1,0 +1,107 @@
+//! What waits to be committed, and when: a state machine that is given the time.
+
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use super::{Document, Urgency};
+
+/// A document is quiet after this long without a change, and stays so for this many changes.
+const QUIET_AFTER: Duration = Duration::from_secs(30);
+const QUIET_CHANGES: u32 = 16;
+
+pub type Changes = BTreeMap<String, (Urgency, Option<Arc<dyn Document>>)>;
+
+/// How long changes gather. The rest of the promised time is for the commit itself.
+fn gathering(urgency: Urgency) -> Duration {
+    match urgency {
+        Urgency::Second => Duration::from_millis(400),
+        Urgency::Soon | Urgency::Minute => Duration::from_secs(55),
+        Urgency::Hour => Duration::from_secs(3540),
+    }
+}
+
+#[derive(Default)]
+pub struct Schedule {
+    pub changes: Changes,
+    deadlines: BTreeMap<Urgency, Instant>,
+    /// For each document that has changed lately: when it last did, and how often since it was quiet.
+    activity: BTreeMap<String, (Instant, u32)>,
+}
+
+impl Schedule {
+    /// Returns whether a new deadline was set.
+    pub fn add(&mut self, now: Instant, name: &str, urgency: Urgency, document: Option<Arc<dyn Document>>) -> bool {
+        let urgency = match urgency {
+            Urgency::Soon if self.count_change(now, name) <= QUIET_CHANGES => Urgency::Second,
+            Urgency::Soon => Urgency::Minute,
+            fixed => fixed,
+        };
+        match self.changes.get_mut(name) {
+            Some(change) => *change = (change.0.min(urgency), document),
+            None => drop(self.changes.insert(name.into(), (urgency, document))),
+        }
+        let new = !self.deadlines.contains_key(&urgency);
+        self.deadlines.entry(urgency).or_insert(now + gathering(urgency));
+        new
+    }
+
+    fn count_change(&mut self, now: Instant, name: &str) -> u32 {
+        let Some((last, count)) = self.activity.get_mut(name) else {
+            self.activity.insert(name.into(), (now, 1));
+            return 1;
+        };
+        *count = if now < *last + QUIET_AFTER { count.saturating_add(1) } else { 1 };
+        *last = now;
+        *count
+    }
+
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.deadlines.values().min().copied()
+    }
+
+    pub fn advance_all_to(&mut self, deadline: Instant) {
+        self.deadlines.values_mut().for_each(|due| *due = deadline.min(*due));
+    }
+
+    /// What is due, with everything more urgent: it would need a commit of its own soon.
+    pub fn take_due(&mut self, now: Instant) -> Changes {
+        self.activity.retain(|_, (last, _)| now < *last + QUIET_AFTER);
+        let due = self.deadlines.iter().filter(|(_, due)| **due <= now).map(|(&urgency, _)| urgency).max();
+        self.deadlines.retain(|&urgency, _| Some(urgency) > due);
+        self.changes.extract_if(.., |_, change| Some(change.0) <= due).collect()
+    }
+
+    /// Takes back what could not be committed, unless it has changed again.
+    pub fn retry(&mut self, now: Instant, failed: Changes) {
+        for (name, (_, document)) in failed {
+            self.changes.entry(name).or_insert((Urgency::Second, document)).0 = Urgency::Second;
+        }
+        // Removals that could wait may make room.
+        self.advance_all_to(now);
+        self.deadlines.insert(Urgency::Second, now);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SECOND: Duration = Duration::from_secs(1);
+
+    #[test]
+    fn only_sustained_churn_is_batched() {
+        let start = Instant::now();
+        let mut schedule = Schedule::default();
+        let mut is_durable_at_once = |second: u32, name: &str| {
+            schedule.add(start + SECOND * second, name, Urgency::Soon, None);
+            schedule.take_due(start + SECOND * (second + 1)).contains_key(name)
+        };
+        assert!((0..QUIET_CHANGES).all(|second| is_durable_at_once(second, "churning")));
+        assert!(!(QUIET_CHANGES..40).any(|second| is_durable_at_once(second, "churning")));
+        assert!(is_durable_at_once(40, "quiet"));
+        assert!(is_durable_at_once(69, "churning"));
+    }
+}
