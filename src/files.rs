@@ -1,20 +1,37 @@
 //! Private files that survive a power cut whole.
 
 use std::{
+    ffi::OsString,
     fs::{self, DirBuilder, File, OpenOptions},
     io::{self, Write},
     os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt},
     path::{Path, PathBuf},
 };
 
+const DRAFT: &str = "draft";
+
+/// A name beside `path` that no user would give a file. With its dot, kubelet and systemd pass over it.
+pub fn reserved_name(path: &Path, purpose: &str) -> PathBuf {
+    let mut name = OsString::from(".");
+    name.push(path.file_name().unwrap_or_default());
+    name.push(".poolhub-");
+    name.push(purpose);
+    path.with_file_name(name)
+}
+
 /// Where to write what [`publish`] then puts in the place of `path`.
 pub fn draft_of(path: &Path) -> io::Result<PathBuf> {
     create_directory(parent(path))?;
-    let draft = path.with_extension("new");
     // One that was left behind may have another mode, or be a link.
-    match fs::remove_file(&draft) {
+    remove_draft(path)?;
+    Ok(reserved_name(path, DRAFT))
+}
+
+/// Removes what an interrupted write of `path` has left, if anything.
+pub fn remove_draft(path: &Path) -> io::Result<()> {
+    match fs::remove_file(reserved_name(path, DRAFT)) {
         Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
-        _ => Ok(draft),
+        _ => Ok(()),
     }
 }
 
