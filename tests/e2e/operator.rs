@@ -2,9 +2,13 @@
 
 use std::{fs, process::Stdio};
 
+use futures_util::future::join_all;
 use rustix::process::Signal;
 use serde_json::{Value, json};
-use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
+    net::TcpListener,
+};
 
 use crate::lab::{Lab, assert_has, client::PROTOBUF, hub::Hub, link::Cut, objects::*, process, until, until_eq};
 
@@ -198,6 +202,69 @@ async fn the_status_follows_an_outage_and_says_who_used_the_link() {
     hub.stop().await;
     until_line("no hub answers").await;
     assert_eq!(run(&hub, "status").await.0, 1);
+}
+
+#[tokio::test]
+async fn every_command_says_that_a_hung_hub_hangs() {
+    let lab = Lab::start().await;
+    let hub = lab.lone_hub().await;
+    let refusal = async |line: &str| {
+        let mut command = process::command(process::poolhub());
+        command.args(line.split(' ')).arg(format!("--bind-address={}", hub.ip));
+        command.env("POOLHUB_DISK_CACHE_PATH", lab.path("no-cache"));
+        process::output(command).await.unwrap_err()
+    };
+    hub.signal(Signal::STOP);
+    let refusals = join_all(["status", "log-level", "kubeconfig", "doctor", "cache ls"].map(refusal)).await;
+    hub.signal(Signal::CONT);
+    for said in &refusals {
+        assert_has(said, &["hangs", "no answer in 3s"]);
+    }
+    until_eq("the hub answers again", 0, async || run(&hub, "status").await.0).await;
+}
+
+/// A real hub cannot be made slow on one route alone.
+#[tokio::test]
+async fn a_slow_route_of_a_live_hub_is_awaited_for_longer_than_the_status() {
+    let port = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let ask = async |name: &str| {
+        let mut command = process::command(process::poolhub());
+        command.args([name, &format!("--serve-port={}", port.local_addr().unwrap().port())]);
+        process::output(command).await
+    };
+    let serve = async {
+        loop {
+            let mut stream = BufReader::new(port.accept().await.unwrap().0);
+            let mut head = String::new();
+            while !head.ends_with("\r\n\r\n") {
+                assert_ne!(stream.read_line(&mut head).await.unwrap(), 0);
+            }
+            if head.starts_with("POST") {
+                // Nothing accepts its connection.
+                assert_has(&ask("status").await.unwrap_err(), &["hangs"]);
+            }
+            stream.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 4\r\n\r\ndone").await.unwrap();
+        }
+    };
+    tokio::select! {
+        printed = ask("kubeconfig") => assert_eq!(printed.unwrap(), "done"),
+        () = serve => {}
+    }
+}
+
+#[tokio::test]
+async fn a_users_files_beside_the_hubs_own_are_not_taken_for_drafts() {
+    let lab = Lab::start().await;
+    let (mut hub, root) = (lab.hub(1), lab.path("n1/root"));
+    let theirs = ["poolhub-store.new", "poolhub-store.key.new"].map(|name| root.join(name));
+    fs::create_dir_all(&root).unwrap();
+    theirs.iter().for_each(|file| fs::write(file, "mine").unwrap());
+    hub.start().await;
+    until("the hub has written its key", async || root.join("poolhub-store.key").exists().then_some(())).await;
+    hub.stop().await;
+    for file in theirs {
+        assert_eq!(fs::read_to_string(&file).ok().as_deref(), Some("mine"), "{file:?}");
+    }
 }
 
 #[tokio::test]
