@@ -129,7 +129,9 @@ fn check(node: &Survey) -> Result<Vec<TcpListener>, Vec<String>> {
 
 fn plan(node: &Survey) -> Vec<(&'static str, Vec<Action>)> {
     if node.direction == Direction::Uninstall {
-        return COMPONENTS.iter().rev().map(|component| (component.name(), component.remove(node))).collect();
+        let removals = COMPONENTS.iter().rev().map(|component| (component.name(), component.remove(node)));
+        let release = Some(("yurthub", yurthub::release(node))).filter(|(_, actions)| !actions.is_empty());
+        return removals.chain(release).collect();
     }
     let mut plan = Vec::<(_, Vec<_>)>::new();
     for component in COMPONENTS {
@@ -147,7 +149,7 @@ async fn apply(node: &Survey, plan: &[(&str, Vec<Action>)], ports: Vec<TcpListen
     let mut journal = Journal::new(ports);
     let work = async {
         for (component, actions) in plan {
-            if actions.is_empty() {
+            if !actions.iter().any(Action::is_shown) {
                 show(component, std::iter::empty());
             }
             for action in actions {
@@ -163,7 +165,7 @@ async fn apply(node: &Survey, plan: &[(&str, Vec<Action>)], ports: Vec<TcpListen
         Ok(())
     };
     let failure = tokio::select! {
-        outcome = work => match outcome { Ok(()) => return Ok(()), Err(failure) => failure },
+        outcome = work => match outcome { Ok(()) => return journal.finish(), Err(failure) => failure },
         _ = interrupt.recv() => "interrupted".into(),
         _ = terminate.recv() => "interrupted".into(),
     };

@@ -13,7 +13,12 @@ use std::{
 use tokio::net::TcpListener;
 
 use super::{Survey, waiting};
-use crate::{files, operator::text::say, pods};
+use crate::{
+    files,
+    operator::{Outcome, text::say},
+    pods,
+    store::StoreConfig,
+};
 
 pub enum Action {
     Write {
@@ -21,10 +26,24 @@ pub enum Action {
         bytes: Vec<u8>,
         mode: u32,
     },
-    MakeDirectory(PathBuf),
+    MakeDirectory {
+        path: PathBuf,
+        mode: u32,
+    },
     /// A rollback brings a file back, but not a directory.
     Remove(PathBuf),
     RemoveIfEmpty(PathBuf),
+    /// Removes a file of the hub's if it is there by then: the hub runs on after the plan is made.
+    Purge(PathBuf),
+    /// Likewise, but it is only moved aside until every step has succeeded. Its parent goes only if empty.
+    PurgeDirectory {
+        path: PathBuf,
+        with_parent: bool,
+    },
+    /// Undoes that.
+    PutBack(PathBuf),
+    /// Fails if any hub has the store open.
+    RequireUnused(StoreConfig),
     RemoveLink(String),
     /// With its arguments, separated by spaces.
     Systemctl(String),
@@ -44,7 +63,7 @@ impl Action {
     }
 
     pub fn make_directory(path: &Path) -> Option<Self> {
-        (!path.is_dir()).then(|| Self::MakeDirectory(path.into()))
+        (!path.is_dir()).then(|| Self::MakeDirectory { path: path.into(), mode: 0o700 })
     }
 
     pub fn remove(path: impl Into<PathBuf>) -> Option<Self> {
@@ -62,7 +81,11 @@ impl Action {
     }
 
     pub fn is_shown(&self) -> bool {
-        !matches!(self, Self::OnRollback(_) | Self::FreePorts | Self::RemoveIfEmpty(_))
+        match self {
+            Self::Purge(path) | Self::PurgeDirectory { path, .. } => path.symlink_metadata().is_ok(),
+            Self::OnRollback(_) | Self::FreePorts | Self::RemoveIfEmpty(_) | Self::RequireUnused(_) => false,
+            _ => true,
+        }
     }
 }
 
@@ -70,8 +93,12 @@ impl fmt::Display for Action {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Write { path, .. } => write!(f, "write {}", path.display()),
-            Self::MakeDirectory(path) => write!(f, "make {}", path.display()),
-            Self::Remove(path) | Self::RemoveIfEmpty(path) => write!(f, "remove {}", path.display()),
+            Self::MakeDirectory { path, .. } => write!(f, "make {}", path.display()),
+            Self::Remove(path) | Self::RemoveIfEmpty(path) | Self::Purge(path) | Self::PurgeDirectory { path, .. } => {
+                write!(f, "remove {}", path.display())
+            }
+            Self::PutBack(path) => write!(f, "put {} back", path.display()),
+            Self::RequireUnused(_) => f.write_str("purge"),
             Self::RemoveLink(name) => write!(f, "remove the link {name}"),
             Self::Systemctl(line) | Self::OnRollback(line) => write!(f, "run systemctl {line}"),
             Self::FreePorts => f.write_str("free the reserved ports"),
@@ -90,24 +117,40 @@ pub fn systemctl(line: &str) -> Result<String, String> {
     if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr).replace('\n', " ")) }
 }
 
+pub fn require_unused(store: &StoreConfig) -> Result<(), String> {
+    if store.is_in_use() {
+        let directory = store.directory.display();
+        return Err(format!("a hub other than poolhub.service uses {directory}; stop it, or leave out --purge"));
+    }
+    Ok(())
+}
+
 pub struct Journal {
     ports: Vec<TcpListener>,
     /// Last first.
     undo: Vec<Action>,
+    /// A rollback removes these directories last, when no hub with the new settings writes in them any more.
+    made: Vec<PathBuf>,
+    /// The directories that were moved aside, and whether each one's parent is to go too.
+    purged: Vec<(PathBuf, bool)>,
 }
 
 impl Journal {
     pub fn new(ports: Vec<TcpListener>) -> Self {
-        Self { ports, undo: Vec::new() }
+        Self { ports, undo: Vec::new(), made: Vec::new(), purged: Vec::new() }
     }
 
     pub async fn perform(&mut self, action: &Action, node: &Survey) -> Result<(), String> {
         let done = match action {
             Action::Write { path, bytes, mode } => self.write(path, bytes, *mode),
-            Action::MakeDirectory(path) => self.make_directory(path, 0o700),
+            Action::MakeDirectory { path, mode } => self.make_directory(path, *mode),
             Action::Remove(path) if path.is_dir() => fs::remove_dir_all(path),
-            Action::Remove(path) => self.keep(path).and_then(|()| fs::remove_file(path)).or_else(unless_absent),
-            Action::RemoveIfEmpty(path) => fs::remove_dir(path).or(Ok(())),
+            Action::Remove(path) => self.remove_file(path),
+            Action::RemoveIfEmpty(path) => self.remove_if_empty(path).or(Ok(())),
+            Action::Purge(path) => files::remove_draft(path).and_then(|()| self.remove_file(path)),
+            Action::PurgeDirectory { path, with_parent } => self.move_aside(path, *with_parent),
+            Action::PutBack(path) => put_back(path),
+            Action::RequireUnused(store) => return require_unused(store),
             Action::RemoveLink(name) => pods::remove_link(name),
             Action::Systemctl(line) => return systemctl(line).map(drop),
             Action::OnRollback(line) => {
@@ -136,12 +179,37 @@ impl Journal {
         Ok(())
     }
 
+    fn remove_file(&mut self, path: &Path) -> io::Result<()> {
+        self.keep(path)?;
+        fs::remove_file(path).or_else(unless_absent)
+    }
+
+    fn remove_if_empty(&mut self, path: &Path) -> io::Result<()> {
+        let mode = fs::metadata(path)?.permissions().mode();
+        fs::remove_dir(path)?;
+        self.undo.push(Action::MakeDirectory { path: path.into(), mode });
+        Ok(())
+    }
+
+    fn move_aside(&mut self, path: &Path, with_parent: bool) -> io::Result<()> {
+        // A purge that was killed may have left one.
+        remove_tree(&aside(path))?;
+        match fs::rename(path, aside(path)) {
+            // overlayfs cannot rename a directory of its lower layer.
+            Err(error) if error.kind() == io::ErrorKind::CrossesDevices => remove_tree(path)?,
+            moved => moved.or_else(unless_absent)?,
+        }
+        self.undo.push(Action::PutBack(path.into()));
+        self.purged.push((path.into(), with_parent));
+        Ok(())
+    }
+
     /// Its missing ancestors are made for anyone to read.
     fn make_directory(&mut self, path: &Path, mode: u32) -> io::Result<()> {
         if !path.is_dir() {
             path.parent().map_or(Ok(()), |parent| self.make_directory(parent, 0o755))?;
             fs::create_dir(path)?;
-            self.undo.push(Action::Remove(path.into()));
+            self.made.push(path.into());
             fs::set_permissions(path, Permissions::from_mode(mode))?;
         }
         Ok(())
@@ -161,10 +229,31 @@ impl Journal {
         written.and_then(|()| files::publish(&draft, path)).inspect_err(|_| _ = fs::remove_file(&draft))
     }
 
+    /// Does what no rollback could undo, once every step has succeeded.
+    pub fn finish(self) -> Outcome {
+        for (path, with_parent) in &self.purged {
+            let aside = aside(path);
+            let left = |error| vec![format!("poolhub is uninstalled, but {} is left: {error}", aside.display())];
+            remove_tree(&aside).map_err(left)?;
+            if let Some(parent) = path.parent().filter(|_| *with_parent) {
+                let _ = fs::remove_dir(parent);
+            }
+        }
+        Ok(())
+    }
+
     /// Stops at a step that fails, and says why: each is safe only once the later ones are undone.
     pub async fn roll_back(mut self, node: &Survey) -> Option<String> {
         self.ports.clear();
-        for action in std::mem::take(&mut self.undo).iter().rev() {
+        // An earlier hub is back by then, and keeps the directories that its own settings name.
+        let earlier = node.earlier.as_ref().ok().filter(|_| node.was_running());
+        let in_use = earlier
+            .into_iter()
+            .flat_map(|config| config.store.iter().map(|store| &store.directory).chain([&config.root]));
+        let in_use = Vec::from_iter(in_use);
+        self.made.retain(|made| !in_use.iter().any(|used| used.starts_with(made)));
+        let steps = Vec::from_iter(self.made.drain(..).map(Action::Remove).chain(self.undo.drain(..)));
+        for action in steps.iter().rev() {
             say(&format!("{:13}{action}", "rollback"));
             if let Err(cause) = self.perform(action, node).await {
                 return Some(format!("rollback: cannot {action}: {cause}"));
@@ -172,6 +261,20 @@ impl Journal {
         }
         None
     }
+}
+
+fn aside(path: &Path) -> PathBuf {
+    files::reserved_name(path, "purged")
+}
+
+/// Whatever has been made in its place goes: its key is not the one that comes back.
+fn put_back(path: &Path) -> io::Result<()> {
+    remove_tree(path)?;
+    fs::rename(aside(path), path).or_else(unless_absent)
+}
+
+fn remove_tree(path: &Path) -> io::Result<()> {
+    fs::remove_dir_all(path).or_else(unless_absent)
 }
 
 fn unless_absent(error: io::Error) -> io::Result<()> {

@@ -1,7 +1,6 @@
 //! The node's part in a pool.
 
 use super::{Action, Checks, Component, Direction, Survey};
-use crate::pool;
 
 pub struct Coordinator;
 
@@ -38,8 +37,8 @@ impl Component for Coordinator {
             .collect()
     }
 
-    fn remove(&self, node: &Survey) -> Vec<Action> {
-        let purged = node.config.iter().filter(|_| node.setup.purge);
-        purged.filter_map(|config| Action::remove(config.pool.pki.join(pool::AUTHORITY_FILE))).collect()
+    /// Its CA goes with the other keys, once the hub has stopped.
+    fn remove(&self, _: &Survey) -> Vec<Action> {
+        Vec::new()
     }
 }

@@ -1,10 +1,7 @@
 //! The hub's way into the cloud, and the directory for its keys.
 
 use super::{Action, Checks, Component, Direction, Survey, files::check_writable};
-use crate::{
-    pods,
-    store::{StoreConfig, StoreKey},
-};
+use crate::{enrol::Layout, pods, pool, store::StoreConfig};
 
 pub struct Credentials;
 
@@ -37,12 +34,13 @@ impl Component for Credentials {
 
     /// Certificates from the cluster stay: YurtHub can use them.
     fn remove(&self, node: &Survey) -> Vec<Action> {
-        let Some(config) = node.config.as_ref().filter(|_| node.setup.purge) else { return Vec::new() };
-        let key = config
-            .store
-            .iter()
-            .filter_map(|store| if let StoreKey::Kept(file) = &store.key { Some(file.clone()) } else { None });
-        let own = pods::LOCAL_FILES.map(|file| config.pool.pki.join(file)).into_iter().chain(key);
-        own.flat_map(|file| Action::remove_with_directory(&file)).collect()
+        let Some(own) = node.purged() else { return Vec::new() };
+        let pki = Layout(own.root.clone()).pki();
+        let in_pki = pods::LOCAL_FILES.into_iter().chain([pool::AUTHORITY_FILE]).map(|file| pki.join(file));
+        let keys = own.key.iter().flat_map(|key| [key.clone(), key.with_extension("key.copy")]);
+        let mut actions = vec![Action::RequireUnused(own.store.clone())];
+        actions.extend(in_pki.chain(keys).map(Action::Purge));
+        actions.extend([pki, own.root.clone()].map(Action::RemoveIfEmpty));
+        actions
     }
 }

@@ -1,12 +1,8 @@
 //! The binary, the settings and the cache's directory.
 
-use std::{
-    fs,
-    os::unix::fs::PermissionsExt,
-    path::{Path, PathBuf},
-};
+use std::{fs, os::unix::fs::PermissionsExt, path::Path};
 
-use super::{Action, Checks, Component, Direction, Survey, config_file, unit};
+use super::{Action, Checks, Component, Direction, Survey, action::require_unused, config_file, unit, yurthub};
 use crate::cli::installed::{CONFIG_FILE, VARIABLES_FILE};
 
 pub const PACKAGED_BINARY: &str = "/usr/bin/poolhub";
@@ -67,11 +63,13 @@ impl Component for Files {
 
     fn check(&self, node: &Survey, checks: &mut Checks) {
         if node.direction == Direction::Uninstall {
-            let unknown = node.earlier.as_ref().err().filter(|_| node.setup.purge && Path::new(CONFIG_FILE).exists());
+            let unknown = node.belongings.as_ref().and_then(|own| own.as_ref().err()).filter(|_| node.setup.purge);
             let advice = "the settings do not say what to purge; uninstall without --purge, and remove the cache and --root-dir yourself";
             checks
                 .problems
                 .extend(unknown.into_iter().flat_map(|problems| problems.iter().cloned().chain([advice.into()])));
+            let idle = node.purged().filter(|_| !node.was_running());
+            checks.problems.extend(idle.and_then(|own| require_unused(&own.store).err()));
             return;
         }
         if unit::is_packaged() && binary() != PACKAGED_BINARY {
@@ -83,7 +81,7 @@ impl Component for Files {
                 .push(format!("{CONFIG_FILE} does not have one key on a line; put the settings there yourself"));
         }
         for action in Self::changes(node) {
-            if let Action::Write { path, .. } | Action::MakeDirectory(path) = action {
+            if let Action::Write { path, .. } | Action::MakeDirectory { path, .. } = action {
                 check_writable(&path, checks);
             }
         }
@@ -99,13 +97,19 @@ impl Component for Files {
     }
 
     fn remove(&self, node: &Survey) -> Vec<Action> {
-        let store = node.config.as_ref().and_then(|config| config.store.as_ref()).map(|store| store.directory.clone());
-        let with_directories = store.into_iter().chain([PathBuf::from(CONFIG_FILE)]);
-        let alone = [VARIABLES_FILE, COPIED_BINARY].into_iter().filter_map(Action::remove);
-        with_directories
-            .flat_map(|path| Action::remove_with_directory(&path))
-            .chain(alone)
-            .filter(|_| node.setup.purge)
-            .collect()
+        if !node.setup.purge {
+            return Vec::new();
+        }
+        let mut actions = Vec::new();
+        if let Some(own) = node.purged() {
+            // YurtHub keeps files of its own in the directory above.
+            actions.push(Action::PurgeDirectory {
+                path: own.store.directory.clone(),
+                with_parent: !yurthub::is_replaced(),
+            });
+        }
+        actions.extend(Action::remove_with_directory(Path::new(CONFIG_FILE)));
+        actions.extend([VARIABLES_FILE, COPIED_BINARY].into_iter().filter_map(Action::remove));
+        actions
     }
 }

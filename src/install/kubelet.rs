@@ -128,9 +128,10 @@ fn drop_in(node: &Survey) -> PathBuf {
 
 /// Around changes to kubelet's unit. A rollback restarts it as it was.
 fn restarting(node: &Survey, changes: impl IntoIterator<Item = Action>) -> Vec<Action> {
-    let restart = format!("{} {}", if node.setup.force { "try-restart" } else { "restart" }, node.setup.kubelet_unit);
+    let restart =
+        format!("{} {}", if node.must_stay_ready() { "restart" } else { "try-restart" }, node.setup.kubelet_unit);
     let undo = [restart.clone(), "daemon-reload".into()].map(Action::OnRollback);
-    let stays_ready = (!node.setup.force).then_some(Action::AwaitNode);
+    let stays_ready = node.must_stay_ready().then_some(Action::AwaitNode);
     undo.into_iter().chain(changes).chain([Action::reload(), Action::Systemctl(restart)]).chain(stays_ready).collect()
 }
 
@@ -152,7 +153,8 @@ impl Component for Redirect {
                 )
             }));
         }
-        let Some(kubelet) = node.kubelet.as_ref().filter(|_| !node.setup.force) else { return };
+        checks.notes.extend(node.is_reset.then(|| "the node has been reset, so kubelet is not started".into()));
+        let Some(kubelet) = node.kubelet.as_ref().filter(|_| node.must_stay_ready()) else { return };
         let advice = if node.direction == Direction::Uninstall { "; --force goes on regardless" } else { "" };
         let is_loopback = |address: SocketAddr| address.ip().is_loopback() || address.ip().is_unspecified();
         let problem = match (kubelet, &node.is_ready) {

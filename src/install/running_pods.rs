@@ -32,7 +32,7 @@ fn can_call_the_api(pod: &Value) -> bool {
 }
 
 pub fn report(node: &Survey) -> Vec<String> {
-    let config = node.config.as_ref().filter(|_| node.kubelet.is_some());
+    let config = node.config.as_ref().filter(|_| node.kubelet.is_some() && !node.is_reset);
     let Some(hub) = config.and_then(|config| Some(config.pods.as_ref()?.ip)).filter(|ip| !ip.is_loopback()) else {
         return Vec::new();
     };

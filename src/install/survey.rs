@@ -38,6 +38,10 @@ pub struct Survey {
     pub pods: Option<Vec<Value>>,
     /// What the config file gives as it is now.
     pub earlier: Result<Config, Vec<String>>,
+    /// For an uninstall. `None` if no settings say that a hub was installed.
+    pub belongings: Option<Result<installed::Belongings, Vec<String>>>,
+    /// Whether an uninstall finds that `kubeadm reset` has taken the node out of its cluster.
+    pub is_reset: bool,
     pub is_hub_active: bool,
     pub is_socket_active: bool,
     pub is_hub_enabled: bool,
@@ -123,6 +127,12 @@ impl Survey {
             }
             config => config.ok(),
         };
+        let is_set_up =
+            direction == Direction::Uninstall && (config.is_some() || Path::new(installed::CONFIG_FILE).exists());
+        let belongings = is_set_up.then(|| installed::belongings(saved.as_ref().unwrap_or(&kubelets)));
+        let is_stopped = matches!(kubelet, Some(Err(_)));
+        let is_reset =
+            direction == Direction::Uninstall && is_stopped && has_lost_kubeadms_kubeconfig(&setup.kubelet_unit);
         let as_hub = config.as_ref().filter(|config| config.credential.is_complete()).map(Witness::of);
         let (mut hub_access, mut may_list_slices) = (None, true);
         if let Some(hub) = as_hub.as_ref().filter(|_| direction == Direction::Install) {
@@ -174,9 +184,25 @@ impl Survey {
             is_hub_enabled: is("is-enabled poolhub.service") && is("is-enabled poolhub.socket"),
             runs_yurthub,
             earlier,
+            belongings,
+            is_reset,
             is_socket_active,
             hub_ports,
         })
+    }
+
+    pub fn belongings(&self) -> Option<&installed::Belongings> {
+        self.belongings.as_ref()?.as_ref().ok()
+    }
+
+    /// What is to be purged, if anything.
+    pub fn purged(&self) -> Option<&installed::Belongings> {
+        self.belongings().filter(|_| self.setup.purge)
+    }
+
+    /// Whether the node has to be Ready afterwards.
+    pub fn must_stay_ready(&self) -> bool {
+        !self.setup.force && !self.is_reset
     }
 
     /// An earlier install may be between two starts.
@@ -188,6 +214,11 @@ impl Survey {
     pub fn hub_listens_on(&self, address: SocketAddr) -> bool {
         self.hub_ports.contains(&address.port())
     }
+}
+
+fn has_lost_kubeadms_kubeconfig(unit: &str) -> bool {
+    let names_it = systemctl(&format!("cat {unit}")).is_ok_and(|text| text.contains(KUBEADM_KUBECONFIG));
+    names_it && !Path::new(KUBEADM_KUBECONFIG).exists()
 }
 
 /// Given now, or in the config file. The package's file names kubeadm's kubeconfig, which may not exist.

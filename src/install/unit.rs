@@ -134,19 +134,19 @@ impl Component for Unit {
         }
         let units = SHIPPED.iter().map(|(unit, _)| *unit).filter(|unit| systemctl(&format!("cat {unit}")).is_ok());
         let units = Some(Vec::from_iter(units).join(" ")).filter(|units| !units.is_empty());
-        let stop = units.into_iter().flat_map(|units| {
-            [Action::OnRollback(format!("enable --now {units}")), Action::Systemctl(format!("disable --now {units}"))]
-        });
-        let link = node
-            .config
-            .as_ref()
-            .and_then(|config| config.pods.as_ref()?.link.clone())
-            .filter(|_| !yurthub::is_replaced());
-        stop.chain(files)
-            .chain([Action::reload()])
-            .chain(link.map(Action::RemoveLink))
-            .chain(yurthub::release())
-            .collect()
+        let mut actions = Vec::new();
+        if let Some(units) = units {
+            let was_running = if node.is_hub_active { &units } else { "poolhub.socket" };
+            actions.extend(node.was_running().then(|| Action::OnRollback(format!("start {was_running}"))));
+            actions.extend(node.is_hub_enabled.then(|| Action::OnRollback(format!("enable {units}"))));
+            actions.push(Action::Systemctl(format!("disable --now {units}")));
+        }
+        actions.push(Action::OnRollback("daemon-reload".into()));
+        actions.extend(files);
+        actions.push(Action::reload());
+        let link = node.belongings().and_then(|own| own.link.clone());
+        actions.extend(link.filter(|_| !yurthub::is_replaced()).map(Action::RemoveLink));
+        actions
     }
 }
 

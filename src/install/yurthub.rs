@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::{Action, Survey, unit::MARK};
+use super::{Action, Survey, action::systemctl, unit::MARK};
 
 const DROP_IN: &str = "/etc/systemd/system/yurthub.service.d/replaced-by-poolhub.conf";
 pub const PORTS: [u16; 4] = [10261, 10267, 10268, 10269];
@@ -18,7 +18,19 @@ pub fn hold_back(node: &Survey) -> Vec<Action> {
     undo.into_iter().chain(never).chain(stop).filter(|_| node.runs_yurthub).collect()
 }
 
-pub fn release() -> Vec<Action> {
-    let start = [Action::reload(), Action::Systemctl("start yurthub.service".into())];
-    Action::remove_with_directory(Path::new(DROP_IN)).chain(start).filter(|_| is_replaced()).collect()
+/// The last step of an uninstall. That unit may run poolhub under YurtHub's name, on the very files that a purge takes.
+pub fn release(node: &Survey) -> Vec<Action> {
+    if !is_replaced() {
+        return Vec::new();
+    }
+    let mut actions = vec![Action::OnRollback("daemon-reload".into())];
+    actions.extend(Action::remove_with_directory(Path::new(DROP_IN)));
+    actions.push(Action::reload());
+    let exists = systemctl("show --value --property=LoadState yurthub.service").is_ok_and(|state| state == "loaded");
+    // A rollback needs the ports and the store back.
+    actions.extend(exists.then(|| Action::OnRollback("stop yurthub.service".into())));
+    if exists || node.must_stay_ready() {
+        actions.push(Action::Systemctl("start yurthub.service".into()));
+    }
+    actions
 }

@@ -12,6 +12,8 @@ const CONTAINERS: &str = "ctr -n k8s.io tasks ls | grep RUNNING | sort";
 /// Every file that an install may touch, with its contents; and kubelet as it runs.
 const STATE: &str = "find /etc/systemd/system /etc/poolhub /etc/kubernetes/kubelet.conf /etc/default /usr/local/bin /var/lib/kubelet/*.env \
     \\( -type f -size -1000k -exec md5sum {} + \\) -o -print 2>&1 | sort; cat /proc/$(pgrep -x kubelet)/cmdline";
+const STORE: &str = "/etc/kubernetes/cache/_internal/poolhub";
+const KEY: &str = "/var/lib/yurthub/poolhub-store.key";
 const INSTALL: &str = "install --ready-for=5s";
 
 /// A Ready node with two running pods, and no hub.
@@ -240,16 +242,79 @@ async fn another_layout_enrols_with_a_token_and_a_later_change_is_applied_or_und
 
     let state = node.run(STATE).await;
     let interrupted = node.refusal(
-        "(cd /etc/edge; poolhub install --kubelet-unit=edge --ready-for=1h --proxy-port=10361 >/run/said &
+        "(cd /etc/edge; poolhub install --kubelet-unit=edge --ready-for=1h --proxy-port=10361 --disk-cache-path=/var/lib/other >/run/said &
           for _ in $(seq 900); do grep -q 'stay Ready' /run/said && break; sleep 0.1; done; kill -HUP $!; kill $!; wait $!)"
     ).await;
     assert_has(&interrupted, &["interrupted", "everything was rolled back"]);
+    // The new cache goes only when the hub that wrote to it has gone.
+    let said = node.run("test ! -e /var/lib/other && cat /run/said").await;
+    assert_has(said.rsplit("restart poolhub.service").next().unwrap(), &["remove /var/lib/other/_internal/poolhub"]);
     assert_eq!(node.run(STATE).await, state);
     assert_has(&node.fetch("127.0.0.1:10261/api/v1/nodes/n1").await, &["\"Node\""]);
     node.run(&format!("{install} --proxy-port=10361")).await;
     assert_has(&node.fetch("127.0.0.1:10361/api/v1/nodes/n1").await, &["\"Node\""]);
     node.run("poolhub uninstall --ready-for=5s && test ! -e /etc/systemd/system/edge.service.d").await;
     assert_eq!(node.run(CONTAINERS).await, containers);
+}
+
+/// A Ready node with no pods, and the path of a binary to install there.
+async fn bare_node(site: &Site) -> (Node, String) {
+    let mut node = site.systemd_node(1);
+    node.boot();
+    site.until_ready(&node).await;
+    let program = node.disk.join("poolhub").display().to_string();
+    std::fs::copy(process::poolhub(), &program).unwrap();
+    (node, program)
+}
+
+#[tokio::test]
+async fn a_purge_works_after_kubeadm_reset() {
+    let site = Site::start().await;
+    let (node, program) = bare_node(&site).await;
+    node.run(&format!("{program} {INSTALL} --root-dir=/var/lib/keys --disk-cache-path=/var/lib/held")).await;
+    node.run("rm /etc/kubernetes/kubelet.conf").await;
+    // A kubelet that still runs has only the hub.
+    assert_has(&node.refusal("poolhub uninstall --purge").await, &["--force", "nothing was changed"]);
+
+    // The rest of what kubeadm does.
+    node.run("systemctl stop kubelet && rm -r /etc/kubernetes/pki/* /var/lib/kubelet/pki /var/lib/kubelet/*.env").await;
+    assert_has(&shown(node.run("poolhub uninstall --purge").await), &["has been reset", "poolhub is uninstalled"]);
+    let left = "ls -d /var/lib/keys /var/lib/held/_internal /etc/poolhub /usr/local/bin/poolhub 2>/dev/null; find /etc/systemd/system -name '*poolhub*'";
+    assert_eq!(node.run(left).await.trim(), "");
+    node.run("! systemctl is-active poolhub kubelet").await;
+    assert_has(&node.refusal("ip link show hub-dummy0").await, &["does not exist"]);
+}
+
+#[tokio::test]
+async fn a_purge_takes_every_key_of_the_hubs_and_no_file_of_a_users() {
+    let site = Site::start().await;
+    let (node, program) = bare_node(&site).await;
+    let theirs =
+        "/etc/poolhub/poolhub.new /etc/poolhub/kubelet.new /usr/local/bin/poolhub.new /etc/systemd/system/poolhub.new";
+    node.run(&format!("mkdir /etc/poolhub && echo mine | tee {theirs}")).await;
+    node.run(&format!("{program} {INSTALL} --kubelet-unit= && poolhub uninstall")).await;
+
+    node.run(&format!("cp {KEY} {KEY}.copy && cp {KEY} /var/lib/yurthub/.poolhub-store.key.poolhub-draft")).await;
+    shown(node.run("poolhub uninstall --purge").await);
+    assert_eq!(node.run("find /var/lib -path '/var/lib/yurthub*'").await.trim(), "");
+    assert_eq!(node.run(&format!("cat {theirs}")).await, "mine\n".repeat(4));
+
+    // Nor does it take the store from under a hub that it cannot stop.
+    node.run(&format!("{program} {INSTALL} --kubelet-unit= && poolhub uninstall")).await;
+    node.run(&format!("systemd-run --unit=by-hand -p Type=notify {program} --config=/etc/poolhub/poolhub.yaml")).await;
+    assert_has(&node.refusal("poolhub uninstall --purge").await, &["a hub other than", "nothing was changed"]);
+}
+
+#[tokio::test]
+async fn the_unit_binds_a_pools_ports_below_1024() {
+    let site = Site::start().await;
+    let (node, program) = bare_node(&site).await;
+    let pool = "--nodepool-name=site-a --pool-members=n1 --enable-coordinator --serve-coordinator --node-ip=10.77.0.11 \
+        --coordinator-port=443 --multiplexer-port=444 --coordinator-server-addr=10.77.0.11:443";
+    node.run(&format!("{program} {INSTALL} --kubelet-unit= {pool} || {{ journalctl -u poolhub -o cat; false; }}"))
+        .await;
+    node.until_hub("/coordinator/ready", true).await;
+    until("the port for peers is open", async || node.shell("ss -Hltn | grep ':444 '").await.ok()).await;
 }
 
 /// With `POOLHUB_LAB_YURTHUB`, the binary of a real YurtHub runs before and after.
@@ -310,7 +375,25 @@ async fn it_takes_yurthubs_place_on_a_node_that_yurtadm_joined() {
     site.until_ready(&node).await;
     let (state, containers) = (node.run(STATE).await, node.run(CONTAINERS).await);
     node.run(&format!("{disk}/poolhub {INSTALL} && systemctl start yurthub && ! systemctl is-active yurthub")).await;
-    node.run("poolhub uninstall --ready-for=5s --purge && systemctl is-active yurthub").await;
+    // The old unit may run poolhub too, so the purge must be over before it starts.
+    let starts_only_if = async |line: &str| {
+        let directory = "/run/systemd/system/yurthub.service.d";
+        let text = format!("[Service]\nRestart=no\nExecStartPre=/bin/sh -c '{line}'");
+        node.run(&format!("mkdir -p {directory}; echo \"{text}\" >{directory}/test.conf; systemctl daemon-reload"))
+            .await;
+    };
+    let kept = format!("md5sum {KEY} {STORE}/marker && stat -c %a /var/lib/yurthub && ls -A {STORE}/..");
+    let (installed, before) = (node.run(STATE).await, node.run(&format!("touch {STORE}/marker && {kept}")).await);
+    starts_only_if(&format!("mkdir -p {STORE}/data; test -e {KEY} || echo other >{KEY}; false")).await;
+    let failure = shown(node.refusal("poolhub uninstall --ready-for=5s --purge").await);
+    assert_has(&failure, &["cannot run systemctl start yurthub", "everything was rolled back"]);
+    assert_eq!(node.run(&kept).await, before);
+    until_eq("all is as it was installed", installed, async || node.run(&format!("{STATE} || true")).await).await;
+    node.run("systemctl is-active poolhub && systemctl is-enabled poolhub && ! systemctl is-active yurthub").await;
+    node.until_safe("poolhub").await;
+    starts_only_if(&format!("test ! -e {STORE} -a ! -e {KEY}")).await;
+    shown(node.run("poolhub uninstall --ready-for=5s --purge && systemctl is-active yurthub").await);
+    node.run(&format!("! ls -A {STORE}/.. | grep purged")).await;
     assert_eq!((node.run(STATE).await, node.run(CONTAINERS).await), (state, containers));
     until_eq("the old hub is ready", "OK", async || node.fetch("127.0.0.1:10267/v1/readyz").await).await;
 }
