@@ -5,7 +5,9 @@ use std::{
     io,
     net::SocketAddr,
     path::Path,
+    pin::Pin,
     sync::{Arc, Mutex},
+    task::{Context, Poll},
 };
 
 use bytes::Bytes;
@@ -15,7 +17,7 @@ use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
 use serde_json::Value;
 use tokio::{
-    io::{AsyncRead, AsyncWrite},
+    io::{AsyncRead, AsyncWrite, ReadBuf},
     net::TcpStream,
     task::JoinSet,
     time::timeout,
@@ -82,6 +84,30 @@ pub fn with(uri: &str, query: &str) -> String {
     format!("{uri}{}{query}", if uri.contains('?') { '&' } else { '?' })
 }
 
+/// A server may refuse a request and close before all of it is sent. hyper would give up at the failed
+/// write, so here that passes for done, and the read gives the refusal or the end.
+struct Listening(TcpStream);
+
+impl AsyncRead for Listening {
+    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_read(context, buffer)
+    }
+}
+
+impl AsyncWrite for Listening {
+    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.0).poll_write(context, bytes).map(|written| written.or(Ok(bytes.len())))
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_shutdown(context).map(|_| Ok(()))
+    }
+}
+
 impl Client {
     pub fn plain(address: SocketAddr) -> Self {
         Self { address, tls: None, headers: [("content-type", "application/json".into())].into() }
@@ -132,6 +158,7 @@ impl Client {
             .unwrap();
         let stream = TcpStream::connect(self.address).await?;
         stream.set_nodelay(true)?;
+        let stream = Listening(stream);
         let response = match &self.tls {
             Some(tls) => timeout(PATIENCE, over(tls.connect(self.address.ip().into(), stream).await?, request)).await?,
             None => timeout(PATIENCE, over(stream, request)).await?,
@@ -150,16 +177,7 @@ impl Client {
     }
 
     pub async fn send(&self, method: &str, uri: &str, body: impl Into<Bytes>) -> Reply {
-        let (body, mut tries) = (body.into(), 0);
-        loop {
-            tries += 1;
-            match self.try_send(method, uri, body.clone()).await {
-                Ok(reply) => return reply,
-                // A server that refuses a body unread may close before hyper has read that refusal.
-                Err(error) if tries < 50 && format!("{error:?}").contains("BodyWrite") => {}
-                Err(error) => panic!("{method} {uri}: {error:?}"),
-            }
-        }
+        self.try_send(method, uri, body.into()).await.unwrap_or_else(|error| panic!("{method} {uri}: {error:?}"))
     }
 
     pub async fn get(&self, uri: &str) -> Reply {
