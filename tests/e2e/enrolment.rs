@@ -1,7 +1,9 @@
 //! Getting, renewing and replacing the hub's certificates, with the real signers.
 
-use std::{cell::Cell, collections::BTreeSet, fs, os::unix::fs::PermissionsExt};
+use std::{cell::Cell, collections::BTreeSet, fs, io::Write, os::unix::fs::PermissionsExt};
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+use flate2::{Compression, Decompress, FlushDecompress, write::DeflateEncoder};
 use serde_json::json;
 
 use crate::lab::{
@@ -218,10 +220,24 @@ async fn replaced_files_are_picked_up_and_a_wrong_clock_is_named() {
     assert_eq!(hub.client.get(ALL_SERVICES).await.names(), ["after", "kubernetes"]);
 }
 
+/// Whether any of these is in the bytes, as they are or deflated from any offset on.
+fn gives_away(bytes: &[u8], secrets: &[&str]) -> bool {
+    let has = |text: &[u8]| secrets.iter().any(|secret| memchr::memmem::find(text, secret.as_bytes()).is_some());
+    let (mut inflater, mut plain) = (Decompress::new(false), vec![0; 1 << 16]);
+    // sled's file is mostly padding.
+    let mut starts = (0..bytes.len()).filter(|&at| bytes[at..].iter().take(2).any(|&byte| byte != 0));
+    has(bytes)
+        || starts.any(|at| {
+            inflater.reset(false);
+            let _ = inflater.decompress(&bytes[at..], &mut plain, FlushDecompress::Finish);
+            has(&plain[..inflater.total_out() as usize])
+        })
+}
+
 #[tokio::test]
 async fn secrets_and_tokens_are_unreadable_without_the_key_from_systemd() {
     let lab = Lab::start().await;
-    lab.grant("system:serviceaccounts", "get", "secrets").await;
+    lab.grant("system:serviceaccounts", "get,list", "secrets").await;
     let (value, token) = (noise(64), lab.token("app").await);
     let stored = lab.admin.create(SECRETS, &json!({"metadata": {"name": "s"}, "stringData": {"key": value}})).await;
     let mut hub = lab.hub(1);
@@ -229,17 +245,24 @@ async fn secrets_and_tokens_are_unreadable_without_the_key_from_systemd() {
     hub.variables.push(("CREDENTIALS_DIRECTORY", lab.path("").display().to_string()));
     hub.start().await;
     let app = hub.client.bearer(&token);
+    // Once as a kept reply, and once in a collection.
     app.get(&at(SECRETS, "s")).await.ok();
+    assert_eq!(app.get(SECRETS).await.names(), ["s"]);
     hub.cut(Cut::Refused).await;
     hub.restart().await;
     assert_eq!(app.get(&at(SECRETS, "s")).await.ok(), stored);
     hub.stop().await;
 
     assert!(!lab.path("n1/root/poolhub-store.key").exists());
+    let encoded = stored["data"]["key"].as_str().unwrap();
+    // A kept reply is stored in base64, where its text can begin at any of three offsets.
+    let twice = [0, 1, 2].map(|offset| BASE64_STANDARD.encode(&encoded[offset..offset + 18]));
+    let secrets = [&value[..16], &encoded[..16], &token[token.len() - 16..], &twice[0], &twice[1], &twice[2]];
+    let mut encoder = DeflateEncoder::new(b"some head".to_vec(), Compression::fast());
+    encoder.write_all(BASE64_STANDARD.encode(stored.to_string()).as_bytes()).unwrap();
+    assert!(gives_away(&encoder.finish().unwrap(), &secrets), "the search misses a record that is only deflated");
     for file in files_under(&lab.path("n1")) {
-        let bytes = String::from_utf8_lossy(&fs::read(&file).unwrap()).into_owned();
-        let secrets = [&value[..16], &stored["data"]["key"].as_str().unwrap()[..16], &token[token.len() - 16..]];
-        assert!(!secrets.iter().any(|secret| bytes.contains(secret)), "{file:?}");
+        assert!(!gives_away(&fs::read(&file).unwrap(), &secrets), "{file:?}");
     }
     hub.variables.clear();
     hub.start().await;
