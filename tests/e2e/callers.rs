@@ -10,6 +10,9 @@ const WHO_AM_I: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
 async fn each_caller_is_itself_upstream_and_has_its_own_cache() {
     let lab = Lab::start().await;
     let mut hub = lab.lone_hub().await;
+    // Only this level logs requests, and so could log a token.
+    hub.flags.push("--v=4".into());
+    hub.restart().await;
     let mut with_secret = pod("p", "n1");
     with_secret["spec"]["volumes"] = json!([{"name": "v", "secret": {"secretName": "s"}}]);
     lab.admin.create(SECRETS, &json!({"metadata": {"name": "s"}, "stringData": {"key": "hidden"}})).await;
@@ -50,7 +53,7 @@ async fn each_caller_is_itself_upstream_and_has_its_own_cache() {
     }
     // Never asked online, so unknown, though the node holds both.
     assert_eq!([reader.get(&secret).await.code, other.get(ALL_SERVICES).await.code], [503, 503]);
-    assert!(!hub.log().contains(&reader_token));
+    assert!(hub.log().contains(&secret) && !hub.log().contains(&reader_token));
 }
 
 #[tokio::test]

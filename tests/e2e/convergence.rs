@@ -76,6 +76,8 @@ async fn a_rotated_ca_is_the_same_cluster_and_another_cluster_is_not() {
     for step in 0..100 {
         other.admin.label(&at(SERVICES, "other"), "step", &step.to_string()).await;
     }
+    let newest = async |lab: &Lab| version(&lab.admin.get(ALL_SERVICES).await.ok());
+    assert!(newest(&other).await > newest(&lab).await);
     let mut link = other.link(101);
     hub.flags.push(format!(
         "--kubeconfig={}",

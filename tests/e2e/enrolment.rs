@@ -52,6 +52,7 @@ async fn a_join_token_enrols_the_node_only_with_the_pinned_ca() {
 
     let mut hub =
         enrolling(&lab, &[format!("--discovery-token-ca-cert-hash={}", lab.ca_pin()), format!("--join-token={token}")]);
+    hub.flags.insert(0, "--v=4".into());
     hub.start().await;
     hub.until_status("/cloud/healthy", true).await;
     assert_eq!(hub.client.create(WHO_AM_I, &json!({})).await["status"]["userInfo"]["username"], "system:node:n1");

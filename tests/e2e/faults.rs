@@ -79,6 +79,7 @@ impl Scripted {
         };
         let response = Response::builder()
             .status(code)
+            .header("audit-id", "00000000-0000-4000-8000-000000000000")
             .header("content-type", "application/json")
             .header("location", "/elsewhere");
         response.body(chunks).unwrap()
@@ -128,9 +129,11 @@ async fn a_failing_server_never_replaces_or_becomes_an_answer() {
 async fn a_server_that_answers_5xx_is_passed_over_while_another_works() {
     let lab = Lab::start().await;
     let (server, mut hub) = Scripted::serving(&lab).await;
+    hub.stop().await;
     server.play(Script::Status(500));
+    server.paths.lock().unwrap().clear();
     hub.flags.push(format!("--server-addr={}:6443,{}", lab.host(60), hub.link.url()));
-    hub.restart().await;
+    hub.start().await;
     hub.until_status("/cloud/servers/0/healthy", true).await;
     hub.until_status("/cloud/servers/1/healthy", true).await;
     let watch = hub.client.inform(ALL_SERVICES).await;
@@ -140,6 +143,7 @@ async fn a_server_that_answers_5xx_is_passed_over_while_another_works() {
         lab.admin.create(SERVICES, &service(&format!("s{index}"))).await;
     }
     watch.until_equal_to(&lab.admin).await;
+    assert!(server.paths.lock().unwrap().iter().any(|path| path != "/readyz"), "the failing server was never asked");
 }
 
 #[tokio::test]
@@ -150,7 +154,7 @@ async fn a_client_that_does_not_read_holds_the_server_back() {
     let mut samples = Vec::new();
     let stalled_at = until("the server can send no more", async || {
         samples.insert(0, server.sent.load(Relaxed));
-        (samples.get(10) == samples.first()).then(|| samples[0])
+        (samples[0] > 0 && samples.get(10) == samples.first()).then(|| samples[0])
     })
     .await;
     assert!(stalled_at < 64 << 20, "the hub took {stalled_at} bytes of 1 GiB that nobody read");

@@ -43,31 +43,39 @@ async fn with_an_empty_or_damaged_cache_a_pod_list_is_a_503() {
     assert_unknown(&hub.client).await;
 
     // The worst damage is a return to the time when the node really had no pods.
-    let file = hub.store().join("data/sled/db");
+    let copies = ["data/sled/db", "data/log"].map(|file| hub.store().join(file));
     type Damage = fn(&[u8], Vec<u8>) -> Vec<u8>;
     let damages: [Damage; 3] = [
         |earlier, _| earlier.to_vec(),
         |_, bytes| bytes[..bytes.len() / 2].to_vec(),
         |_, bytes| bytes.iter().map(|byte| byte ^ 0x55).collect(),
     ];
-    for damage in damages {
+    let mut lost = 0;
+    for (files, damage) in [&copies[..1], &copies].into_iter().flat_map(|files| damages.map(|damage| (files, damage))) {
         hub.heal().await;
         assert!(hub.client.get(PODS_OF_N1).await.names().is_empty());
-        hub.restart().await;
-        let earlier = fs::read(&file).unwrap();
+        hub.stop().await;
+        let earlier = Vec::from_iter(files.iter().map(|file| fs::read(file).unwrap()));
+        hub.start().await;
         lab.admin.create(PODS, &pod("p", "n1")).await;
         assert_eq!(hub.client.get(PODS_OF_N1).await.names(), ["p"]);
         hub.stop().await;
         lab.admin.delete(&at(PODS, "p")).await;
-        fs::write(&file, damage(&earlier, fs::read(&file).unwrap())).unwrap();
+        for (file, earlier) in files.iter().zip(earlier) {
+            fs::write(file, damage(&earlier, fs::read(file).unwrap())).unwrap();
+        }
         hub.link.cut(Cut::Refused).await;
         hub.start().await;
-        match hub.client.get(PODS_OF_N1).await {
-            // The damage missed everything that is in use.
-            intact if intact.code == 200 => assert_eq!(intact.names(), ["p"]),
-            _ => assert_unknown(&hub.client).await,
+        let reply = hub.client.get(PODS_OF_N1).await;
+        // One whole copy is enough, and the damage may miss everything that is in use.
+        if files.len() == 1 || reply.code == 200 {
+            assert_eq!(reply.names(), ["p"]);
+        } else {
+            assert_unknown(&hub.client).await;
+            lost += 1;
         }
     }
+    assert!(lost > 0, "no damage cost the list");
     assert!(hub.store().join("set-aside").exists());
 }
 
@@ -89,7 +97,7 @@ async fn a_write_that_the_table_does_not_name_fails_and_is_never_replayed() {
     hub.cut(Cut::Refused).await;
     for (method, uri, body) in [
         ("POST", CONFIG_MAPS.into(), config_map("b", "2")),
-        ("PUT", at(CONFIG_MAPS, "a"), map),
+        ("PUT", at(CONFIG_MAPS, "a"), config_map("a", "changed")),
         ("PATCH", at(CONFIG_MAPS, "a"), json!({})),
         ("DELETE", at(CONFIG_MAPS, "a"), json!({})),
         ("DELETE", at(PODS, "p"), json!({})),
@@ -116,8 +124,17 @@ async fn a_write_that_the_table_does_not_name_fails_and_is_never_replayed() {
         };
         assert_eq!((reply.outcome(), reply.header("retry-after")), ((503, "cache"), ""), "{method} {uri}");
     }
+    // A replay would come with the link or at a start, and so before a feed has caught up after both.
     hub.heal().await;
+    hub.restart().await;
+    let pods = hub.client.inform(PODS_OF_N1).await;
+    lab.admin.label(&at(PODS, "p"), "after", "").await;
+    pods.until_equal_to(&lab.admin).await;
     assert_eq!(hub.client.get(CONFIG_MAPS).await.names(), ["a"]);
+    assert_eq!(lab.admin.get(&at(CONFIG_MAPS, "a")).await.ok(), map);
+    assert_eq!(lab.admin.get(PODS).await.names(), ["p"]);
+    assert!(lab.admin.get(&at(PODS, "p")).await.ok()["metadata"]["deletionTimestamp"].is_null());
+    assert_eq!(lab.admin.get(&at(EVENTS, "e")).await.code, 404);
 }
 
 #[tokio::test]

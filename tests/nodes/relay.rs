@@ -67,5 +67,7 @@ async fn each_node_in_turn_loses_its_uplink_and_nobody_notices() {
     nodes[2].shell("kill $(pgrep -x kubelet)").await.unwrap();
     until_eq("the cloud has given the Node up", false, async || is_ready(&admin.get("/api/v1/nodes/n3").await.ok()))
         .await;
+    let has_seen_it = async || !conditions.state().values().all(is_ready);
+    until_eq("the watch that saw every Node stay Ready sees this", true, has_seen_it).await;
     nodes[2].until_hub("/cloud/via", "peer").await;
 }
