@@ -294,8 +294,11 @@ async fn contend_with_client_go(
     };
 
     let first = candidate();
+    until_eq("client-go sees the holder", true, async || {
+        std::fs::read_to_string(&log).unwrap().contains("leader is n1")
+    })
+    .await;
     until_renewed("n1", 15).await;
-    assert!(std::fs::read_to_string(&log).unwrap().contains("leader is n1"));
     hub.stop().await;
     until_renewed("go", 1).await;
     hub.start().await;

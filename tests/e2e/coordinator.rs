@@ -80,7 +80,8 @@ async fn only_members_are_served_by_the_strongest_source_of_membership() {
     hub.restart().await;
     outsider.start().await;
     outsider.until_status("/role", "Pending").await;
-    assert!(outsider.log().contains("is not a member"));
+    until_eq("it says why", true, async || outsider.log().contains("is not a member")).await;
+    assert_eq!(outsider.status().await["role"], "Pending");
 }
 
 /// Run on each back end.

@@ -4,18 +4,22 @@ use std::{net::TcpListener, os::unix::net::UnixDatagram};
 
 use serde_json::json;
 
-use crate::lab::{Lab, link::Cut, objects::*, process, until};
+use crate::lab::{Lab, link::Cut, objects::*, process, until, until_eq};
 
 #[tokio::test]
 async fn the_management_port_systemd_and_a_clean_stop() {
     let lab = Lab::stock(None).await;
     let systemd = UnixDatagram::bind(lab.path("notify")).unwrap();
     systemd.set_nonblocking(true).unwrap();
-    let notified = async |expected: &str| {
-        let mut message = [0; 64];
+    // The messages come from several tasks, in any order.
+    let mut told = Vec::new();
+    let mut notified = async |expected: &str| {
+        let mut message = [0; 256];
         until("systemd is told so", async || {
-            let length = systemd.recv(&mut message).ok()?;
-            (message[..length].trim_ascii() == expected.as_bytes()).then_some(())
+            while let Ok(length) = systemd.recv(&mut message) {
+                told.push(String::from_utf8_lossy(message[..length].trim_ascii()).into_owned());
+            }
+            told.iter().any(|told| told == expected).then_some(())
         })
         .await
     };
@@ -50,7 +54,7 @@ async fn the_management_port_systemd_and_a_clean_stop() {
     assert_eq!(hub.admin.get("/v1/healthz").await.text(), "OK");
     assert_eq!(hub.client.get(ALL_SERVICES).await.names(), ["kubernetes", "last"]);
     assert_eq!(hub.status().await["cloud"]["via"], "none");
-    assert_eq!(hub.log().matches("source changed").count(), 2);
+    until_eq("each start has logged its source", 2, async || hub.log().matches("source changed").count()).await;
 
     let second = process::output(hub.command()).await.unwrap_err();
     assert!(second.contains("is in use by another poolhub"), "{second}");

@@ -52,8 +52,8 @@ async fn cloud_mode_shares_and_filters_but_stores_nothing_and_answers_nothing_el
         lab.admin.create(SERVICES, &service).await;
     }
     hub.flags.push("--working-mode=cloud".into());
-    hub.start().await;
     let (before, kube_proxy) = (lab.watches("services").await, hub.client.header("user-agent", "kube-proxy/v1"));
+    hub.start().await;
     let watches = [kube_proxy.inform(ALL_SERVICES).await, hub.client.inform(ALL_SERVICES).await];
     assert_eq!(kube_proxy.get(ALL_SERVICES).await.names(), ["edge-only", "kubernetes"]);
     lab.admin.create(SERVICES, &service("new")).await;

@@ -33,7 +33,7 @@ async fn a_cut_is_noticed_held_data_is_served_meanwhile_and_traffic_returns() {
         tokio::join!(hub.client.get(PODS_OF_N1), async { hub.client.post(PODS, &service("x")).await });
     figure("black hole noticed", cut.elapsed());
     assert_eq!([unknown.code, write.code], [503, 503]);
-    assert_eq!(hub.status().await["cloud"]["healthy"], false);
+    hub.until_status("/cloud/healthy", false).await;
     lab.admin.create(SERVICES, &service("missed")).await;
     figure("back on the cloud after a black hole", hub.heal().await);
     watch.until_equal_to(&lab.admin).await;
@@ -123,7 +123,7 @@ async fn an_expired_certificate_is_no_outage_and_a_renewed_one_is_picked_up() {
     hub.client.inform(PODS_OF_N1).await;
     lab.pki.expired_node("n1");
     hub.restart().await;
-    assert_eq!(hub.status().await["cloud"]["healthy"], true);
+    hub.until_status("/cloud/healthy", true).await;
     // The API server closes a connection after a 401, which can cut off a request that shares it with a feed.
     let refusal = until("the cloud's answer comes", async || {
         Some(hub.client.get(ALL_SLICES).await).filter(|reply| reply.code != 503)
@@ -132,6 +132,7 @@ async fn an_expired_certificate_is_no_outage_and_a_renewed_one_is_picked_up() {
     assert_eq!(refusal.outcome(), (401, "cloud"));
     let watch = hub.client.inform(PODS_OF_N1).await;
     assert_eq!(watch.state().len(), 1);
+    assert!(!hub.log().contains("is unreachable"));
     lab.admin.delete(&at(PODS, "p")).await;
     lab.pki.node("n1");
     watch.until_equal_to(&lab.admin).await;

@@ -202,6 +202,8 @@ async fn a_site_without_the_cloud_forms_its_pool_and_shares_what_is_newer() {
     let mut hubs = lab.pool(1).await;
     for hub in &mut hubs {
         hub.start().await;
+        // So the first one leads.
+        hub.until_status("/leader", "n1").await;
     }
     assert_eq!(until_settled(&hubs.each_ref()).await, 0);
     let [a, b, c] = &mut hubs;

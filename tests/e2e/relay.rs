@@ -21,6 +21,8 @@ async fn start(lab: &Lab, relays: [&str; 3]) -> [Hub; 3] {
     for (hub, relay) in hubs.iter_mut().zip(relays) {
         hub.flags.push(format!("--pool-relay={relay}"));
         hub.start().await;
+        // So the first one leads.
+        hub.until_status("/leader", "n1").await;
     }
     until_settled(&hubs.each_ref()).await;
     for hub in &hubs {
@@ -175,5 +177,5 @@ async fn only_members_get_a_tunnel_and_peer_leases_end() {
     for uri in [PEER_LEASES, "/api/v1/nodes"] {
         until_eq("the coordinator has forgotten it", ["n1", "n2"], async || member.get(uri).await.names()).await;
     }
-    assert_eq!(a.status().await["peers"].as_array().unwrap().len(), 1);
+    until_eq("so has its peer", 1, async || a.status().await["peers"].as_array().unwrap().len()).await;
 }

@@ -127,7 +127,9 @@ async fn what_a_deleted_pod_mounted_goes_without_waiting_a_day() {
     hub.restart().await;
     let kubelet = hub.client.inform(PODS_OF_N1).await;
     // A feed lingers for a minute, and reviews are a minute apart.
-    assert!(hub.client.watch(&with(PODS_OF_N1, "timeoutSeconds=90")).await.ended().await);
+    for _ in 0..2 {
+        assert!(hub.client.watch(&with(PODS_OF_N1, "timeoutSeconds=45")).await.ended().await);
+    }
     until("it is collected", async || hub.log().contains("collected").then_some(())).await;
     assert!(kubelet.is_open());
     hub.cut(Cut::Refused).await;
