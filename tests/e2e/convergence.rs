@@ -1,6 +1,6 @@
 //! Clouds that are not quite the one that the hub left.
 
-use std::{fs, time::Duration};
+use std::fs;
 
 use serde_json::json;
 
@@ -27,7 +27,7 @@ async fn a_lagging_api_server_takes_nothing_back() {
     hub.until_status("/cloud/servers/1/healthy", true).await;
     let watch = hub.client.inform(ALL_SERVICES).await;
 
-    to_etcd.set_round_trip(Duration::from_secs(4));
+    to_etcd.set_paused(true);
     lab.admin.create(SERVICES, &service("new")).await;
     let newest = version(&lab.admin.label(&at(SERVICES, "new"), "step", "1").await);
     let behind = Client::tls((lagging, 6443).into(), Some(&lab.path("admin.pem")));
@@ -36,7 +36,7 @@ async fn a_lagging_api_server_takes_nothing_back() {
     hub.link.cut(Cut::Refused).await;
     assert_eq!(hub.client.get(&with(ALL_SERVICES, "resourceVersion=0")).await.names(), ["kubernetes", "new"]);
     lab.admin.label(&at(SERVICES, "new"), "step", "2").await;
-    to_etcd.set_round_trip(Duration::ZERO);
+    to_etcd.set_paused(false);
     watch.until_equal_to(&lab.admin).await;
     assert_eq!(watch.story(), ["ADDED new", "MODIFIED new", "MODIFIED new"]);
 }

@@ -80,7 +80,8 @@ async fn a_join_token_enrols_the_node_only_with_the_pinned_ca() {
 #[tokio::test]
 async fn short_lived_certificates_rotate_under_load() {
     let lab = Lab::start().await;
-    let _signers = lab.signers("20s").await;
+    // A renewal may begin with only a tenth of this left.
+    let _signers = lab.signers("40s").await;
     lab.grant("system:serviceaccounts", "get,list,watch", "services").await;
     let flags = [format!("--join-token={}", lab.join_token("abcdef").await), "--serving-certificate=cluster".into()];
     let mut hub = enrolling(&lab, &flags).patient();
@@ -109,14 +110,17 @@ async fn short_lived_certificates_rotate_under_load() {
     };
     let rotations = async {
         let mut seen = [BTreeSet::new(), BTreeSet::new()];
-        until("both certificates have been replaced twice, and the first have expired", async || {
-            lab.approve("kubelet-serving").await;
-            let status = hub.status().await;
-            seen[0].insert(status["credential"]["expires"].to_string());
-            seen[1].insert(status["pods"]["expires"].to_string());
-            seen.iter().all(|expiries| expiries.len() >= 3).then_some(())
-        })
-        .await;
+        // By the second time, the first have expired.
+        for count in [2, 3] {
+            until("both certificates have been replaced", async || {
+                lab.approve("kubelet-serving").await;
+                let status = hub.status().await;
+                seen[0].insert(status["credential"]["expires"].to_string());
+                seen[1].insert(status["pods"]["expires"].to_string());
+                seen.iter().all(|expiries| expiries.len() >= count).then_some(())
+            })
+            .await;
+        }
         done.set(true);
     };
     let (by_node, by_pod, ()) = tokio::join!(load(&hub.client, true), load(&pod, false), rotations);

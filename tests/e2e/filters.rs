@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::lab::{
     Lab, POOL,
     client::{Client, Watch, name, version, with},
-    go::decoded,
+    go::{client_go, decoded},
     link::Cut,
     objects::*,
     until_eq,
@@ -14,6 +14,12 @@ use crate::lab::{
 const ENDPOINTS: &str = "/api/v1/namespaces/default/endpoints";
 const TOPOLOGY: &str = "openyurt.io/topologyKeys";
 const SETTINGS: &str = "/api/v1/namespaces/kube-system/configmaps";
+
+/// Building it blocks the test's thread, and with that every link, so it comes before any hub.
+async fn lab_with_decoder() -> Lab {
+    client_go();
+    Lab::start().await
+}
 
 /// The Service `web`, with an endpoint 10.0.0.<n> on each of n1 to n3, and 10.0.0.4 on no node.
 async fn web(lab: &Lab) {
@@ -57,7 +63,7 @@ fn agent(client: &Client, name: &str) -> Client {
 
 #[tokio::test]
 async fn topology_follows_annotations_and_members_on_open_watches() {
-    let lab = Lab::start().await;
+    let lab = lab_with_decoder().await;
     let mut hub = lab.lone_hub().await;
     lab.admin.create("/api/v1/nodes", &node("n2")).await;
     lab.admin.create("/api/v1/nodes", &json!({"metadata": {"name": "n3"}})).await;
@@ -168,7 +174,7 @@ async fn members_come_from_node_buckets_and_unknown_ones_leave_this_node_alone()
 
 #[tokio::test]
 async fn hidden_services_leave_and_return_as_events() {
-    let lab = Lab::start().await;
+    let lab = lab_with_decoder().await;
     let hub = lab.lone_hub().await;
     for (name, service_type) in [("balanced", "LoadBalancer"), ("ported", "NodePort")] {
         let mut service = service(name);

@@ -32,6 +32,8 @@ pub enum Cut {
 #[derive(Clone, Copy, Default)]
 struct Conditions {
     cut: Option<Cut>,
+    /// Nothing arrives, and nothing is lost.
+    paused: bool,
     one_way_delay: Duration,
     /// The share of writes that are held up, with all behind them, as for a retransmission.
     loss: f32,
@@ -79,6 +81,10 @@ impl Link {
 
     pub fn set_round_trip(&self, round_trip: Duration) {
         self.conditions.send_modify(|conditions| conditions.one_way_delay = round_trip / 2);
+    }
+
+    pub fn set_paused(&self, paused: bool) {
+        self.conditions.send_modify(|conditions| conditions.paused = paused);
     }
 
     pub fn set_loss(&self, loss: f32) {
@@ -147,7 +153,7 @@ async fn carry(
         let mut rng = fastrand::Rng::with_seed(own_era);
         loop {
             let length = from.read(&mut buffer).await.unwrap_or(0);
-            let Conditions { cut, one_way_delay, loss, largest_burst, era } = *conditions.borrow();
+            let Conditions { cut, one_way_delay, loss, largest_burst, era, .. } = *conditions.borrow();
             lost |= cut.is_some() || era != own_era || largest_burst.is_some_and(|largest| length > largest);
             let one_way_delay = one_way_delay * if rng.f32() < loss { 4 } else { 1 };
             if !lost {
@@ -163,6 +169,7 @@ async fn carry(
             if at > Instant::now() {
                 sleep_until(at).await;
             }
+            let _ = conditions.clone().wait_for(|conditions| !conditions.paused).await;
             bytes.fetch_add(chunk.len() as u64, Relaxed);
             let _ = if chunk.is_empty() { to.shutdown().await } else { to.write_all(&chunk).await };
         }

@@ -99,6 +99,8 @@ async fn in_cluster_clients_and_kube_proxy_as_a_pod_start_after_an_offline_reboo
             &informer("by-cluster-ip", true, "KUBERNETES_SERVICE_HOST=10.96.0.1 KUBERNETES_SERVICE_PORT=443", 8081),
         )
         .await;
+    // The brief token's time must not go on the start of other pods.
+    node.until_running(&["by-cluster-ip", "kube-proxy", "stock"]).await;
     // The API server issues no token for under ten minutes, so by default the lab signs a shorter one with its key.
     let is_patient = std::env::var_os("POOLHUB_LAB_LONG").is_some();
     let minted = json!({"metadata": {"name": "brief"}, "stringData": {"token": lab.brief_token("default", 30).await}});
@@ -328,6 +330,8 @@ async fn kubelet_renews_its_certificate_through_the_hub_which_reloads_it() {
 /// The hub runs in the lab's own network namespace here, without a node around it.
 #[tokio::test]
 async fn pods_are_pointed_at_the_hub_only_while_they_can_reach_and_trust_it() {
+    // Building it blocks the test's thread, and with that the hub's link.
+    client_go();
     let site = Site::start().await;
     let (lab, admin) = (&site.lab, &site.lab.admin);
     admin.create("/api/v1/nodes", &node("n1")).await;
