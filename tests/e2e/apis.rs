@@ -14,7 +14,7 @@ use crate::lab::{Lab, client::with, link::Cut, objects::*, scripted, until, unti
 #[tokio::test]
 async fn a_custom_resource_is_held_under_its_own_names_and_goes_with_its_definition() {
     let lab = Lab::start().await;
-    let mut hub = lab.lone_hub().await;
+    let mut hub = lab.unhurried_hub().await;
     let (mice, mouse) = (
         "/apis/example.test/v1/namespaces/default/mice",
         json!({"apiVersion": "example.test/v1", "kind": "Mouse", "metadata": {"name": "m"}}),
@@ -72,7 +72,7 @@ async fn an_aggregated_api_is_held_is_unavailable_and_is_removed() {
         Response::builder().status(code).header("content-type", "application/json").body(stream::iter([body.to_string().into()]).boxed()).unwrap()
     })
     .await;
-    let mut hub = lab.lone_hub().await;
+    let mut hub = lab.unhurried_hub().await;
     lab.let_nodes_read("meters.test").await;
     lab.admin
         .create(

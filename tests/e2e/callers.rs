@@ -9,7 +9,7 @@ const WHO_AM_I: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
 #[tokio::test]
 async fn each_caller_is_itself_upstream_and_has_its_own_cache() {
     let lab = Lab::start().await;
-    let mut hub = lab.lone_hub().await;
+    let mut hub = lab.unhurried_hub().await;
     // Only this level logs requests, and so could log a token.
     hub.flags.push("--v=4".into());
     hub.restart().await;
@@ -59,7 +59,7 @@ async fn each_caller_is_itself_upstream_and_has_its_own_cache() {
 #[tokio::test]
 async fn a_new_token_of_the_same_account_finds_its_cache() {
     let lab = Lab::start().await;
-    let mut hub = lab.lone_hub().await;
+    let mut hub = lab.unhurried_hub().await;
     lab.grant("system:serviceaccounts", "get,list,watch", "configmaps").await;
     lab.admin.create(CONFIG_MAPS, &config_map("a", "1")).await;
     let (old, new) = (hub.client.bearer(&lab.token("app").await), hub.client.bearer(&lab.token("app").await));
@@ -73,7 +73,7 @@ async fn a_new_token_of_the_same_account_finds_its_cache() {
 #[tokio::test]
 async fn a_refusal_takes_away_what_was_held() {
     let lab = Lab::start().await;
-    let mut hub = lab.lone_hub().await;
+    let mut hub = lab.unhurried_hub().await;
     let grant = lab.grant("system:serviceaccounts", "list,watch", "configmaps").await;
     lab.admin.create(CONFIG_MAPS, &config_map("a", "1")).await;
     let app = hub.client.bearer(&lab.token("app").await);
@@ -96,7 +96,7 @@ async fn another_local_user_is_anonymous_unless_listed() {
         return crate::lab::not_run("a request from another local user: it needs root");
     }
     let lab = Lab::start().await;
-    let mut hub = lab.lone_hub().await;
+    let mut hub = lab.unhurried_hub().await;
     let url = format!("http://{}{ALL_SERVICES}", hub.client.address);
     let as_nobody = async || {
         let mut curl = process::command("curl");
@@ -112,7 +112,7 @@ async fn another_local_user_is_anonymous_unless_listed() {
 #[tokio::test]
 async fn a_token_that_kubelet_fetched_works_offline_before_its_pod_has_used_it() {
     let lab = Lab::start().await;
-    let mut hub = lab.lone_hub().await;
+    let mut hub = lab.unhurried_hub().await;
     lab.grant("system:serviceaccounts", "list", "configmaps").await;
     lab.admin.create(CONFIG_MAPS, &config_map("a", "1")).await;
     let mut with_audience = pod("p", "n1");
@@ -166,7 +166,7 @@ async fn a_token_that_kubelet_fetched_works_offline_before_its_pod_has_used_it()
 #[tokio::test]
 async fn an_impersonated_user_never_reads_from_the_cache() {
     let lab = Lab::start().await;
-    let mut hub = lab.lone_hub().await;
+    let mut hub = lab.unhurried_hub().await;
     lab.grant("system:nodes", "impersonate", "users").await;
     hub.client.inform(ALL_SERVICES).await;
     let (impersonated, informer_read) =

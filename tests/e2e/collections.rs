@@ -54,7 +54,7 @@ async fn create_varied(lab: &Lab) {
 async fn one_protobuf_collection_answers_any_selector_in_either_encoding() {
     let lab = Lab::start().await;
     create_varied(&lab).await;
-    let mut hub = lab.lone_hub().await;
+    let mut hub = lab.unhurried_hub().await;
     let mut uris = vec![
         ALL_SERVICES.into(),
         ALL_SLICES.into(),
@@ -114,7 +114,7 @@ async fn one_protobuf_collection_answers_any_selector_in_either_encoding() {
 #[tokio::test]
 async fn watchers_share_one_upstream_watch_and_see_what_the_api_server_sends() {
     let lab = Lab::start().await;
-    let hub = lab.lone_hub().await;
+    let hub = lab.unhurried_hub().await;
     let before = lab.watches("services").await;
     let start = version(&lab.admin.get(ALL_SERVICES).await.ok());
     lab.admin.create(SERVICES, &service("early")).await;
@@ -169,7 +169,7 @@ async fn watchers_share_one_upstream_watch_and_see_what_the_api_server_sends() {
 async fn pages_are_joined_and_only_a_whole_list_is_known() {
     let lab = Lab::start().await;
     lab.grant("system:nodes", "get,list,watch", "configmaps").await;
-    let mut hub = lab.lone_hub().await;
+    let mut hub = lab.unhurried_hub().await;
     let names = Vec::from_iter((0..520).map(|index| format!("c{index:03}")));
     for batch in names.chunks(20) {
         futures_util::future::join_all(
@@ -217,7 +217,7 @@ async fn pages_are_joined_and_only_a_whole_list_is_known() {
 #[tokio::test]
 async fn a_flap_or_restart_downloads_nothing_again_and_a_410_becomes_a_difference() {
     let mut lab = Lab::start().await;
-    let mut hub = lab.lone_hub().await;
+    let mut hub = lab.unhurried_hub().await;
     for name in ["big", "changed", "gone", "reborn"] {
         let mut service = service(name);
         service["metadata"]["annotations"] = json!({"noise": noise(if name == "big" { 200_000 } else { 1 })});
@@ -256,7 +256,7 @@ async fn a_flap_or_restart_downloads_nothing_again_and_a_410_becomes_a_differenc
 #[tokio::test]
 async fn an_etcd_restore_ends_watches_with_a_410() {
     let mut lab = Lab::start().await;
-    let mut hub = lab.lone_hub().await;
+    let mut hub = lab.unhurried_hub().await;
     lab.cloud.back_up().await;
     hub.heal().await;
     lab.admin.create(SERVICES, &service("lost")).await;
@@ -280,7 +280,7 @@ async fn an_etcd_restore_ends_watches_with_a_410() {
 async fn on_a_stock_cluster_a_caller_gets_its_own_collection_of_what_the_node_may_not_list() {
     let lab = Lab::stock(None).await;
     lab.grant("system:serviceaccounts", "list,watch", "endpointslices.discovery.k8s.io").await;
-    let mut hub = lab.lone_hub().await;
+    let mut hub = lab.unhurried_hub().await;
     let proxy = hub.client.bearer(&lab.token("kube-proxy").await);
     let watch = proxy.inform(ALL_SLICES).await;
     lab.admin.create(SLICES, &slice("a", "10.0.0.1")).await;
@@ -341,7 +341,7 @@ async fn field_selectors_pick_what_the_api_server_picks_in_both_encodings() {
         ),
     ];
     for (index, encoding) in [(1, "application/json"), (2, PROTOBUF)] {
-        let mut hub = lab.hub(index);
+        let mut hub = lab.hub(index).unhurried();
         hub.start().await;
         for (collection, _) in selectors {
             assert_eq!(hub.client.accept(encoding).get(collection).await.code, 200);

@@ -44,7 +44,7 @@ async fn a_lagging_api_server_takes_nothing_back() {
 #[tokio::test]
 async fn a_rotated_ca_is_the_same_cluster_and_another_cluster_is_not() {
     let (lab, other) = tokio::join!(Lab::start(), Lab::start());
-    let mut hub = lab.lone_hub().await;
+    let mut hub = lab.unhurried_hub().await;
     lab.admin.create(PODS, &pod("old", "n1")).await;
     let event = |name| json!({"metadata": {"name": name}, "involvedObject": {"namespace": "default"}});
     hub.client.create(EVENTS, &event("online")).await;

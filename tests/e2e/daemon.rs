@@ -23,7 +23,7 @@ async fn the_management_port_systemd_and_a_clean_stop() {
         })
         .await
     };
-    let mut hub = lab.hub(1);
+    let mut hub = lab.hub(1).unhurried();
     hub.variables.push(("NOTIFY_SOCKET", lab.path("notify").display().to_string()));
     hub.start().await;
     notified("READY=1").await;
@@ -83,7 +83,7 @@ fn bad_flags_and_files_are_all_named_and_the_exit_is_not_zero() {
 #[tokio::test]
 async fn a_malformed_request_gets_a_status_online_and_offline() {
     let lab = Lab::start().await;
-    let mut hub = lab.lone_hub().await;
+    let mut hub = lab.unhurried_hub().await;
     hub.client.inform(ALL_SERVICES).await;
     for offline in [false, true] {
         if offline {

@@ -194,7 +194,7 @@ async fn the_hub_answers_as_the_api_server_does() {
     let lab = Lab::start().await;
     lab.define("widgets", "Widget", "WidgetList").await;
     lab.grant("system:nodes", "get,list,watch", "configmaps").await;
-    let (mut hub, minor) = (lab.lone_hub().await, lab.minor().await);
+    let (mut hub, minor) = (lab.unhurried_hub().await, lab.minor().await);
     let server = Client::tls(lab.cloud.address, Some(&lab.path("n1.pem")));
     for seed in seeds(3) {
         let mut rng = Rng::with_seed(seed);
@@ -229,7 +229,7 @@ async fn one_list_answers_requests_that_were_never_seen() {
     let lab = Lab::start().await;
     lab.define("widgets", "Widget", "WidgetList").await;
     lab.grant("system:nodes", "get,list,watch", "configmaps").await;
-    let (mut hub, minor) = (lab.lone_hub().await, lab.minor().await);
+    let (mut hub, minor) = (lab.unhurried_hub().await, lab.minor().await);
     let server = Client::tls(lab.cloud.address, Some(&lab.path("n1.pem")));
     for seed in seeds(2) {
         let mut rng = Rng::with_seed(1000 + seed);

@@ -9,7 +9,7 @@ use crate::lab::{Lab, assert_has, hub::Hub, link::Cut, objects::*, process, unti
 #[tokio::test]
 async fn the_charts_command_line_runs_on_yurthubs_certificates_and_what_is_lacking_is_refused() {
     let lab = Lab::start().await;
-    let mut hub = lab.hub(1);
+    let mut hub = lab.hub(1).unhurried();
     let pki = lab.path("n1/root/pki");
     fs::create_dir_all(&pki).unwrap();
     fs::copy(lab.path("ca.crt"), pki.join("ca.crt")).unwrap();
@@ -40,7 +40,7 @@ async fn the_charts_command_line_runs_on_yurthubs_certificates_and_what_is_lacki
 #[tokio::test]
 async fn cloud_mode_shares_and_filters_but_stores_nothing_and_answers_nothing_else_offline() {
     let lab = Lab::start().await;
-    let mut hub = lab.hub(1);
+    let mut hub = lab.hub(1).unhurried();
     lab.admin.create("/api/v1/nodes", &node("n1")).await;
     lab.admin.create(PODS, &pod("web", "n1")).await;
     for (name, annotation, value) in
@@ -86,7 +86,7 @@ async fn set_condition(lab: &Lab, pod: &str, kind: &str, revision: &str) {
 #[tokio::test]
 async fn a_pod_is_upgraded_only_when_it_is_due_and_its_images_are_there() {
     let lab = Lab::start().await;
-    let (mut hub, manifests) = (lab.hub(1), lab.path("manifests"));
+    let (mut hub, manifests) = (lab.hub(1).unhurried(), lab.path("manifests"));
     lab.admin.create("/api/v1/nodes", &node("n1")).await;
     lab.grant("system:nodes", "get", "configmaps,pods").await;
     hub.flags.push(format!("--static-pod-path={}", manifests.display()));

@@ -21,7 +21,7 @@ use crate::lab::{
 const WHO_AM_I: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
 
 fn enrolling(lab: &Lab, flags: &[String]) -> Hub {
-    let mut hub = lab.hub(1);
+    let mut hub = lab.hub(1).unhurried();
     hub.flags.retain(|flag| !flag.starts_with("--kubeconfig"));
     hub.flags.push(format!("--server-addr={}", hub.link.url()));
     hub.flags.extend_from_slice(flags);
@@ -84,7 +84,7 @@ async fn short_lived_certificates_rotate_under_load() {
     let _signers = lab.signers("40s").await;
     lab.grant("system:serviceaccounts", "get,list,watch", "services").await;
     let flags = [format!("--join-token={}", lab.join_token("abcdef").await), "--serving-certificate=cluster".into()];
-    let mut hub = enrolling(&lab, &flags).patient();
+    let mut hub = enrolling(&lab, &flags);
     hub.start().await;
     until("a serving certificate is asked for", async || lab.approve("kubelet-serving").await.pop()).await;
     hub.until_status("/pods/certificate", "cluster").await;
@@ -187,7 +187,7 @@ async fn an_expired_certificate_serves_the_cache_and_a_new_token_enrols_again() 
 #[tokio::test]
 async fn replaced_files_are_picked_up_and_a_wrong_clock_is_named() {
     let lab = Lab::start().await;
-    let mut hub = lab.lone_hub().await;
+    let mut hub = lab.unhurried_hub().await;
     let watch = hub.client.inform(ALL_SERVICES).await;
     assert_eq!(hub.admin.post("/v1/token", &json!({"jointoken": "unused"})).await.code, 200);
     let credential = async || hub.client.create(WHO_AM_I, &json!({})).await["status"]["userInfo"]["username"].take();
@@ -245,7 +245,7 @@ async fn secrets_and_tokens_are_unreadable_without_the_key_from_systemd() {
     lab.grant("system:serviceaccounts", "get,list", "secrets").await;
     let (value, token) = (noise(64), lab.token("app").await);
     let stored = lab.admin.create(SECRETS, &json!({"metadata": {"name": "s"}, "stringData": {"key": value}})).await;
-    let mut hub = lab.hub(1);
+    let mut hub = lab.hub(1).unhurried();
     fs::write(lab.path("poolhub-store.key"), noise(44)).unwrap();
     hub.variables.push(("CREDENTIALS_DIRECTORY", lab.path("").display().to_string()));
     hub.start().await;

@@ -64,7 +64,7 @@ fn agent(client: &Client, name: &str) -> Client {
 #[tokio::test]
 async fn topology_follows_annotations_and_members_on_open_watches() {
     let lab = lab_with_decoder().await;
-    let mut hub = lab.lone_hub().await;
+    let mut hub = lab.unhurried_hub().await;
     lab.admin.create("/api/v1/nodes", &node("n2")).await;
     lab.admin.create("/api/v1/nodes", &json!({"metadata": {"name": "n3"}})).await;
     web(&lab).await;
@@ -127,7 +127,7 @@ async fn topology_follows_annotations_and_members_on_open_watches() {
 async fn members_come_from_node_buckets_and_unknown_ones_leave_this_node_alone() {
     let lab = Lab::stock(None).await;
     lab.grant("system:nodes", "list,watch", "endpointslices.discovery.k8s.io").await;
-    let mut hub = lab.lone_hub().await;
+    let mut hub = lab.unhurried_hub().await;
     web(&lab).await;
     annotate(&lab, "web", TOPOLOGY, Some("kubernetes.io/zone")).await;
     let proxy = agent(&hub.client, "coredns");
@@ -175,7 +175,7 @@ async fn members_come_from_node_buckets_and_unknown_ones_leave_this_node_alone()
 #[tokio::test]
 async fn hidden_services_leave_and_return_as_events() {
     let lab = lab_with_decoder().await;
-    let hub = lab.lone_hub().await;
+    let hub = lab.unhurried_hub().await;
     for (name, service_type) in [("balanced", "LoadBalancer"), ("ported", "NodePort")] {
         let mut service = service(name);
         service["spec"]["type"] = json!(service_type);

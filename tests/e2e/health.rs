@@ -102,7 +102,7 @@ async fn more_watches_than_one_connection_carries_do_not_block_kubelet() {
     let lab = Lab::start().await;
     lab.grant("system:nodes", "list,watch", "configmaps").await;
     let before = lab.watches("configmaps").await;
-    let hub = lab.lone_hub().await;
+    let hub = lab.unhurried_hub().await;
     let uris =
         Vec::from_iter((0..260).map(|index| with(CONFIG_MAPS, &format!("fieldSelector=metadata.name%3Dc{index}"))));
     let watches = futures_util::future::join_all(uris.iter().map(|uri| hub.client.inform(uri))).await;
@@ -118,7 +118,7 @@ async fn more_watches_than_one_connection_carries_do_not_block_kubelet() {
 #[tokio::test]
 async fn an_expired_certificate_is_no_outage_and_a_renewed_one_is_picked_up() {
     let lab = Lab::start().await;
-    let mut hub = lab.lone_hub().await;
+    let mut hub = lab.unhurried_hub().await;
     lab.admin.create(PODS, &pod("p", "n1")).await;
     hub.client.inform(PODS_OF_N1).await;
     lab.pki.expired_node("n1");
@@ -157,7 +157,7 @@ async fn https_proxy_and_no_proxy_are_honoured() {
             });
         }
     });
-    let mut hub = lab.hub(1);
+    let mut hub = lab.hub(1).unhurried();
     hub.variables.push(("HTTPS_PROXY", format!("http://user:secret@{}:3128", lab.host(50))));
     hub.start().await;
     assert_eq!(hub.client.get("/version").await.outcome(), (200, "cloud"));

@@ -23,7 +23,7 @@ fn event(name: &str) -> Value {
 #[tokio::test]
 async fn with_an_empty_or_damaged_cache_a_pod_list_is_a_503() {
     let lab = Lab::start().await;
-    let mut hub = lab.hub(1);
+    let mut hub = lab.hub(1).unhurried();
     let reads = [PODS_OF_N1.into(), with(PODS_OF_N1, "resourceVersion=0"), with(PODS_OF_N1, "watch=1"), at(PODS, "p")];
     let assert_unknown = async |client: &Client| {
         for uri in &reads {
@@ -84,7 +84,7 @@ async fn a_write_that_the_table_does_not_name_fails_and_is_never_replayed() {
     let lab = Lab::start().await;
     lab.grant("system:nodes", "get,list,watch,create,update,patch,delete", "configmaps,leases.coordination.k8s.io")
         .await;
-    let mut hub = lab.lone_hub().await;
+    let mut hub = lab.unhurried_hub().await;
     let leases = "/apis/coordination.k8s.io/v1/namespaces/default/leases";
     lab.admin.create(PODS, &pod("p", "n1")).await;
     let (map, lease) = (
@@ -140,7 +140,7 @@ async fn a_write_that_the_table_does_not_name_fails_and_is_never_replayed() {
 #[tokio::test]
 async fn the_nodes_lease_registration_tokens_and_events_go_on() {
     let lab = Lab::start().await;
-    let mut hub = lab.lone_hub().await;
+    let mut hub = lab.unhurried_hub().await;
     let uid = lab.admin.create(PODS, &pod("p", "n1")).await["metadata"]["uid"].clone();
     let (own_lease, token) = (at(NODE_LEASES, "n1"), "/api/v1/namespaces/default/serviceaccounts/default/token");
     let request = |uid: &Value, audiences: &[&str]| json!({"spec": {"audiences": audiences, "boundObjectRef": {"apiVersion": "v1", "kind": "Pod", "name": "p", "uid": uid}}});
@@ -201,7 +201,7 @@ async fn the_nodes_lease_registration_tokens_and_events_go_on() {
 #[tokio::test]
 async fn status_goes_to_the_overlay_until_the_cloud_is_back() {
     let lab = Lab::start().await;
-    let mut hub = lab.lone_hub().await;
+    let mut hub = lab.unhurried_hub().await;
     let created = lab.admin.create(PODS, &pod("p", "n1")).await;
     let (own_pod, own_node, own_csi_node) =
         (at(PODS, "p"), "/api/v1/nodes?fieldSelector=metadata.name%3Dn1", at(CSI_NODES, "n1"));
@@ -261,7 +261,7 @@ async fn status_goes_to_the_overlay_until_the_cloud_is_back() {
 #[tokio::test]
 async fn kubectl_works_offline_for_what_it_has_seen() {
     let lab = Lab::start().await;
-    let mut hub = lab.lone_hub().await;
+    let mut hub = lab.unhurried_hub().await;
     lab.grant("system:nodes", "list", "events").await;
     lab.admin.create(SERVICES, &service("web")).await;
     let commands: [&[&str]; 6] = [
@@ -290,7 +290,7 @@ async fn kubectl_works_offline_for_what_it_has_seen() {
 #[tokio::test]
 async fn a_lease_renewal_crosses_the_link_without_managed_fields_and_the_cloud_keeps_them() {
     let lab = Lab::start().await;
-    let (mut hub, own_lease) = (lab.hub(1), at(NODE_LEASES, "n1"));
+    let (mut hub, own_lease) = (lab.hub(1).unhurried(), at(NODE_LEASES, "n1"));
     let labels = serde_json::Map::from_iter((0..2000).map(|index| (format!("label-{index}"), json!(""))));
     let lease = json!({"metadata": {"name": "n1", "labels": labels}, "spec": {"holderIdentity": "holder-a"}});
     let created = lab.admin.create(NODE_LEASES, &lease).await;
@@ -315,7 +315,7 @@ async fn a_lease_renewal_crosses_the_link_without_managed_fields_and_the_cloud_k
 #[tokio::test]
 async fn a_renewal_of_the_time_alone_is_a_patch_with_the_answers_of_an_update() {
     let lab = Lab::start().await;
-    let (mut hub, own_lease) = (lab.hub(1), at(NODE_LEASES, "n1"));
+    let (mut hub, own_lease) = (lab.hub(1).unhurried(), at(NODE_LEASES, "n1"));
     let lease = json!({"metadata": {"name": "n1", "annotations": {"a": noise(50_000)}}, "spec": {"renewTime": "2026-01-01T00:00:00.000001Z"}});
     lab.admin.create(NODE_LEASES, &lease).await;
     hub.start().await;
@@ -345,7 +345,7 @@ async fn a_renewal_of_the_time_alone_is_a_patch_with_the_answers_of_an_update() 
 #[tokio::test]
 async fn routine_reports_of_the_nodes_status_do_not_wear_the_disk() {
     let lab = Lab::start().await;
-    let hub = lab.lone_hub().await;
+    let hub = lab.unhurried_hub().await;
     let (kubelet, mut commits) = (hub.client.accept("application/json, */*"), Vec::new());
     for round in 0..8 {
         kubelet.get("/api/v1/nodes/n1").await.ok();
@@ -363,7 +363,7 @@ async fn routine_reports_of_the_nodes_status_do_not_wear_the_disk() {
 #[tokio::test]
 async fn a_small_collection_without_bookmarks_reaches_the_version_of_a_clients_list() {
     let lab = Lab::start().await;
-    let (mut hub, classes) = (lab.lone_hub().await, "/apis/node.k8s.io/v1/runtimeclasses");
+    let (mut hub, classes) = (lab.unhurried_hub().await, "/apis/node.k8s.io/v1/runtimeclasses");
     let watch = hub.client.inform(classes).await;
     lab.admin.create(CONFIG_MAPS, &config_map("elsewhere", "")).await;
     let version = hub.client.get(classes).await.ok()["metadata"]["resourceVersion"].as_str().unwrap().to_owned();

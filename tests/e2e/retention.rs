@@ -10,7 +10,7 @@ async fn rules_from_flags_and_from_the_cloud_keep_things_out() {
     for group in ["system:nodes", "system:serviceaccounts"] {
         lab.grant(group, "get,list,watch", "configmaps,secrets").await;
     }
-    let mut hub = lab.hub(1);
+    let mut hub = lab.hub(1).unhurried();
     hub.flags.push("--never-cache=resource=secrets,caller=system:serviceaccount:default:shy".into());
     hub.start().await;
     let (node, shy, app) =
@@ -63,7 +63,7 @@ async fn the_unused_is_collected_online_only_and_never_what_a_pod_needs() {
     for group in ["system:nodes", "system:serviceaccounts"] {
         lab.grant(group, "get,list,watch", "configmaps").await;
     }
-    let mut hub = lab.lone_hub().await;
+    let mut hub = lab.unhurried_hub().await;
     let (running, gone) = (hub.client.bearer(&lab.token("running").await), hub.client.bearer(&lab.token("gone").await));
     let mut user = pod("p", "n1");
     user["spec"]["serviceAccountName"] = json!("running");
@@ -108,7 +108,7 @@ async fn the_unused_is_collected_online_only_and_never_what_a_pod_needs() {
 async fn what_a_deleted_pod_mounted_goes_without_waiting_a_day() {
     let lab = Lab::start().await;
     lab.grant("system:nodes", "get,list,watch", "configmaps").await;
-    let mut hub = lab.hub(1);
+    let mut hub = lab.hub(1).unhurried();
     hub.flags.push("--v=4".into());
     hub.start().await;
     let by_name = |name: &str| with(CONFIG_MAPS, &format!("fieldSelector=metadata.name%3D{name}&resourceVersion=0"));
