@@ -59,7 +59,7 @@ enum Episode {
 pub fn of(seed: u64) -> Vec<Step> {
     use Episode::*;
     const KINDS: [Episode; 5] = [Overtaking, Refusal, Balancing, Revocation, NewService];
-    let mut writer = Writer { rng: Rng::with_seed(seed), steps: Vec::new(), churn: 0 };
+    let mut writer = Writer { rng: Rng::with_seed(seed), steps: Vec::new() };
     writer.steps.extend([NODE, WEB, SERVICE].map(|item| Step::Inform(Read::List(Caller::Node, item))));
     // Any five seeds in a row begin with every kind.
     writer.episode(KINDS[seed as usize % KINDS.len()]);
@@ -74,8 +74,6 @@ pub fn of(seed: u64) -> Vec<Step> {
 struct Writer {
     rng: Rng,
     steps: Vec<Step>,
-    /// Changes since the last stop of resources whose churn the hub may batch for a minute.
-    churn: usize,
 }
 
 impl Writer {
@@ -97,15 +95,10 @@ impl Writer {
             if item == NODE || item == WEB { Edit::Put } else { self.pick(&[Edit::Put, Edit::Flip, Edit::Flip]) };
         let through_hub = MAPS.contains(&item) && self.rng.bool();
         self.steps.push(if through_hub { Step::Write(caller, edit, item) } else { Step::Change(edit, item) });
-        self.churn += usize::from(item == SERVICE || item == CLAIM);
     }
 
     fn outage(&mut self) {
-        let step = match self.pick(&[Step::Cut, Step::Stop, Step::Kill]) {
-            Step::Kill if self.churn > 1 => Step::Stop,
-            step => step,
-        };
-        self.churn *= usize::from(matches!(step, Step::Cut));
+        let step = self.pick(&[Step::Cut, Step::Stop, Step::Kill]);
         self.steps.push(step);
     }
 
@@ -169,7 +162,6 @@ impl Writer {
             Episode::NewService => {
                 // After a stop nothing has changed lately.
                 let services = Step::Inform(Read::List(Caller::Node, SERVICE));
-                self.churn = 0;
                 return self.steps.extend([services, Step::Stop, services, Step::KillAfterNewService]);
             }
         }
