@@ -44,7 +44,12 @@ async fn the_management_port_systemd_and_a_clean_stop() {
     );
     assert!(metrics.contains("poolhub_requests_total{source=\"cloud\"} 2\n"), "{metrics}");
 
-    // That Service would not be due on disk for a minute.
+    // A Node's status would not be due on disk for an hour.
+    lab.admin.create("/api/v1/nodes", &node("n1")).await;
+    let own_node = hub.client.inform("/api/v1/nodes?fieldSelector=metadata.name%3Dn1").await;
+    hub.until_status("/cache/unsaved", 0).await;
+    lab.admin.patch("/api/v1/nodes/n1/status", &json!({"status": {"nodeInfo": {"bootID": "last"}}})).await.ok();
+    own_node.until_story(&["MODIFIED n1"]).await;
     hub.stop().await;
     notified("STOPPING=1").await;
     assert!(watch.ended().await);
@@ -53,6 +58,7 @@ async fn the_management_port_systemd_and_a_clean_stop() {
     hub.start().await;
     assert_eq!(hub.admin.get("/v1/healthz").await.text(), "OK");
     assert_eq!(hub.client.get(ALL_SERVICES).await.names(), ["kubernetes", "last"]);
+    assert_eq!(hub.client.get("/api/v1/nodes/n1").await.ok()["status"]["nodeInfo"]["bootID"], "last");
     assert_eq!(hub.status().await["cloud"]["via"], "none");
     until_eq("each start has logged its source", 2, async || hub.log().matches("source changed").count()).await;
 
