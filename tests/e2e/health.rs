@@ -10,7 +10,7 @@ use tokio::{
     net::{TcpListener, TcpStream},
 };
 
-use crate::lab::{Lab, client::with, figure, link::Cut, objects::*, until, until_eq};
+use crate::lab::{Lab, client::with, figure, link::Cut, objects::*, until_eq};
 
 #[tokio::test]
 async fn a_cut_is_noticed_held_data_is_served_meanwhile_and_traffic_returns() {
@@ -124,12 +124,12 @@ async fn an_expired_certificate_is_no_outage_and_a_renewed_one_is_picked_up() {
     lab.pki.expired_node("n1");
     hub.restart().await;
     hub.until_status("/cloud/healthy", true).await;
-    // The API server closes a connection after a 401, which can cut off a request that shares it with a feed.
-    let refusal = until("the cloud's answer comes", async || {
-        Some(hub.client.get(ALL_SLICES).await).filter(|reply| reply.code != 503)
-    })
-    .await;
-    assert_eq!(refusal.outcome(), (401, "cloud"));
+    // The API server closes a connection after a 401, which must not cost another request its answer.
+    for _ in 0..5 {
+        for reply in futures_util::future::join_all((0..4).map(|_| hub.client.get(ALL_SLICES))).await {
+            assert_eq!(reply.outcome(), (401, "cloud"), "{reply:?}");
+        }
+    }
     let watch = hub.client.inform(PODS_OF_N1).await;
     assert_eq!(watch.state().len(), 1);
     assert!(!hub.log().contains("is unreachable"));
