@@ -321,9 +321,25 @@ impl Link {
                 return Some(outcome);
             }
             deadline = Instant::now() + self.patience();
-            if !self.servers().any(|server| server.is_busy()) || deadline > until + further {
+            if !self.is_busy() || deadline > until + further {
                 return None;
             }
+        }
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.servers().any(|server| server.is_busy())
+    }
+
+    /// Ends when a watch that is opened now should be opened again, to leave the heartbeats' connection.
+    pub fn next_backlog(&self) -> impl Future<Output = ()> + use<> {
+        let sharing = self.servers().filter(|server| !server.has_had_a_backlog());
+        let backlogs = Vec::from_iter(sharing.map(|server| Box::pin(server.next_backlog())));
+        async move {
+            if backlogs.is_empty() {
+                std::future::pending::<()>().await;
+            }
+            futures_util::future::select_all(backlogs).await;
         }
     }
 

@@ -424,8 +424,18 @@ impl Feed<'_> {
         Ok(List::parse(reply.encoding()?, &reply.body)?)
     }
 
-    /// Runs one watch to its end, and says whether its second half was quiet.
+    /// Runs one watch, and says whether it has shown the collection to be current.
     async fn watch(&mut self, link: &Link, source: Source, seconds: u64) -> Result<bool, Failure> {
+        let key = &self.entry.key;
+        let is_bulk = key.owner.is_node() && !key.scope.resource.is_among("pods nodes");
+        let backlog = link.next_backlog();
+        tokio::select! {
+            is_current = self.watch_to_its_end(link, source, seconds) => is_current,
+            () = backlog, if is_bulk => Ok(false),
+        }
+    }
+
+    async fn watch_to_its_end(&mut self, link: &Link, source: Source, seconds: u64) -> Result<bool, Failure> {
         let collection = &self.entry.collection;
         let (Some(version), Some(format)) = (collection.version(), collection.format()) else {
             return Err(Failure::Expired);
@@ -451,6 +461,8 @@ impl Feed<'_> {
         self.progress(link, if source == Source::Cloud { length } else { Duration::ZERO });
 
         let (mut body, mut decoder, mut last_change) = (response.into_body(), Decoder::new(format.encoding), None);
+        let is_behind_on_pods = self.entry.source() == Source::Cache && self.entry.key == self.cache.own_pods();
+        let mut replayed = 0;
         let mut silence_limit = length + link.pause_limit();
         // An event may be 3 MiB, and a caller may have many feeds in the middle of one.
         let mut partial = self.entry.account().buffer();
@@ -469,6 +481,16 @@ impl Feed<'_> {
             );
             last_change = Some(Instant::now()).filter(|_| !chunk.is_empty()).or(last_change);
             self.apply(messages, source)?;
+            replayed += chunk.len();
+            // kubelet waits for these, and on a thin link the list is then the quicker way.
+            if is_behind_on_pods
+                && seconds <= 3
+                && link.is_busy()
+                && sent.elapsed() > length * 2
+                && Some(replayed) > collection.size()
+            {
+                return Err(Failure::Expired);
+            }
             // Lets watchers drain before the next chunk.
             tokio::task::yield_now().await;
         }
@@ -477,7 +499,8 @@ impl Feed<'_> {
         }
         self.note_success();
         self.confirm();
-        Ok(last_change.is_none_or(|at| at.elapsed() > length / 2))
+        // On a busy link the watch may have timed out with events unsent, and its end have waited its turn.
+        Ok(last_change.is_none_or(|at| at.elapsed() > length / 2 && sent.elapsed() < length + Duration::from_secs(1)))
     }
 
     fn apply(&mut self, messages: Vec<Message>, source: Source) -> Result<(), Failure> {

@@ -109,10 +109,6 @@ impl Kept {
         }
     }
 
-    fn size(&self) -> usize {
-        OVERHEAD + self.body.len()
-    }
-
     /// The object that it holds, if it holds one.
     pub fn object(&self) -> Option<(Format, Object)> {
         let encoding = Encoding::from_media_type(&self.content_type).filter(|_| self.found)?;
@@ -166,7 +162,7 @@ impl Replies {
 
     /// Charges a reader for its replies, and gives their size.
     fn count(&self, reader: &Identity) -> usize {
-        let size = self.table.sum(&format!("{reader} "), Kept::size);
+        let size = self.table.sum(&format!("{reader} "), size);
         let mut charges = self.charges.lock();
         charges.entry(reader.clone()).or_insert_with(|| self.budget.account(reader).charge()).set(size);
         if size == 0 {
@@ -279,6 +275,11 @@ impl Replies {
     }
 }
 
+/// The store has a reply's key in several places, and a caller chooses how long it and its Accept header are.
+fn size(key: &str, kept: &Kept) -> usize {
+    OVERHEAD + 5 * key.len() + kept.accept.len() + kept.body.len()
+}
+
 fn prefix(reader: &Identity, uri: &str) -> String {
     format!("{reader} {uri} ")
 }
@@ -312,7 +313,7 @@ impl Cache {
             if excess == 0 {
                 break;
             }
-            excess = excess.saturating_sub(kept.size());
+            excess = excess.saturating_sub(size(&key, &kept));
             self.replies.table.remove_within(&key, Urgency::Soon);
         }
         self.replies.count(reader);

@@ -15,8 +15,10 @@ use crate::{
     upstream::{Call, Error, Link},
 };
 
-/// Past this, the verdicts given longest ago are forgotten.
+/// Past these, the verdicts given longest ago are forgotten: in all, and of one identity.
 const LIMIT: usize = 16_384;
+const CALLER_LIMIT: usize = 1024;
+const KEY_LIMIT: usize = 2048;
 
 #[derive(Clone, Copy)]
 pub struct Question<'a> {
@@ -78,12 +80,26 @@ impl Verdicts {
 
     pub fn record(&self, identity: &Identity, question: Question, allowed: bool) {
         let key = question.key(identity);
+        // No selector that a program needs offline is this long. Its reader then has no leave.
+        if key.len() > KEY_LIMIT && self.given.get(&key).is_none() {
+            return;
+        }
         let unchanged = self.given.get(&key).is_some_and(|given| given.allowed == allowed);
         let given = Given { allowed, on: clock::seconds(), at: Some(Instant::now()) };
         self.given.put(&key, given, if unchanged { Urgency::Hour } else { Urgency::Second });
         if !unchanged {
+            self.trim_those_of(identity);
             let owner = |key: &str, _: &Given| key.split(' ').next().unwrap_or_default().into();
             self.given.trim_fairly(LIMIT, owner, |given| (given.at, given.on));
+        }
+    }
+
+    fn trim_those_of(&self, identity: &Identity) {
+        let prefix = format!("{identity} ");
+        if self.given.sum(&prefix, |_, _| 1) > CALLER_LIMIT {
+            let mut own = self.given.scan(&prefix);
+            own.sort_by_key(|(_, given)| (given.at, given.on));
+            own.iter().take(CALLER_LIMIT / 8).for_each(|(key, _)| self.given.remove(key));
         }
     }
 

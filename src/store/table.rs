@@ -51,10 +51,10 @@ impl<V: Serialize + DeserializeOwned + Send + Sync + 'static> Table<V> {
     }
 
     /// Adds up a measure of the entries whose keys begin with `prefix`.
-    pub fn sum(&self, prefix: &str, measure: impl Fn(&V) -> usize) -> usize {
+    pub fn sum(&self, prefix: &str, measure: impl Fn(&str, &V) -> usize) -> usize {
         let entries = self.entries();
         let found = entries.range(prefix.to_owned()..).take_while(|(key, _)| key.starts_with(prefix));
-        found.map(|(_, value)| measure(value)).sum()
+        found.map(|(key, value)| measure(key, value)).sum()
     }
 
     pub fn find(&self, wanted: impl Fn(&V) -> bool) -> Option<(String, Arc<V>)> {

@@ -46,6 +46,8 @@ pub struct Traffic {
     pub last_read: Mutex<Option<Instant>>,
     /// When the last two blocks of `BLOCK_BYTES` were complete.
     pub blocks_read: Mutex<[Option<Instant>; 2]>,
+    /// When replies were last seen to wait behind others.
+    pub backlog: tokio::sync::watch::Sender<Option<Instant>>,
 }
 
 const BLOCK_BYTES: u64 = 4096;
@@ -188,7 +190,8 @@ impl Connection {
             // follows the round trip and takes any byte for a sign of life.
             builder.timer(TokioTimer::new()).keep_alive_interval(ping_after).keep_alive_while_idle(true);
             builder.keep_alive_timeout(Duration::from_secs(600)).max_header_list_size(HEADER_BYTES);
-            let stream = TokioIo::new(Windowed::new(Gathered::new(stream)));
+            let backlog = stream.get_ref().0.traffic.backlog.clone();
+            let stream = TokioIo::new(Windowed::new(Gathered::new(stream), backlog));
             let (sender, mut driver) = builder.handshake(stream).await.map_err(failed)?;
             let streams = Arc::new(AtomicUsize::new(driver.current_max_send_streams()));
             let allowed = Arc::clone(&streams);

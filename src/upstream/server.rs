@@ -29,7 +29,7 @@ use super::{
     timing::RoundTrip,
 };
 use crate::{
-    api::{Target, is_answered_by_the_api_server, response::Body},
+    api::{Target, Verb, is_answered_by_the_api_server, response::Body},
     clock,
     meter::{self, Flight, Labels, Latencies, Meter, OnBehalfOf},
     store::{Table, Urgency},
@@ -43,7 +43,7 @@ const CONNECTIONS_PER_CREDENTIAL: usize = 256;
 
 /// How long a server that has answered 5xx is tried last.
 const SHUN: Duration = Duration::from_secs(30);
-/// How long requests keep to their lanes after a connection to a healthy server has fallen silent.
+/// How long requests keep to their lanes after a backlog, or after a connection to a healthy server has fallen silent.
 const LANES_FOR: Duration = Duration::from_secs(600);
 
 /// Everything shares one connection, until one stalls while the server is reachable. On a link that
@@ -51,10 +51,22 @@ const LANES_FOR: Duration = Duration::from_secs(600);
 #[derive(Clone, Copy, PartialEq)]
 enum Lane {
     Main,
+    /// After a backlog, also the node's lists and watches, other than those of its Pods and its Node.
     Watches,
     /// Any other read, each on a connection of its own. Also any request that is likely to get a 401,
     /// since the API server then closes the connection.
     Alone,
+}
+
+fn is_bulk(request: &Request<Body>) -> bool {
+    let target = Target::parse(request.method(), request.uri()).ok().flatten();
+    target.is_some_and(|target| {
+        let is_the_nodes_own = target.resource.is_among("pods nodes") && target.parameter("fieldSelector").is_some();
+        // The hub's check of the cloud's history holds every feed up.
+        let is_the_check =
+            target.verb == Verb::List && target.parameter("fieldSelector") == Some("metadata.name=kubernetes");
+        matches!(target.verb, Verb::List | Verb::Watch) && !is_the_nodes_own && !is_the_check
+    })
 }
 
 type Pool = Arc<Mutex<Vec<Arc<Connection>>>>;
@@ -190,6 +202,17 @@ impl Server {
         is_within(later, self.patience()) && is_within(earlier, self.patience() * 2)
     }
 
+    /// Whether the node's bulk is kept apart from its heartbeats.
+    pub fn has_had_a_backlog(&self) -> bool {
+        self.traffic.backlog.borrow().is_some_and(|at| at.elapsed() < LANES_FOR)
+    }
+
+    /// Ends when a backlog is next seen.
+    pub fn next_backlog(&self) -> impl Future<Output = ()> + use<> {
+        let mut backlog = self.traffic.backlog.subscribe();
+        async move { _ = backlog.changed().await }
+    }
+
     pub fn silence(&self) -> Option<Duration> {
         self.traffic.last_read.lock().map(|at| at.elapsed())
     }
@@ -203,6 +226,7 @@ impl Server {
         match request.method() == Method::GET && self.last_silence.lock().is_some_and(|at| at.elapsed() < LANES_FOR) {
             true if is_watch() => Lane::Watches,
             true => Lane::Alone,
+            false if *credential == Credential::Node && self.has_had_a_backlog() && is_bulk(request) => Lane::Watches,
             false => Lane::Main,
         }
     }

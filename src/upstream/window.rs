@@ -5,6 +5,9 @@
 //! streams take turns. hyper's windows are fixed, and are refilled only as each reply is read, so one
 //! slow reader would stall the rest. So this layer takes over the connection's window, and refills it
 //! as bytes arrive. hyper keeps the window of each stream.
+//!
+//! With many busy streams one turn is long too. So while much arrives, a ping measures the queue, and a
+//! backlog is reported for those streams to move to another connection.
 
 use std::{
     io,
@@ -15,6 +18,7 @@ use std::{
 
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
+    sync::watch,
     time::Instant,
 };
 
@@ -25,10 +29,16 @@ const SMALLEST: u32 = 12 << 10;
 /// The window is what the connection has carried in about this time.
 const HORIZON: Duration = Duration::from_secs(3);
 
+/// A ping that takes this long has waited behind a backlog.
+const BACKLOG_DELAY: Duration = Duration::from_millis(1800);
+const PING_PAUSE: Duration = Duration::from_secs(3);
+const PING_PAYLOAD: [u8; 8] = *b"backlog?";
+
 const PREFACE_BYTES: usize = 24;
 const HEADER_BYTES: usize = 9;
 const DATA: u8 = 0;
 const HEADERS: u8 = 1;
+const PING: u8 = 6;
 const WINDOW_UPDATE: u8 = 8;
 const CONTINUATION: u8 = 9;
 const END_HEADERS: u8 = 4;
@@ -40,11 +50,13 @@ struct Window {
     /// The bytes that have arrived, each fading over the horizon.
     recent: f32,
     at: Instant,
+    pinged_at: Option<Instant>,
+    awaits_pong: bool,
 }
 
 impl Window {
     fn new(now: Instant) -> Self {
-        Self { credit: LARGEST, recent: 0.0, at: now }
+        Self { credit: LARGEST, recent: 0.0, at: now, pinged_at: None, awaits_pong: false }
     }
 
     fn advance(&mut self, now: Instant) {
@@ -56,6 +68,21 @@ impl Window {
         self.advance(now);
         self.recent += bytes as f32;
         self.credit = self.credit.saturating_sub(bytes);
+    }
+
+    /// Whether to send a ping now.
+    fn poll_ping(&mut self, now: Instant) -> bool {
+        let is_due = self.pinged_at.is_none_or(|at| now >= at + PING_PAUSE);
+        let pings = is_due && !self.awaits_pong && self.recent >= SMALLEST as f32;
+        if pings {
+            self.pinged_at = Some(now);
+            self.awaits_pong = true;
+        }
+        pings
+    }
+
+    fn is_backlogged(&self, now: Instant) -> bool {
+        self.awaits_pong && self.pinged_at.is_some_and(|at| now >= at + BACKLOG_DELAY)
     }
 
     /// The credit to give now. Less is worth giving in a packet that leaves anyway.
@@ -121,11 +148,14 @@ pub struct Windowed<S> {
     must_continue: bool,
     unsent: Vec<u8>,
     must_flush: bool,
+    /// Is told when a backlog was last seen.
+    backlog: watch::Sender<Option<Instant>>,
 }
 
 impl<S: AsyncWrite + Unpin> Windowed<S> {
-    pub fn new(stream: S) -> Self {
+    pub fn new(stream: S, backlog: watch::Sender<Option<Instant>>) -> Self {
         Self {
+            backlog,
             stream,
             window: Window::new(Instant::now()),
             incoming: Frames::default(),
@@ -138,12 +168,19 @@ impl<S: AsyncWrite + Unpin> Windowed<S> {
     }
 
     fn give_credit(&mut self, has_a_packet: bool) {
-        if self.outgoing.payload_left == 0
-            && !self.must_continue
-            && let Some(credit) = self.window.poll_credit(Instant::now(), has_a_packet)
-        {
+        if self.outgoing.payload_left > 0 || self.must_continue {
+            return;
+        }
+        let now = Instant::now();
+        if let Some(credit) = self.window.poll_credit(now, has_a_packet) {
             self.unsent.extend_from_slice(&[0, 0, 4, WINDOW_UPDATE, 0, 0, 0, 0, 0]);
             self.unsent.extend_from_slice(&credit.to_be_bytes());
+            self.must_flush = true;
+        }
+        // hyper ignores the answer to a ping that it has not sent.
+        if self.window.poll_ping(now) {
+            self.unsent.extend_from_slice(&[0, 0, 8, PING, 0, 0, 0, 0, 0]);
+            self.unsent.extend_from_slice(&PING_PAYLOAD);
             self.must_flush = true;
         }
     }
@@ -165,9 +202,14 @@ impl<S: AsyncRead + AsyncWrite + Unpin> AsyncRead for Windowed<S> {
         let read = Pin::new(&mut self.stream).poll_read(cx, buf)?;
         let mut arrived = &buf.filled()[before..];
         while let Some(piece) = self.incoming.next(&mut arrived) {
-            if let (Piece::Payload(payload), DATA) = (piece, self.incoming.kind()) {
-                self.window.handle_data(Instant::now(), payload.len() as u32);
+            match (piece, self.incoming.kind()) {
+                (Piece::Payload(payload), DATA) => self.window.handle_data(Instant::now(), payload.len() as u32),
+                (Piece::Header, PING) => self.window.awaits_pong = false,
+                _ => {}
             }
+        }
+        if buf.filled().len() > before && self.window.is_backlogged(Instant::now()) {
+            self.backlog.send_replace(Some(Instant::now()));
         }
         // Once all that has arrived is read. hyper has nothing to write then, so it would not flush.
         if read.is_pending() {
@@ -251,6 +293,18 @@ mod tests {
         }
     }
 
+    #[test]
+    fn only_a_slow_ping_behind_much_data_is_a_backlog() {
+        let start = Instant::now();
+        let at = |milliseconds| start + Duration::from_millis(milliseconds);
+        let mut window = Window::new(start);
+        window.handle_data(at(0), 1000);
+        assert!(!window.poll_ping(at(0)) && !window.is_backlogged(at(9000)));
+        window.handle_data(at(9000), 16_000);
+        assert!(window.poll_ping(at(9000)) && !window.poll_ping(at(9001)));
+        assert_eq!([window.is_backlogged(at(9600)), window.is_backlogged(at(11_000))], [false, true]);
+    }
+
     #[tokio::test]
     async fn only_the_connections_credit_is_changed_and_never_inside_a_block_of_headers() {
         let frame = |kind: u8, flags: u8, stream: u8, payload: &[u8]| {
@@ -261,7 +315,7 @@ mod tests {
         let rest = [kept.clone(), frame(WINDOW_UPDATE, 0, 0, &[1, 0, 0, 0])].concat();
         let credit = frame(WINDOW_UPDATE, 0, 0, &SMALLEST.to_be_bytes());
         for cut in 1..30 {
-            let mut windowed = Windowed::new(Vec::new());
+            let mut windowed = Windowed::new(Vec::new(), watch::Sender::default());
             for (bytes, credit) in [(&start, LARGEST), (&rest, 0)] {
                 windowed.window.credit = credit;
                 for chunk in bytes.chunks(cut) {

@@ -99,7 +99,9 @@ async fn a_callers_share_of_the_cache_is_bounded_and_what_pods_need_outlasts_the
         greedy.inform(&named("c")).await,
         greedy.inform(&named("d")).await,
     ];
-    assert!(is_refusal(&greedy.get(&with(&named("e"), "resourceVersion=0")).await));
+    let proxied = greedy.inform(&named("e")).await;
+    lab.admin.create(CONFIG_MAPS, &config_map("e", "")).await;
+    proxied.until_story(&["ADDED e"]).await;
     modest.inform(&named("small")).await;
 
     let (mut needy, names) = (pod("p", "n1"), ["one", "two", "three"]);
@@ -120,6 +122,7 @@ async fn a_callers_share_of_the_cache_is_bounded_and_what_pods_need_outlasts_the
     for name in names {
         assert_eq!(hub.client.get(&named(name)).await.names(), [name]);
     }
+    assert_eq!(greedy.get(&named("e")).await.code, 503);
     for (name, code) in [("growing", 503), ("beyond-the-quota", 503), ("small", 200)] {
         assert_eq!(modest.get(&named(name)).await.code, code, "{name}");
     }

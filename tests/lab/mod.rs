@@ -7,6 +7,7 @@
 pub mod bootstrap;
 pub mod churn;
 pub mod client;
+pub mod clients;
 pub mod cloud;
 pub mod etcd;
 pub mod go;
