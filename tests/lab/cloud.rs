@@ -20,6 +20,7 @@ pub struct ControlPlane {
     pub admin: Client,
     home: PathBuf,
     etcd_ip: IpAddr,
+    flags: Vec<String>,
     /// The API server, then etcd: the order in which they end.
     processes: Vec<Process>,
 }
@@ -31,7 +32,14 @@ impl ControlPlane {
         let admin = pki.user("admin", "admin", "system:masters");
         pki.kubeconfig("admin", &format!("https://{address}"), Some(&admin));
         let admin = Client::tls(address, Some(&admin));
-        let mut cloud = Self { address, admin, home: home.into(), etcd_ip: network.host(1), processes: Vec::new() };
+        let mut cloud = Self {
+            address,
+            admin,
+            home: home.into(),
+            etcd_ip: network.host(1),
+            flags: Vec::new(),
+            processes: Vec::new(),
+        };
         cloud.resume().await;
         cloud
     }
@@ -40,6 +48,12 @@ impl ControlPlane {
     pub async fn restart(&mut self) {
         self.processes.clear();
         self.resume().await;
+    }
+
+    /// Gives the API server further flags, which needs a restart. Paths are from the lab's directory.
+    pub async fn add_flags(&mut self, flags: &[&str]) {
+        self.flags.extend(flags.iter().map(|flag| flag.to_string()));
+        self.restart().await;
     }
 
     /// Takes a backup of etcd, which needs a restart.
@@ -102,7 +116,8 @@ impl ControlPlane {
                 "--kubelet-preferred-address-types=InternalIP",
                 "--kubelet-client-certificate=admin.pem",
                 "--kubelet-client-key=admin.pem",
-            ]);
+            ])
+            .args(&self.flags);
         Process::spawn(&mut server, &self.home.join("apiserver.log"))
     }
 

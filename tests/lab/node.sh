@@ -7,9 +7,11 @@
 #   node.sh boot DIR N          runs node N until it is killed; DIR is its disk
 #   node.sh clean DIR N         removes what a killed node leaves behind
 #   node.sh cut N | heal N      black-holes or restores its link to the control plane
+#   node.sh bytes N             what that link has carried, both ways and with IP headers
 #
 # DIR/hub.sh, if there is one, starts the hub. DIR/settings gives BIN, CA, KUBECONFIG_FILE and GATES,
 # and may give KUBELET_FLAG, HOST_KUBE_PROXY=no and INIT=systemd. What DIR/etc holds is added to /etc.
+# With systemd, HUB and HUB_FLAGS make a node that has a hub and kube-proxy, and can shut down cleanly.
 set -euo pipefail
 
 self=$(readlink -f "$0")
@@ -44,6 +46,14 @@ table inet lab {
   chain to_node { type filter hook output priority -300; ip daddr @cut drop; }
 }
 RULES
+  local node
+  for node in 1 2 3; do
+    nft -f - <<RULES
+add counter inet lab n$node
+add rule inet lab from_node ip saddr 10.77.0.1$node counter name n$node
+add rule inet lab to_node ip daddr 10.77.0.1$node counter name n$node
+RULES
+  done
 }
 
 images() {
@@ -215,5 +225,6 @@ case ${1:-} in
   network | images | boot | clean | inside | init) "$@" ;;
   cut) nft add element inet lab cut "{ 10.77.0.1$2 }" ;;
   heal) nft delete element inet lab cut "{ 10.77.0.1$2 }" ;;
+  bytes) nft list counter inet lab "n$2" | sed -n 's/.* bytes //p' ;;
   *) echo "usage: see the top of $0" >&2; exit 2 ;;
 esac

@@ -43,7 +43,48 @@ ExecStart=$BIN/kubelet \$KUBELET_KUBECONFIG_ARGS \$KUBELET_CONFIG_ARGS \$KUBELET
 UNIT
   echo "KUBELET_KUBEADM_ARGS=\"--node-ip=10.77.0.1$1\"" >/var/lib/kubelet/kubeadm-flags.env
   ln -s ../{containerd,kubelet}.service /usr/lib/systemd/system/systemd-journald.service $units/multi-user.target.wants
+  [ -z "${HUB:-}" ] || { furnish_hub && furnish_logind; }
   touch furnished
+}
+
+# The hub starts before kubelet and kube-proxy, and so stops after them.
+furnish_hub() {
+  local units=root/etc/systemd/system
+  cp "$HUB" root/usr/local/bin/poolhub
+  cp "$KUBECONFIG_FILE" root/etc/kubernetes/hub.conf
+  cat >$units/poolhub.service <<UNIT
+[Service]
+Type=notify
+ExecStart=/usr/local/bin/poolhub --kubeconfig /etc/kubernetes/kubelet.conf ${HUB_FLAGS:-}
+StandardOutput=append:$(dirname "$PWD")/$(hostname).hub.log
+UNIT
+  cat >$units/kubelet.service.d/20-hub.conf <<UNIT
+[Unit]
+After=poolhub.service systemd-logind.service
+[Service]
+Environment="KUBELET_KUBECONFIG_ARGS=--kubeconfig=/etc/kubernetes/hub.conf --rotate-certificates=false --v=2"
+StandardOutput=append:$PWD/kubelet.log
+UNIT
+  cat >$units/kube-proxy.service <<UNIT
+[Unit]
+After=poolhub.service
+[Service]
+ExecStart=$BIN/kube-proxy --kubeconfig=/etc/kubernetes/hub.conf --proxy-mode=iptables --cluster-cidr=10.244.0.0/16 \
+  --conntrack-max-per-core=0 --oom-score-adj=0
+StandardOutput=append:$PWD/kube-proxy.log
+UNIT
+  ln -s ../{poolhub,kube-proxy}.service $units/multi-user.target.wants
+}
+
+# The node's own logind, on a bus in the node's own /run. It tells kubelet of a shutdown.
+furnish_logind() {
+  local units=root/etc/systemd/system
+  mkdir -p root/etc/systemd/logind.conf.d root/var
+  ln -s ../run root/var/run
+  printf '[Login]\nInhibitDelayMaxSec=600\n' >root/etc/systemd/logind.conf.d/lab.conf
+  # logind wants a kernel module, and the kernel is the machine's.
+  ln -s /dev/null $units/modprobe@.service
+  ln -s /usr/lib/systemd/system/{dbus,systemd-logind}.service $units/multi-user.target.wants
 }
 
 boot_systemd() {
@@ -54,6 +95,7 @@ boot_systemd() {
   done
   for part in bin sbin lib lib64; do ln -sfn usr/$part root/$part; done
   printf 'rotateCertificates: true\nstaticPodPath: /etc/kubernetes/manifests\n' >>kubelet.yaml
+  [ -z "${HUB:-}" ] || printf 'shutdownGracePeriod: 60s\nshutdownGracePeriodCriticalPods: 20s\n' >>kubelet.yaml
   [ -e furnished ] || furnish "$1"
   cp "$(dirname "${BASH_SOURCE[0]}")"/{node,systemd}.sh .
   # runc needs calls that nspawn would filter. The machine's own settings stay read-only.

@@ -29,8 +29,14 @@ pub struct Site {
 
 impl Site {
     pub async fn start() -> Self {
+        Self::start_with(async |_| {}).await
+    }
+
+    /// `prepare` has the lab before its controllers run.
+    pub async fn start_with(prepare: impl AsyncFnOnce(&mut Lab)) -> Self {
         run(&["network"]).await;
-        let lab = Lab::stock(Some([10, 77, 0, 1].into())).await;
+        let mut lab = Lab::stock(Some([10, 77, 0, 1].into())).await;
+        prepare(&mut lab).await;
         lab.apply_rbac().await;
         run(&["images", lab.path("images.tar").to_str().unwrap()]).await;
         let controllers = lab.controllers("*", "24h").await;
@@ -69,6 +75,16 @@ impl Site {
     pub fn systemd_node(&self, index: u8) -> Node {
         let node = self.node(index, None, "");
         node.set("INIT", "systemd");
+        node
+    }
+
+    /// One that can shut down cleanly: systemd and logind, kubelet with a `shutdownGracePeriod`, kube-proxy, and
+    /// a hub that has these further flags.
+    pub fn graceful_node(&self, index: u8, flags: &str) -> Node {
+        let node = self.systemd_node(index);
+        node.set("HUB", process::poolhub().to_str().unwrap());
+        node.set("HUB_FLAGS", flags);
+        node.set("KUBECONFIG_FILE", repository().join("configs/kubelet.kubeconfig").to_str().unwrap());
         node
     }
 
@@ -112,6 +128,41 @@ impl Node {
         self.process = None;
         let cleaned = script(&["clean", self.disk.to_str().unwrap(), &self.index]).status();
         assert!(cleaned.is_ok_and(|status| status.success()) || std::thread::panicking());
+    }
+
+    /// Has the node's logind announce a shutdown, upon which kubelet ends the pods. A lock of the lab's own then
+    /// keeps the node up until `finish_shutdown`, as a pod that is slow to stop would.
+    pub async fn begin_shutdown(&self) {
+        self.shell("systemd-run --unit=lab-lock systemd-inhibit --what=shutdown --mode=delay --who=lab-lock sleep 600")
+            .await
+            .unwrap();
+        until("kubelet and the lab hold their locks", async || {
+            let locks = self.shell("systemd-inhibit --list").await.ok()?;
+            (locks.contains("kubelet") && locks.contains("lab-lock")).then_some(())
+        })
+        .await;
+        self.shell("systemctl poweroff").await.unwrap();
+    }
+
+    /// Lets systemd stop every unit, and then itself.
+    pub async fn finish_shutdown(&mut self) {
+        // The node may be gone before this has returned.
+        let _ = self.shell("systemctl kill lab-lock").await;
+        until("the node has shut down", async || self.command("").is_none().then_some(())).await;
+        self.power_off();
+    }
+
+    /// What its link to the cloud has carried, both ways and with IP headers.
+    pub async fn link_bytes(&self) -> u64 {
+        process::output(script(&["bytes", &self.index])).await.unwrap().trim().parse().unwrap()
+    }
+
+    /// A pod of this node as its hub shows it to kubelet, or null.
+    pub async fn pod(&self, name: &str) -> Value {
+        let list = format!("'127.0.0.1:10261/api/v1/pods?resourceVersion=0&fieldSelector=spec.nodeName={}'", self.name);
+        let list: Value = serde_json::from_str(&self.fetch(&list).await).unwrap_or_default();
+        let mut pods = list["items"].as_array().into_iter().flatten();
+        pods.find(|pod| pod["metadata"]["name"] == name).cloned().unwrap_or_default()
     }
 
     pub async fn cut(&self) {
