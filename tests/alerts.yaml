@@ -9,6 +9,7 @@ tests:
       - {series: 'node_yurthub_server_healthy_status{instance="well",server="b"}', values: 1+0x70}
       - {series: 'poolhub_cache_age_seconds{instance="well"}', values: 0+10x70}
       - {series: 'poolhub_store_healthy{instance="well"}', values: 1+0x68 0 0}
+      - {series: 'poolhub_retrying_loops{instance="well"}', values: 0+0x60 1+0x9}
       - {series: 'poolhub_store_recoveries_total{instance="well"}', values: 0+0x70}
       - {series: 'poolhub_certificate_expiry_timestamp_seconds{instance="well"}', values: 700000+0x70}
       - {series: 'node_yurthub_pool_coordinator_ready_status{instance="well"}', values: 0+0x70}
@@ -20,6 +21,7 @@ tests:
       - {series: 'node_yurthub_server_healthy_status{instance="ill",server="a"}', values: 0+0x70}
       - {series: 'poolhub_cache_age_seconds{instance="ill"}', values: 0+60x70}
       - {series: 'poolhub_store_healthy{instance="ill"}', values: 0+0x70}
+      - {series: 'poolhub_retrying_loops{instance="ill"}', values: 1+0x70}
       - {series: 'poolhub_store_recoveries_total{instance="ill"}', values: 1+0x70}
       - {series: 'poolhub_certificate_expiry_timestamp_seconds{instance="ill"}', values: 500000+0x70}
       - {series: 'node_yurthub_pool_coordinator_ready_status{instance="ill"}', values: 0+0x70}
@@ -28,4 +30,4 @@ tests:
     promql_expr_test:
       - expr: count by (instance) (ALERTS{alertstate="firing"})
         eval_time: 70m
-        exp_samples: [{labels: '{instance="ill"}', value: 9}]
+        exp_samples: [{labels: '{instance="ill"}', value: 10}]

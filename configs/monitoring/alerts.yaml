@@ -48,6 +48,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} gets nothing from its pool, and uses its own link for everything."
+      - alert: PoolhubRetrying
+        expr: poolhub_retrying_loops > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "The hub on {{ $labels.instance }} keeps failing at something. poolhub status says what, and why."
       - alert: PoolhubRefusingRequests
         expr: rate(node_yurthub_rejected_requests_counter[5m]) > 1
         for: 10m

@@ -10,6 +10,7 @@ pub mod client;
 pub mod clients;
 pub mod cloud;
 pub mod etcd;
+pub mod follower;
 pub mod go;
 pub mod hub;
 pub mod link;
@@ -17,6 +18,7 @@ pub mod objects;
 pub mod pki;
 pub mod process;
 pub mod scripted;
+pub mod tun;
 
 use std::{
     fmt::Debug,

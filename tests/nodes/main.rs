@@ -5,9 +5,12 @@ mod disks;
 mod install;
 #[path = "../lab/mod.rs"]
 mod lab;
+mod main_job;
 mod node;
 mod pods;
+mod reboots;
 mod relay;
+mod thin_link;
 #[path = "../bench/yurthub.rs"]
 #[allow(dead_code, reason = "the benchmark uses more of it")]
 mod yurthub;
