@@ -118,7 +118,7 @@ impl Cache {
             let known = self.history.cluster.get(WITNESS).map(|known| (*known).clone());
             if uid.is_some() && known.is_some() && uid != known && !self.has_a_held_object().await? {
                 warn!("this is another cluster; setting the old one's data aside and starting afresh");
-                self.store.start_afresh();
+                self.keeping_rules(|| self.store.start_afresh());
                 self.void_all(held, true);
             } else if list.version < held {
                 warn!(

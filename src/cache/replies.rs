@@ -19,8 +19,10 @@ use crate::{
 };
 
 pub(super) const TABLE: &str = "reply";
-/// For each reader. One that is not the node has at most half of its share.
+/// For the node, which also has at most a quarter of the budget.
 const BYTE_LIMIT: usize = 32 << 20;
+/// For each reader's 404s. There is no end to the names that do not exist.
+const MISSING_LIMIT: usize = 2 << 20;
 /// Counted for each reply beside its body, which bounds their number.
 const OVERHEAD: usize = 2048;
 
@@ -287,20 +289,30 @@ fn prefix(reader: &Identity, uri: &str) -> String {
 impl Cache {
     /// Keeps a reply unless a newer one is kept. A reader that has too many loses its own.
     pub fn keep_reply(&self, reader: &Identity, uri: &str, kept: Kept, refresh: Urgency) -> Order {
+        let is_missing = !kept.found;
         let order = self.replies.keep(reader, uri, kept, refresh);
-        let size = self.replies.count(reader);
-        let limit = if reader.is_node() { BYTE_LIMIT } else { self.reply_limit(reader, size) };
-        if size > limit {
-            // An eighth more, so that the next reply finds room.
-            self.trim_replies(reader, size - limit + limit / 8);
+        if is_missing {
+            let size =
+                self.replies.table.sum(&format!("{reader} "), |key, kept| if kept.found { 0 } else { size(key, kept) });
+            self.trim_replies(reader, size, MISSING_LIMIT, |kept| !kept.found);
         }
+        let size = self.replies.count(reader);
+        let limit =
+            if reader.is_node() { BYTE_LIMIT.min(self.config.max_bytes / 4) } else { self.reply_limit(reader, size) };
+        self.trim_replies(reader, size, limit, |_| true);
         order
     }
 
-    /// 404s go first, and then the oldest. What the node's pods need never does.
-    fn trim_replies(&self, reader: &Identity, mut excess: usize) {
+    /// Brings a reader's replies of some sort, which take `taken`, an eighth below their limit, so that the
+    /// next ones find room. 404s go first, and then the oldest. What the node's pods name never does.
+    fn trim_replies(&self, reader: &Identity, taken: usize, limit: usize, is_of_the_sort: impl Fn(&Kept) -> bool) {
+        if taken <= limit {
+            return;
+        }
+        let mut excess = taken - limit + limit / 8;
         let needs = self.needs(&self.all()).filter(|_| reader.is_node());
         let mut replies = self.replies.table.scan(&format!("{reader} "));
+        replies.retain(|(_, kept)| is_of_the_sort(kept));
         let scope_of = |key: &str| Scope::from_uri(key.split(' ').nth(1)?);
         // Any pod's reply is needed only while the list of the node's pods cannot answer for it.
         let is_pod = |scope: &Scope| scope.resource.is("", "pods");
@@ -310,7 +322,10 @@ impl Cache {
         replies.retain(|(key, _)| !needs.as_ref().zip(scope_of(key)).is_some_and(|(needs, scope)| needs.name(&scope)));
         replies.sort_by_cached_key(|(key, kept)| (may_be_needed(scope_of(key).as_ref()), kept.found, kept.on));
         for (key, kept) in replies {
-            if excess == 0 {
+            // A small budget is no reason to lose the Node or its Lease.
+            let is_spared =
+                reader.is_node() && kept.found && taken <= BYTE_LIMIT && may_be_needed(scope_of(&key).as_ref());
+            if excess == 0 || is_spared {
                 break;
             }
             excess = excess.saturating_sub(size(&key, &kept));

@@ -48,6 +48,13 @@ impl Cache {
         }
     }
 
+    /// The old rules stay in force across a fresh start, until the new cluster's have been read.
+    pub(super) fn keeping_rules(&self, start_afresh: impl FnOnce()) {
+        let last = self.last_rules.get(RULES_KEY);
+        start_afresh();
+        last.iter().for_each(|rules| self.remember_rules(rules));
+    }
+
     fn remember_rules(&self, text: &str) {
         if self.last_rules.get(RULES_KEY).is_none_or(|last| *last != text) {
             self.last_rules.put(RULES_KEY, text.into(), Urgency::Second);

@@ -67,8 +67,11 @@ impl Health {
     }
 
     pub fn handle_failed(&mut self) {
-        if self.search.is_some() {
+        if let Some(search) = &mut self.search {
             self.verdict = Verdict::Down;
+            // The next attempt has no handshake to make way for any more.
+            search.next_dial =
+                self.last_dial.map_or(search.next_dial, |last| search.next_dial.min(last + search.pause));
         }
     }
 
@@ -155,7 +158,7 @@ mod tests {
         assert!(health.poll_dial(start + SECOND, 0.0));
         assert_eq!(health.verdict(), Verdict::Up);
         health.handle_failed();
-        assert_eq!(health.verdict(), Verdict::Down);
+        assert_eq!((health.verdict(), health.next_wake()), (Verdict::Down, Some(start + SECOND + FIRST_PAUSE * 2)));
     }
 
     #[test]
