@@ -144,11 +144,15 @@ impl Node {
         self.shell("systemctl poweroff").await.unwrap();
     }
 
-    /// Lets systemd stop every unit, and then itself.
+    /// Lets systemd stop every unit. What is left then, such as a container's shim, it would give 90 s to end.
     pub async fn finish_shutdown(&mut self) {
         // The node may be gone before this has returned.
         let _ = self.shell("systemctl kill lab-lock").await;
-        until("the node has shut down", async || self.command("").is_none().then_some(())).await;
+        until("every unit has stopped", async || match self.command("pgrep -x 'poolhub|kubelet|containerd'") {
+            Some(search) => process::output(search).await.is_err().then_some(()),
+            None => Some(()),
+        })
+        .await;
         self.power_off();
     }
 
