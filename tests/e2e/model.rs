@@ -24,7 +24,7 @@ use upstream::{BALANCER_WORD, Trap, Upstream};
 use world::{Caller, Item, NEW_SERVICE, NODE, Read, SECRET, SERVICE, WEB};
 
 /// A run mostly waits.
-const AT_ONCE: usize = 5;
+const AT_ONCE: usize = 10;
 
 /// `POOLHUB_LAB_SEED` runs one seed alone.
 #[tokio::test]

@@ -58,7 +58,7 @@ impl Site {
         ]);
         command.args(["--node-name=n1", "--enable-dummy-if=false"]);
         // Neither a held reply nor a busy machine may pass for an outage.
-        command.args(["--heartbeat-timeout-seconds=30", "--heartbeat-interval-seconds=90"]);
+        command.args(["--heartbeat-timeout-seconds=8", "--heartbeat-interval-seconds=40"]);
         let mut hub = Process::spawn(&mut command, &self.home.path().join("hub.log"));
         until("the hub is ready", async || {
             hub.assert_running();
