@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use super::{Budget, Cache};
 use crate::{
-    api::{Encoding, Format, Object, Scope, gzip},
+    api::{Encoding, Format, Object, Scope, gzip, list::List},
     budget::Charge,
     clock,
     identity::{Identity, digest},
@@ -260,6 +260,30 @@ impl Replies {
                 self.table.remove(&key);
             }
         }
+    }
+
+    /// A list that was asked for at `asked` has come. A 404 for one of its items that was asked for later
+    /// still counts, whatever the item's version. Gives the path and Accept header of each such 404.
+    pub fn uphold_missing(
+        &self,
+        reader: &Identity,
+        scope: &Scope,
+        list: &List,
+        asked: Instant,
+    ) -> Vec<(String, String)> {
+        let mut upheld = Vec::new();
+        for (key, kept) in self.table.scan(&format!("{reader} {}/", scope.resource.root())) {
+            let is_later = !kept.found && kept.span.is_some_and(|(missing, _)| missing > asked);
+            let Some(Indexed { uri, .. }) = Indexed::new(&key, Arc::clone(&kept)).filter(|_| is_later) else {
+                continue;
+            };
+            let is_it = |item: &&Object| scope.resource.path_of(item.namespace(), item.name()) == uri;
+            if let Some(item) = list.items.iter().find(is_it).filter(|item| item.version() > kept.version) {
+                self.table.put(&key, Kept { version: item.version(), ..(*kept).clone() }, Urgency::Second);
+                upheld.push((uri, kept.accept.clone()));
+            }
+        }
+        upheld
     }
 
     /// Drops a kept 404, now that the answer exists.

@@ -56,6 +56,20 @@ pub enum Action {
 }
 
 impl Action {
+    /// Syncs the file system that it has changed. Syncing all would wait for a dead network mount.
+    fn sync(&self) -> std::io::Result<()> {
+        let changed = match self {
+            Self::Write { path, .. } | Self::MakeDirectory { path, .. } | Self::PurgeDirectory { path, .. } => path,
+            Self::Remove(path) | Self::RemoveIfEmpty(path) | Self::Purge(path) | Self::PutBack(path) => path,
+            // Where `systemctl enable` makes its links.
+            _ => Path::new("/etc/systemd/system"),
+        };
+        match changed.ancestors().filter(|path| path.is_dir()).find_map(|directory| fs::File::open(directory).ok()) {
+            Some(directory) => Ok(rustix::fs::syncfs(directory)?),
+            None => Ok(()),
+        }
+    }
+
     /// `None` if the file has these contents.
     pub fn write(path: impl Into<PathBuf>, bytes: impl Into<Vec<u8>>, mode: u32) -> Option<Self> {
         let (path, bytes) = (path.into(), bytes.into());
@@ -166,8 +180,7 @@ impl Journal {
             Action::AwaitNode => return Box::pin(waiting::node(node)).await,
         };
         // Each step is on disk before the next: kubelet must never be left pointing at a hub that is not there.
-        rustix::fs::sync();
-        done.map_err(|error| error.to_string())
+        done.and_then(|()| action.sync()).map_err(|error| error.to_string())
     }
 
     /// Notes how to bring a file back as it is now.

@@ -198,7 +198,7 @@ impl Exchange {
                 if objects.target.verb == Verb::List && self.accept.preferred().is_some() =>
             {
                 match List::parse(encoding, plain) {
-                    Ok(page) if page.version > 0 => return self.seed(read, objects, page, head).await,
+                    Ok(page) if page.version > 0 => return self.seed(read, objects, page, head, under_way.asked).await,
                     // An aggregated API may have no resourceVersions.
                     Ok(_) => 0,
                     Err(_) => return,
@@ -264,7 +264,7 @@ impl Exchange {
         (changed > 0).then(|| list.into_bytes().ok())?
     }
 
-    async fn seed(&self, read: &Read, objects: &Objects, mut page: List, head: &Parts) {
+    async fn seed(&self, read: &Read, objects: &Objects, mut page: List, head: &Parts, asked: Instant) {
         let named = self.proxy.cache.name_kind(&self.credential, &objects.scope.resource, &mut page);
         if !timeout(self.cloud.patience() / 2, named).await.is_ok_and(|named| named.is_ok()) {
             return;
@@ -272,6 +272,9 @@ impl Exchange {
         let (Some((encoding, _)), Some(shape)) = (self.accept.preferred(), page.format.shape()) else { return };
         let (cache, owner) = (&self.proxy.cache, read.caller.identity.clone());
         cache.replies.forget_missing(&owner, &read.uri);
+        for (uri, accept) in cache.replies.uphold_missing(&owner, &objects.scope, &page, asked) {
+            self.fetch_again(&read.caller, &uri, accept);
+        }
         cache.seed(
             Key { owner, scope: objects.scope.clone(), shape, encoding },
             objects.options.continue_token.as_deref(),

@@ -13,7 +13,7 @@ const CLAIMS: &str = "/api/v1/namespaces/default/persistentvolumeclaims";
 #[tokio::test]
 async fn a_balancers_page_is_an_outage_and_takes_nothing_away() {
     let lab = Lab::start().await;
-    let mut hub = lab.lone_hub().await;
+    let mut hub = lab.unhurried_hub().await;
     lab.admin.create(PODS, &pod("p", "n1")).await;
     let watches = [hub.client.inform(PODS_OF_N1).await, hub.client.inform(ALL_SERVICES).await];
     hub.client.get(OWN_NODE).await.ok();
@@ -44,7 +44,7 @@ async fn a_balancers_page_is_an_outage_and_takes_nothing_away() {
 #[tokio::test]
 async fn a_claim_outlasts_the_api_servers_restarts_and_goes_with_its_pod() {
     let mut lab = Lab::start().await;
-    let mut hub = lab.lone_hub().await;
+    let mut hub = lab.unhurried_hub().await;
     let storage = json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Mi"}}});
     lab.admin.create(CLAIMS, &json!({"metadata": {"name": "data"}, "spec": storage})).await;
     let mut user = pod("p", "n1");
@@ -80,7 +80,7 @@ async fn a_claim_outlasts_the_api_servers_restarts_and_goes_with_its_pod() {
 #[tokio::test]
 async fn a_shutdowns_verdict_ends_with_the_boot_and_a_finished_job_stays_finished() {
     let lab = Lab::start().await;
-    let mut hub = lab.lone_hub().await;
+    let mut hub = lab.unhurried_hub().await;
     let stopped = json!({"phase": "Failed", "reason": "Terminated"});
     let rejected = json!({"phase": "Failed", "reason": "UnexpectedAdmissionError"});
     let cases = [

@@ -24,6 +24,8 @@ async fn the_alert_rules_are_valid_and_fire_only_for_an_ailing_hub() {
 
 #[tokio::test]
 async fn yurthubs_series_count_what_happens_and_every_query_finds_data() {
+    // Finding it blocks this thread, which also carries the lab's links.
+    let program = monitoring("prometheus");
     let lab = Lab::start().await;
     let [mut first, mut second, _] = lab.pool(1).await;
     first.start().await;
@@ -71,7 +73,7 @@ async fn yurthubs_series_count_what_happens_and_every_query_finds_data() {
         "scrape_configs: [{{job_name: poolhub, scrape_interval: 500ms, static_configs: [{{targets: {targets}}}]}}]"
     );
     fs::write(lab.path("prometheus.yaml"), scraping).unwrap();
-    let mut prometheus = process::command(monitoring("prometheus"));
+    let mut prometheus = process::command(program);
     prometheus.current_dir(lab.path("")).args([
         "--config.file=prometheus.yaml",
         "--storage.tsdb.path=tsdb",

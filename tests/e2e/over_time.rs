@@ -116,7 +116,7 @@ async fn what_a_pod_needs_stays_current_after_kubelet_has_stopped_asking() {
 #[tokio::test]
 async fn the_age_counts_from_the_cut_and_misses_and_retries_show() {
     let lab = Lab::start().await;
-    let mut hub = lab.lone_hub().await;
+    let mut hub = lab.unhurried_hub().await;
     let grant = lab.grant("system:nodes", "get,list,watch", "configmaps").await;
     let kubelet = hub.client.header("user-agent", "kubelet/v1.34.3");
     let _quiet = kubelet.inform(PODS_OF_N1).await;

@@ -19,7 +19,7 @@ use crate::lab::{
 async fn limited(lab: &Lab, flags: &[&str]) -> (Hub, [Client; 2]) {
     lab.grant("system:serviceaccounts", "get,list,watch", "configmaps,services").await;
     lab.admin.create("/api/v1/nodes", &node("n1")).await;
-    let mut hub = lab.hub(1).patient();
+    let mut hub = lab.hub(1).unhurried();
     hub.flags.extend(flags.iter().map(|flag| flag.to_string()));
     hub.start().await;
     let callers = [hub.client.bearer(&lab.token("greedy").await), hub.client.bearer(&lab.token("modest").await)];
@@ -54,11 +54,21 @@ async fn one_caller_reaches_its_limits_and_the_others_and_the_node_do_not_notice
         tokio::io::AsyncWriteExt::write_all(&mut stream, head.as_bytes()).await.unwrap();
         stream
     };
-    let held = join_all((0..4).map(|_| unfinished(greedy.authorization()))).await;
-    until("it is refused", async || is_refusal(&greedy.get("/version").await).then_some(())).await;
+    // A probe may hold a place just as a write arrives, so writes are added until the limit is reached.
+    let mut held = Vec::new();
+    until("it is refused", async || {
+        held.push(unfinished(greedy.authorization()).await);
+        is_refusal(&greedy.get("/version").await).then_some(())
+    })
+    .await;
     modest.get("/version").await.ok();
-    let more = join_all((0..2).map(|_| unfinished(modest.authorization()))).await;
-    until_eq("the hub is full", true, async || modest.get("/version").await.text().contains("the hub has 6")).await;
+    let mut more = Vec::new();
+    until("the hub is full", async || {
+        held.push(unfinished(greedy.authorization()).await);
+        more.push(unfinished(modest.authorization()).await);
+        modest.get("/version").await.text().contains("the hub has 6").then_some(())
+    })
+    .await;
     hub.client.get("/version").await.ok();
     drop((held, more));
     until_eq("it is served again", 200, async || greedy.get("/version").await.code).await;
@@ -179,7 +189,7 @@ async fn the_node_connects_when_others_have_taken_all_the_room() {
 async fn what_the_api_server_allows_passes() {
     let lab = Lab::start().await;
     lab.define("widgets", "Widget", "WidgetList").await;
-    let mut hub = lab.lone_hub().await;
+    let mut hub = lab.unhurried_hub().await;
     let deep = format!("{}1{}", "[".repeat(5000), "]".repeat(5000));
     let body = widget("deep").to_string().replace("\"size\":1", &format!("\"size\":{deep}"));
     assert_eq!(hub.client.header("x-large", &noise(900_000)).get(ALL_SERVICES).await.code, 200);

@@ -13,7 +13,7 @@ use crate::lab::{
 #[tokio::test]
 async fn a_watch_from_before_the_hubs_history_gets_what_the_api_server_gives() {
     let lab = Lab::start().await;
-    let mut hub = lab.lone_hub().await;
+    let mut hub = lab.unhurried_hub().await;
     lab.grant("system:serviceaccounts", "list,watch", "configmaps,secrets").await;
     let app = hub.client.bearer(&lab.token("app").await);
     let from = version(&lab.admin.create(CONFIG_MAPS, &config_map("a", "1")).await);
@@ -40,7 +40,7 @@ async fn a_watch_from_before_the_hubs_history_gets_what_the_api_server_gives() {
 #[tokio::test]
 async fn a_version_that_is_too_new_is_refused_in_the_api_servers_words() {
     let lab = Lab::start().await;
-    let mut hub = lab.lone_hub().await;
+    let mut hub = lab.unhurried_hub().await;
     hub.client.inform(PODS_OF_N1).await;
     let uri = with(PODS_OF_N1, "resourceVersion=99999999");
     let expected = lab.admin.get(&uri).await;
@@ -56,7 +56,7 @@ async fn a_version_that_is_too_new_is_refused_in_the_api_servers_words() {
 #[tokio::test]
 async fn an_informer_hears_the_api_servers_warnings() {
     let lab = Lab::start().await;
-    let mut hub = lab.lone_hub().await;
+    let mut hub = lab.unhurried_hub().await;
     lab.define("widgets", "Widget", "WidgetList").await;
     let deprecated = json!([{"op": "add", "path": "/spec/versions/0/deprecated", "value": true}]);
     let admin = lab.admin.header("content-type", "application/json-patch+json");
@@ -73,7 +73,7 @@ async fn an_informer_hears_the_api_servers_warnings() {
 async fn an_event_that_recurs_offline_reaches_the_cloud_with_its_count() {
     const EVENTS: &str = "/api/v1/namespaces/default/events";
     let lab = Lab::start().await;
-    let mut hub = lab.lone_hub().await;
+    let mut hub = lab.unhurried_hub().await;
     let about = json!({"kind": "Pod", "namespace": "default", "name": "p"});
     let event = |name| json!({"metadata": {"name": name}, "involvedObject": about, "count": 1});
     hub.client.create(EVENTS, &event("online")).await;

@@ -74,6 +74,13 @@ impl Hub {
         self
     }
 
+    /// For a link that never falls silent. By default, an API server that a busy machine holds up for
+    /// 2 s is passed over for the cache.
+    pub fn unhurried(mut self) -> Self {
+        self.flags.extend(["--heartbeat-timeout-seconds=10".into(), "--heartbeat-interval-seconds=30".into()]);
+        self
+    }
+
     pub fn store(&self) -> PathBuf {
         self.home.0.path().join(&self.name).join("cache/_internal/poolhub")
     }

@@ -20,27 +20,6 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use super::{Lab, hub::Hub, objects};
-
-impl Hub {
-    /// For a link that never falls silent. By default, an API server that a busy machine holds up for
-    /// 2 s is passed over for the cache.
-    pub fn unhurried(mut self) -> Self {
-        self.flags.extend(["--heartbeat-timeout-seconds=10".into(), "--heartbeat-interval-seconds=30".into()]);
-        self
-    }
-}
-
-impl Lab {
-    /// As `lone_hub`, for a link that never falls silent.
-    pub async fn unhurried_hub(&self) -> Hub {
-        self.admin.create("/api/v1/nodes", &objects::node("n1")).await;
-        let mut hub = self.hub(1).unhurried();
-        hub.start().await;
-        hub
-    }
-}
-
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Cut {
     /// Open connections are reset, and new ones refused.

@@ -227,6 +227,14 @@ impl Lab {
         hub
     }
 
+    /// As `lone_hub`, for a link that never falls silent.
+    pub async fn unhurried_hub(&self) -> Hub {
+        self.admin.create("/api/v1/nodes", &objects::node("n1")).await;
+        let mut hub = self.hub(1).unhurried();
+        hub.start().await;
+        hub
+    }
+
     /// Three hubs of registered nodes, not yet started, that look for their coordinator on `host`.
     pub async fn pool(&self, host: u8) -> [Hub; 3] {
         let mut hubs = [1, 2, 3].map(|index| self.hub(index));

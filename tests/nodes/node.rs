@@ -215,7 +215,7 @@ impl Node {
 
     /// What an HTTP server answers, seen from the node.
     pub async fn fetch(&self, url: &str) -> String {
-        self.shell(&format!("curl --silent --max-time 2 {url}")).await.unwrap_or_default()
+        self.shell(&format!("curl --silent --connect-timeout 2 --max-time 20 {url}")).await.unwrap_or_default()
     }
 
     pub async fn until_hub(&self, pointer: &str, expected: impl Into<Value>) -> Duration {
