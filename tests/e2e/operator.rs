@@ -70,7 +70,7 @@ async fn ask_for_token(hub: &Hub, pod: &Value) -> String {
 #[tokio::test]
 async fn the_doctor_names_what_is_missing_until_nothing_is() {
     let lab = Lab::start().await;
-    let (mut hub, pod) = (lab.lone_hub().await, needy_pod(&lab).await);
+    let (mut hub, pod) = (lab.unhurried_hub().await, needy_pod(&lab).await);
     until_doctor(
         &hub,
         "/node/missing",
@@ -118,7 +118,7 @@ fn pod_with(name: &str, container: Value) -> Value {
 #[tokio::test]
 async fn the_cache_is_listed_shown_without_secrets_removed_and_verified_with_the_hub_up_or_down() {
     let lab = Lab::start().await;
-    let (mut hub, pod) = (lab.lone_hub().await, needy_pod(&lab).await);
+    let (mut hub, pod) = (lab.unhurried_hub().await, needy_pod(&lab).await);
     let (token, named) = (ask_for_token(&hub, &pod).await, by_name(SECRETS, "db"));
     let table = "application/json;as=Table;v=v1;g=meta.k8s.io";
     let metadata = "application/json;as=PartialObjectMetadataList;v=v1;g=meta.k8s.io";
@@ -176,7 +176,7 @@ async fn the_cache_is_listed_shown_without_secrets_removed_and_verified_with_the
 #[tokio::test]
 async fn the_status_follows_an_outage_and_says_who_used_the_link() {
     let lab = Lab::start().await;
-    let (mut hub, token) = (lab.lone_hub().await, lab.token("reader").await);
+    let (mut hub, token) = (lab.unhurried_hub().await, lab.token("reader").await);
     lab.grant("system:serviceaccounts", "list,watch", "configmaps").await;
     lab.admin.create(CONFIG_MAPS, &config_map("large", &noise(50_000))).await;
     let _watch = hub.client.bearer(&token).header("user-agent", "Greedy/v1").inform(CONFIG_MAPS).await;

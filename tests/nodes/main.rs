@@ -2,6 +2,7 @@
 //! namespaces of its own and runs its tests one at a time.
 
 mod disks;
+mod greedy;
 mod install;
 #[path = "../lab/mod.rs"]
 mod lab;

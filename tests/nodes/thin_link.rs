@@ -206,6 +206,10 @@ async fn heartbeats_and_pods_pass_a_backlog_of_services_also_after_a_restart() {
     drop(stopped);
     restarted.hub.stop().await;
     churn_a_service(&lab).await;
+    // The deletion is some ten seconds down the watch of the pods.
+    for _ in 0..8 {
+        change(&lab, &at(PODS, "kept"), 8_000).await;
+    }
     lab.admin.delete(&at(PODS, "doomed")).await;
 
     let restart = async {
