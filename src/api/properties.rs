@@ -165,15 +165,18 @@ fn any_path_and_accept_header_parse_or_are_refused() {
         "watch=1&",
         "limit=-1&",
     ];
+    let mut accepted = 0;
     for mut rng in seeds(20_000) {
         let Ok(uri) = soup(&mut rng, &words).parse() else { continue };
         if let Ok(Some(target)) = Target::parse(&Method::GET, &uri) {
             assert!(!target.resource.plural.is_empty() && !target.resource.version.is_empty(), "{uri}");
             let _ = (target.read_options(), target.scope());
+            accepted += 1;
         }
         Accept::parse(&soup(&mut rng, &["application/json", "*/*", ",", ";q=", "NaN", "0.5", ";as=", "Table"]))
             .preferred();
     }
+    assert!(accepted > 100, "{accepted}");
 }
 
 #[test]
@@ -192,6 +195,9 @@ fn a_merge_patch_applied_twice_changes_nothing_more() {
         let _ = PatchType::Strategic.apply(&mut target.clone(), &patch);
         PatchType::Merge.apply(&mut target, &patch).unwrap();
         let once = target.clone();
+        for (name, value) in patch.as_object().into_iter().flatten().filter(|(_, value)| !value.is_object()) {
+            assert_eq!(once.get(name), Some(value).filter(|value| !value.is_null()), "{patch}");
+        }
         PatchType::Merge.apply(&mut target, &patch).unwrap();
         assert_eq!(target, once);
     }

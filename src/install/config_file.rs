@@ -49,12 +49,14 @@ mod tests {
     #[test]
     fn any_text_is_refused_or_has_the_setting() {
         let words = ["v", "a", ": ", "\n", "  ", "- ", "#", "{", "}", "\"", "1", "---\n", "é"];
+        let mut accepted = 0;
         for mut rng in (0..3000).map(fastrand::Rng::with_seed) {
             let text = String::from_iter((0..rng.usize(..10)).map(|_| words[rng.usize(..words.len())]));
-            assert!(
-                with_settings(&text, &[("v", "x".into())]).is_none_or(|edited| parse(&edited)["v"] == "x"),
-                "{text:?}"
-            );
+            if let Some(edited) = with_settings(&text, &[("v", "x".into())]) {
+                assert_eq!(parse(&edited)["v"], "x", "{text:?}");
+                accepted += 1;
+            }
         }
+        assert!(accepted > 100, "{accepted}");
     }
 }

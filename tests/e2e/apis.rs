@@ -109,7 +109,8 @@ async fn an_aggregated_api_is_held_is_unavailable_and_is_removed() {
         hub.kubectl(&["api-resources"]).await.is_ok_and(|found| !found.contains("gauges"))
     })
     .await;
-    until("it is dropped", async || hub.log().contains("held of it resource=meters.test/v1/gauges").then_some(())).await;
+    until("it is dropped", async || hub.log().contains("held of it resource=meters.test/v1/gauges").then_some(()))
+        .await;
     hub.cut(Cut::Refused).await;
     assert_eq!(hub.client.get(gauges).await.code, 503);
 }

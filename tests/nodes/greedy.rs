@@ -22,7 +22,6 @@ use crate::lab::{
     hub::Hub,
     is_campaign,
     link::Cut,
-    not_run,
     objects::*,
     process::{self, Process},
     until, until_eq,
@@ -425,10 +424,9 @@ async fn a_small_disk_recovers_from_the_nodes_garbage() {
 
 /// `POOLHUB_LAB_EARLIER` names the binary of a release that fills the disk for good, as 0.1.0 does.
 #[tokio::test]
+#[ignore = "it needs POOLHUB_LAB_EARLIER"]
 async fn a_small_disk_recovers_from_an_earlier_releases_garbage() {
-    let Some(binary) = std::env::var_os("POOLHUB_LAB_EARLIER") else {
-        return not_run("the recovery from an earlier release's garbage needs POOLHUB_LAB_EARLIER");
-    };
+    let binary = std::env::var_os("POOLHUB_LAB_EARLIER").expect("POOLHUB_LAB_EARLIER is not set");
     let lab = Lab::start().await;
     let _disk = SmallDisk::mount(&lab).await;
     let mut scene = Scene::prepare(&lab, "an earlier release's garbage on a 64 MiB disk", 64 * MIB).await;
