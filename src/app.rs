@@ -60,7 +60,8 @@ pub fn run(config: Config) -> Result<(), Vec<String>> {
         .clone()
         .map_or_else(|| Ok(Store::forgetful()), Store::open)
         .map_err(|error| vec![format!("--disk-cache-path or --root-dir: {error}")])?;
-    config.store.iter().for_each(|store| store::remove_stray_key_copy(&store.key, &config.root));
+    let key_file = config.texts.get("store-key-file").map_or("", String::as_str).as_ref();
+    config.store.iter().for_each(|store| store::remove_stray_key_copy(&store.key, &config.root, key_file));
     // One thread is enough for a node's traffic, and the least memory.
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(|error| vec![error.to_string()])?;
@@ -85,6 +86,7 @@ async fn serve(config: Config, store: &Store) -> Result<(), Vec<String>> {
     let credential = config.credential;
     let link = LinkConfig {
         name: "the API server",
+        sets_clock: true,
         addresses: config.servers.clone(),
         balancing: config.balancing,
         tls: credential.clone(),

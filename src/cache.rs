@@ -56,7 +56,7 @@ pub use collection::{Collection, Rewriter};
 pub use corrections::Reaches;
 pub use entry::{Entry, Hold, Key, Settled};
 pub use feed::NEEDED_REFUSAL_GRACE;
-pub use gap::Gap;
+pub use gap::{Gap, Missed};
 pub use layout::{Layout, Superseded};
 pub use lens::{Lens, Sight};
 pub use quota::{Budget, NoRoom};
@@ -110,6 +110,7 @@ pub struct Cache {
     rules: Mutex<Vec<Rule>>,
     /// The live rules as they were last read. Empty until they have been.
     last_rules: Table<String>,
+    rules_awaited: tokio_util::sync::CancellationToken,
     source_since: Mutex<Instant>,
     pool_scoped: watch::Sender<Arc<[Resource]>>,
     /// When kubelet last renewed its Lease here, if it ever has.
@@ -146,6 +147,7 @@ impl Cache {
             history: history::History::load(store),
             rules: Mutex::default(),
             last_rules: Table::load(store, "settings"),
+            rules_awaited: Default::default(),
             pool_scoped: watch::Sender::default(),
             kubelet_heard: Mutex::default(),
             live_settings: watch::Sender::default(),

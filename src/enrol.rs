@@ -253,6 +253,7 @@ impl Enrolment {
     async fn errand(&self, tls: Arc<dyn Tls>) -> Result<Errand, String> {
         let (addresses, timing, tasks) = (self.servers.clone(), self.timing, Tasks::default());
         let config = LinkConfig {
+            sets_clock: false,
             name: "for enrolment, the API server",
             addresses,
             balancing: Balancing::Priority,

@@ -241,6 +241,7 @@ fn join(config: PoolConfig, status: watch::Sender<PoolStatus>, wiring: Wiring) -
     });
     let link = LinkConfig {
         name: "the coordinator",
+        sets_clock: false,
         addresses: config.coordinators.clone(),
         balancing: Balancing::Priority,
         tls: Arc::new(trust.clone()),

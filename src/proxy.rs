@@ -232,6 +232,10 @@ impl Handler for Proxy {
         debug!(method = %exchange.head.method, path = exchange.head.uri.path(), status = response.status().as_u16(), source = source.name());
         let response = response.map(|body| body.inspect_frame(move |frame| flight.count(frame)).boxed_unsync());
         let is_stranger = response.status() == StatusCode::UNAUTHORIZED || exchange.credential == Credential::None;
+        let websocket = websocket.map(|handshake| match &exchange.ticket {
+            Some(ticket) => (handshake, ticket.account.buffer()),
+            None => (handshake, exchange.proxy.cache.budget.account(&Identity::node()).buffer()),
+        });
         let response = match exchange.ticket {
             Some(ticket) => {
                 if source != Source::Cache && is_stranger {
@@ -242,7 +246,7 @@ impl Handler for Proxy {
             None => response,
         };
         match websocket {
-            Some(handshake) => handshake.answer(response, &exchange.proxy.tasks),
+            Some((handshake, charge)) => handshake.answer(response, charge, &exchange.proxy.tasks),
             None => response,
         }
     }

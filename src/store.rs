@@ -40,6 +40,8 @@ pub enum Urgency {
     Second,
     /// Within a second if the document is quiet, and within a minute if it keeps changing.
     Soon,
+    /// The same, but all such documents share a small allowance of early commits.
+    SoonIfAffordable,
     Minute,
     Hour,
 }

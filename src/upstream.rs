@@ -130,6 +130,8 @@ pub enum Via {
 pub struct LinkConfig {
     /// What logs call these servers.
     pub name: &'static str,
+    /// Whether the hub takes the time from them.
+    pub sets_clock: bool,
     pub addresses: Vec<Address>,
     pub balancing: Balancing,
     pub tls: Arc<dyn Tls>,

@@ -25,7 +25,8 @@ fn of_event(event: &Event, key: &Key, node: &str) -> Urgency {
         ("", "endpoints") | ("discovery.k8s.io", "endpointslices") if mentions_node() => Urgency::Second,
         ("", "pods" | "nodes") if key.owner.is_node() && is_routine_status(event) => Urgency::Hour,
         ("", "pods" | "nodes") if key.owner.is_node() && mentions_node() => Urgency::Second,
-        _ => Urgency::Soon,
+        _ if key.owner.is_node() => Urgency::Soon,
+        _ => Urgency::SoonIfAffordable,
     }
 }
 

@@ -420,7 +420,9 @@ impl Feed<'_> {
         let (uri, accept) = (key.scope.uri(parameters), key.shape.accept(key.encoding, true));
         let response = self.open(link, Call { accept: &accept, ..Call::get(&uri) }).await?;
         let progress = || self.progress(link, Duration::ZERO);
-        let reply = Reply::read_up_to(self.size_limit(), Some(charge), response, link.pause_limit(), progress).await?;
+        let reply = Reply::read_up_to(self.size_limit(), Some(charge), response, link.pause_limit(), progress).await;
+        let reply =
+            reply.map_err(|error| if let upstream::Error::TooLarge = error { self.lack_of_room() } else { error })?;
         Ok(List::parse(reply.encoding()?, &reply.body)?)
     }
 
@@ -470,7 +472,7 @@ impl Feed<'_> {
             let messages = decoder.feed(&chunk)?;
             partial.set(0);
             if !partial.try_add(decoder.buffered()) {
-                return Err(upstream::Error::TooLarge.into());
+                return Err(self.lack_of_room().into());
             }
             if source == Source::Cloud && messages.iter().any(|message| matches!(message, Message::Bookmark(_))) {
                 silence_limit = silence_limit.min(BOOKMARK_SILENCE);
@@ -553,6 +555,14 @@ impl Feed<'_> {
     fn confirm(&self) {
         self.entry.confirm();
         self.cache.save_if_known(self.entry, Urgency::Hour);
+    }
+
+    /// Buffers may be full for a moment, which is no reason to give up what is held.
+    fn lack_of_room(&self) -> upstream::Error {
+        match self.entry.collection.version() {
+            Some(_) if self.failures < 6 => upstream::Error::Failed("its caller's buffers are full".into()),
+            _ => upstream::Error::TooLarge,
+        }
     }
 
     fn size_limit(&self) -> usize {

@@ -1,7 +1,10 @@
 //! A watch that resumes from before a collection's history. The API server may still have those
 //! events, so they are fetched, and the watch goes on from the collection.
 
+use std::time::Duration;
+
 use http::StatusCode;
+use tokio::time::Instant;
 
 use super::{Batch, BatchKind, Cache, Entry, subscription::Event};
 use crate::{
@@ -9,27 +12,35 @@ use crate::{
         Encoding, Scope,
         watch::{Change, Decoder, Message},
     },
+    budget::Charge,
+    identity::Caller,
     upstream::{Call, Credential, Reply},
 };
 
 /// A longer gap is left to a watch that is proxied.
 const BYTE_LIMIT: usize = 1 << 20;
 
+/// The events from a watch's version up to the collection's history.
+pub struct Missed {
+    pub(super) events: Batch,
+    pub(super) charge: Charge,
+}
+
 pub enum Gap {
     /// The collection has all that the watch needs, or else nobody can be asked.
     None,
-    Filled(Batch),
+    Filled(Missed),
     /// Only the API server can serve this watch.
     Unfilled,
 }
 
 impl Cache {
     /// For a watch of `scope` from `from`, which `entry` is to serve.
-    pub async fn fill_gap(&self, entry: &Entry, scope: &Scope, credential: &Credential, from: u64) -> Gap {
+    pub async fn fill_gap(&self, entry: &Entry, scope: &Scope, caller: &Caller, from: u64) -> Gap {
         let Some(to) = entry.collection.gap_after(from) else { return Gap::None };
         // The cloud's events would undo local changes. And the node's clients list again from the hub,
         // which for what the pool shares costs no WAN bytes.
-        let is_cheaper_to_list = *credential == Credential::Node && self.is_shared(&entry.key);
+        let is_cheaper_to_list = caller.identity.is_node() && self.is_shared(&entry.key);
         if !self.cloud.is_up()
             || from <= self.void_up_to()
             || self.rewriter(&scope.resource).is_some()
@@ -37,12 +48,13 @@ impl Cache {
         {
             return Gap::None;
         }
-        match self.events_between(entry, scope, credential, from, to).await {
+        let mut charge = self.budget.account(&caller.identity).buffer();
+        match self.events_between(entry, scope, &caller.credential, (from, to), &mut charge).await {
             Ok(events) => {
                 if events.is_empty() && entry.key.scope == *scope {
                     entry.collection.note_unchanged(from, to);
                 }
-                Gap::Filled(Batch { kind: BatchKind::Logged, from, to, events })
+                Gap::Filled(Missed { events: Batch { kind: BatchKind::Logged, from, to, events }, charge })
             }
             Err(Some(StatusCode::GONE)) => Gap::None,
             Err(_) => Gap::Unfilled,
@@ -55,8 +67,8 @@ impl Cache {
         entry: &Entry,
         scope: &Scope,
         credential: &Credential,
-        from: u64,
-        to: u64,
+        (from, to): (u64, u64),
+        charge: &mut Charge,
     ) -> Result<Vec<Event>, Option<StatusCode>> {
         let encoding = entry.collection.format().ok_or(None)?.encoding;
         let version = from.to_string();
@@ -73,9 +85,11 @@ impl Cache {
             return Err(Some(response.status()));
         }
         let (mut body, mut decoder) = (response.into_body(), Decoder::new(encoding));
-        let (mut events, mut bytes) = (Vec::new(), 0);
+        let (mut events, opened) = (Vec::new(), Instant::now());
         while let Some(chunk) = Reply::next_chunk(&mut body, self.cloud.pause_limit()).await.or(Err(None))? {
-            bytes += chunk.len();
+            if !charge.try_add(chunk.len()) || charge.bytes() > BYTE_LIMIT {
+                return Err(None);
+            }
             for message in decoder.feed(&chunk).or(Err(None))? {
                 match message {
                     Message::Change(_, object) if object.version() > to => return Ok(events),
@@ -87,11 +101,11 @@ impl Cache {
                     Message::Error(code) => return Err((code == 410).then_some(StatusCode::GONE)),
                 }
             }
-            if bytes > BYTE_LIMIT {
-                return Err(None);
-            }
         }
-        // A watch that ran to its timeout while events still came may have been cut short.
-        (decoder.is_between_frames() && bytes < BYTE_LIMIT / 16).then_some(events).ok_or(None)
+        // A watch that ended early, or ran to its timeout while events still came, may have been cut short.
+        let has_run_its_time = opened.elapsed() > Duration::from_millis(2500);
+        (has_run_its_time && decoder.is_between_frames() && charge.bytes() < BYTE_LIMIT / 16)
+            .then_some(events)
+            .ok_or(None)
     }
 }

@@ -102,18 +102,18 @@ impl Cache {
     }
 
     pub(super) fn expire_interrupted(&self) {
-        self.interrupted.retain(|_, pod| pod.at.is_some_and(|at| at.elapsed() < SHUTDOWN_LIMIT));
+        self.interrupted.retain(|_, pod| pod.at.is_none_or(|at| at.elapsed() < SHUTDOWN_LIMIT));
     }
 
     /// The hub cannot tell its own restart from the node's. If kubelet has outlived it, kubelet reports again.
     pub(super) fn show_stored_overlay(&self) {
         self.overlay.retain(|_, reported| shutdown::outlives_a_boot(&reported.object));
-        for (uid, pod) in self.interrupted.scan("") {
-            if let Ok(item) = as_item(&pod.object) {
-                let resumed = Reported::new(&Resource::pods(), pod.object.clone());
-                self.overlay.put(&format!("{} {}", pod.resource, item.key()), resumed, Urgency::Second);
+        // These stay stored until the cloud is back, for any further boot.
+        for (_, pod) in self.interrupted.scan("") {
+            let key = as_item(&pod.object).map(|item| format!("{} {}", pod.resource, item.key()));
+            if let Some(key) = key.ok().filter(|key| self.overlay.get(key).is_none()) {
+                self.overlay.put(&key, Reported::new(&Resource::pods(), pod.object.clone()), Urgency::Second);
             }
-            self.interrupted.remove(&uid);
         }
         self.overlaid_resources().iter().for_each(|resource| self.show_overlay_of(resource));
     }
@@ -132,5 +132,6 @@ impl Cache {
     pub(super) fn drop_overlay(&self) {
         self.overlaid_resources().iter().for_each(|resource| self.set_rewriter(resource, None));
         self.overlay.retain(|_, _| false);
+        self.interrupted.retain(|_, pod| pod.at.is_some());
     }
 }

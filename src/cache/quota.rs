@@ -45,12 +45,11 @@ impl Budget {
         self.share
     }
 
-    /// The caller, other than the node, that has the most cached.
-    fn largest(&self) -> Option<(Identity, usize)> {
+    /// What each caller other than the node has cached.
+    fn callers(&self) -> Vec<(Identity, usize)> {
         let accounts = self.accounts.lock();
         let callers = accounts.iter().filter(|(owner, _)| !owner.is_node());
-        let sizes = callers.filter_map(|(owner, account)| Some((owner, account.upgrade()?.cached())));
-        sizes.max_by_key(|&(_, cached)| cached).map(|(owner, cached)| (owner.clone(), cached))
+        callers.filter_map(|(owner, account)| Some((owner.clone(), account.upgrade()?.cached()))).collect()
     }
 }
 
@@ -137,7 +136,8 @@ impl Cache {
         }
         let asker_holds = if asker.is_node() { 0 } else { self.budget.account(asker).cached() };
         let modest = self.config.caller_bytes.min(self.config.max_bytes) / 4;
-        let (largest, _) = self.budget.largest().filter(|&(_, holds)| holds > modest.max(2 * asker_holds))?;
+        let largest = self.budget.callers().into_iter().max_by_key(|&(_, holds)| holds);
+        let (largest, _) = largest.filter(|&(_, holds)| holds > modest.max(2 * asker_holds))?;
         let held = entries.values().filter(|entry| entry.key.owner == largest && entry.charged() > 0);
         let victim = held.max_by_key(|entry| entry.charged()).filter(|_| self.cloud.is_up()).cloned()?;
         self.give_up(entries, &victim);
@@ -178,8 +178,9 @@ impl Cache {
         if entry.key.owner.is_node() || holds <= ALWAYS_STORED {
             return true;
         }
-        let all_callers = self.budget.total.cached().saturating_sub(self.budget.account(&Identity::node()).cached());
-        let capacity = self.store.figures().capacity.unwrap_or(u64::MAX);
-        holds as u64 <= capacity / 16 && all_callers as u64 <= capacity / 8
+        let capacity = self.store.figures().capacity.map_or(usize::MAX, |capacity| capacity as usize);
+        let stored = self.budget.callers().into_iter().map(|(_, holds)| holds).filter(|&holds| holds <= capacity / 16);
+        // Smaller callers come first, so that none pays for a larger one.
+        holds <= capacity / 16 && stored.filter(|&other| other <= holds).sum::<usize>() <= capacity / 8
     }
 }

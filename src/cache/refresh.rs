@@ -21,7 +21,9 @@ impl Cache {
         let entries = self.all();
         let Some(needs) = self.needs(&entries) else { return };
         for entry in entries.iter().filter(|entry| entry.key.owner.is_node()) {
-            let is_needed = entry.collection.version().is_some() && needs.name(&entry.key.scope);
+            let is_needed = entry.collection.version().is_some()
+                && needs.name(&entry.key.scope)
+                && !self.excludes_collection(&entry.key);
             entry.control.lock().is_needed = is_needed;
             if is_needed && !entry.is_fed() {
                 let _ = self.hold(entry.key.clone(), &Credential::Node, None);

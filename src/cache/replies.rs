@@ -353,7 +353,7 @@ impl Cache {
                 break;
             }
             excess = excess.saturating_sub(size(&key, &kept));
-            self.replies.table.remove_within(&key, Urgency::Soon);
+            self.replies.table.remove_within(&key, Urgency::Minute);
         }
         self.replies.count(reader);
     }

@@ -9,7 +9,7 @@ use http::{Response, StatusCode};
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-use super::{Batch, BatchKind, Collection, Hold, Sight, Start, Subscription, Update, subscription::Event};
+use super::{Batch, BatchKind, Collection, Hold, Missed, Sight, Start, Subscription, Update, subscription::Event};
 use crate::api::{
     Filter, Form, Malformed, Object, ReadOptions, Status, VersionMatch,
     list::{CHUNK, List},
@@ -47,8 +47,7 @@ pub struct WatchLife {
     pub is_feed: bool,
     /// Keeps the collection fed. A watch with a sight needs it.
     pub hold: Option<Hold>,
-    /// The events from the watch's version up to the collection's history.
-    pub missed: Option<Batch>,
+    pub missed: Option<Missed>,
 }
 
 fn unknown() -> Status {
@@ -103,7 +102,7 @@ impl View<'_> {
     }
 
     pub fn watch(self, mut life: WatchLife) -> Result<Response<Body>, Status> {
-        let missed = life.missed.take();
+        let (missed, charge) = life.missed.take().map(|missed| (missed.events, missed.charge)).unzip();
         let start = match missed.as_ref().map(|missed| missed.to).or(self.options.resumes_from()) {
             Some(version) if version <= life.void_up_to && Some(version) > self.collection.version() => Start::Void,
             Some(version) => Start::After(version),
@@ -129,6 +128,7 @@ impl View<'_> {
             bookmarks: self.options.bookmarks,
             deadline: Instant::now() + timeout,
             ended: false,
+            _charge: charge,
             life,
         };
         let chunks = stream::try_unfold(watcher, async |mut watcher| {
@@ -154,6 +154,8 @@ struct Watcher {
     bookmarks: bool,
     deadline: Instant,
     ended: bool,
+    /// For the events that it had missed.
+    _charge: Option<crate::budget::Charge>,
     life: WatchLife,
 }
 

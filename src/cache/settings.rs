@@ -6,14 +6,16 @@ use std::{
     time::Duration,
 };
 
+use http::StatusCode;
 use tokio::sync::watch;
 use tracing::{info, warn};
 
-use super::{Cache, Key, Rule, Sharing};
+use super::{Cache, Hold, Key, Rule, Sharing};
 use crate::{
     api::{Encoding, Resource, Scope, Shape},
     identity::Identity,
     store::Urgency,
+    upstream::{Call, Credential},
 };
 
 const CONFIG_MAP: &str = "yurt-hub-cfg";
@@ -59,6 +61,7 @@ impl Cache {
         if self.last_rules.get(RULES_KEY).is_none_or(|last| *last != text) {
             self.last_rules.put(RULES_KEY, text.into(), Urgency::Second);
             self.store.withhold(&[]);
+            self.rules_awaited.cancel();
         }
     }
 
@@ -93,9 +96,30 @@ impl Cache {
             tokio::select! {
                 () = changed => {}
                 // On a stock cluster a node may not read it, and there are no live rules.
-                () = hold.denied(), if self.last_rules.get(RULES_KEY).is_none() => self.remember_rules(""),
+                () = self.until_settings_are_denied(&hold), if self.last_rules.get(RULES_KEY).is_none() => self.remember_rules(""),
             }
             tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    }
+
+    /// One refusal may be a passing one, so it is asked again.
+    async fn until_settings_are_denied(&self, hold: &Hold) {
+        let uri = hold.key.scope.to_string();
+        loop {
+            hold.denied().await;
+            let reply = self.cloud.call(&Credential::Node, Call::get(&uri)).await;
+            if reply.is_ok_and(|reply| matches!(reply.status, StatusCode::FORBIDDEN | StatusCode::NOT_FOUND)) {
+                return;
+            }
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    }
+
+    /// On a new hub the first reads wait briefly for the rules, so that what they bring can be stored.
+    pub async fn wait_for_first_rules(&self) {
+        if self.last_rules.get(RULES_KEY).is_none() && self.cloud.judged_up().await {
+            let _ = tokio::time::timeout(self.cloud.patience(), self.rules_awaited.cancelled()).await;
+            self.rules_awaited.cancel();
         }
     }
 

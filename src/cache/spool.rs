@@ -59,7 +59,8 @@ impl Sender {
 
 /// Whether this many events of this size fit into a fraction of the spool.
 fn fits<'a>(events: impl Iterator<Item = &'a Spooled>, fraction: usize) -> bool {
-    let (count, bytes) = events.fold((0, 0), |(count, bytes), event| (count + 1, bytes + event.body.len()));
+    let (count, bytes) =
+        events.fold((0, 0), |(count, bytes), event| (count + 1, bytes + event.uri.len() + event.body.len()));
     count <= COUNT_LIMIT / fraction && bytes <= BYTE_LIMIT / fraction
 }
 

@@ -57,6 +57,7 @@ pub struct Witness {
 impl Witness {
     fn of(config: &Config) -> Self {
         let link = LinkConfig {
+            sets_clock: false,
             name: "the API server",
             addresses: config.servers.clone(),
             balancing: config.balancing,

@@ -22,6 +22,8 @@ use crate::{
 const LEASE_NAMESPACE: &str = "kube-node-lease";
 /// Above what etcd stores for one object.
 const OBJECT_LIMIT: usize = 3 << 20;
+/// A recorder patches a count, a time and a message.
+const EVENT_PATCH_LIMIT: usize = 8 << 10;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Chore {
@@ -221,6 +223,9 @@ impl Exchange {
         let Some(patch_type) = patch_type.filter(|_| may(Verb::Patch).or(may(Verb::Create)) == Some(true)) else {
             return Ok(None);
         };
+        if body.len() > EVENT_PATCH_LIMIT {
+            return Err(Status::too_large(EVENT_PATCH_LIMIT));
+        }
         let resource = &target.resource;
         let api_version = format!("{}/{}", resource.group, resource.version);
         let mut event = json!({"kind": "Event", "apiVersion": api_version.trim_start_matches('/'),

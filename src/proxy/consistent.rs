@@ -23,7 +23,7 @@ use crate::{
     budget,
     cache::{Kept, Key, ReadUnderWay},
     clock,
-    identity::Caller,
+    identity::{Caller, Identity},
     store::Urgency,
     upstream::{Error, Reply},
 };
@@ -34,8 +34,12 @@ const BUFFER_LIMIT: usize = 32 << 20;
 const BUSY_LINK_LIMIT: Duration = Duration::from_secs(6);
 
 /// How soon a changed reply must be durable.
-pub fn refresh_urgency(resource: &Resource) -> Urgency {
-    if resource.is_leases() || resource.is_among("pods nodes") { Urgency::Hour } else { Urgency::Soon }
+pub fn refresh_urgency(reader: &Identity, resource: Option<&Resource>) -> Urgency {
+    match resource {
+        Some(resource) if resource.is_leases() || resource.is_among("pods nodes") => Urgency::Hour,
+        _ if reader.is_node() => Urgency::Soon,
+        _ => Urgency::SoonIfAffordable,
+    }
 }
 
 impl Exchange {
@@ -231,7 +235,8 @@ impl Exchange {
         if read.objects.is_none() && read.uri.starts_with("/apis") && is_news() {
             cache.doubt_apis();
         }
-        let refresh = read.objects.as_ref().map_or(Urgency::Soon, |objects| refresh_urgency(&objects.scope.resource));
+        let refresh =
+            refresh_urgency(&read.caller.identity, read.objects.as_ref().map(|objects| &objects.scope.resource));
         let got = read.objects.as_ref().filter(|objects| objects.target.verb == Verb::Get);
         // With a resourceVersion, a get may be answered from a server that lags.
         let may_lag = got.is_some_and(|objects| objects.options.version != VersionMatch::Latest);

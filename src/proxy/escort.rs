@@ -29,9 +29,9 @@ const TURN_BYTES: usize = 32 << 10;
 /// With this much not yet in the socket, the reply waits.
 const AHEAD_BYTES: usize = 64 << 10;
 /// A client that keeps a reply waiting for this long has stalled.
-const STALL: Duration = Duration::from_millis(250);
+pub const STALL: Duration = Duration::from_millis(250);
 /// What a stalled reply may hold: its own bytes, and those that the cloud goes on sending.
-const STALL_COST: usize = 2 * AHEAD_BYTES + STREAM_WINDOW as usize;
+pub const STALL_COST: usize = 2 * AHEAD_BYTES + STREAM_WINDOW as usize;
 
 #[derive(Default)]
 struct Unwritten {

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     api::{Encoding, Filter, Form, Resource, Shape, Status, Verb},
     cache::{
-        Batch, Entry, Gap, Hold, Key, Settled, Source,
+        Entry, Gap, Hold, Key, Missed, Settled, Source,
         serve::{View, WatchLife},
     },
     meter,
@@ -26,8 +26,7 @@ enum Miss {
 pub(super) struct Serving {
     /// Keeps the collection fed while a watch lasts.
     pub hold: Option<Hold>,
-    /// What a watch has missed before the collection's history.
-    pub missed: Option<Batch>,
+    pub missed: Option<Missed>,
     pub source: Source,
 }
 
@@ -93,7 +92,7 @@ impl Exchange {
         let source =
             if resumes_from.is_some() && source == Source::Cache { cache.source_for(&entry.key) } else { source };
         let gap = match resumes_from {
-            Some(from) => Box::pin(cache.fill_gap(&entry, &objects.scope, &self.credential, from)).await,
+            Some(from) => Box::pin(cache.fill_gap(&entry, &objects.scope, &read.caller, from)).await,
             None => Gap::None,
         };
         let missed = match gap {

@@ -16,7 +16,7 @@ use super::{Proxy, read::Read};
 use crate::{
     api::{Resource, Verb},
     cache::NEEDED_REFUSAL_GRACE,
-    identity::Identity,
+    identity::{Identity, digest},
     upstream::{Call, Credential, Error},
 };
 
@@ -27,6 +27,13 @@ const RECHECK_ROUNDS: usize = 8;
 /// Longer than any reply can be under way.
 const REMEMBER_FOR: Duration = Duration::from_secs(600);
 const REMEMBER_LIMIT: usize = 4096;
+
+/// Whose it is, and what was refused.
+type Recheck = (Identity, String);
+
+fn recheck_of(read: &Read) -> Recheck {
+    (read.caller.identity.clone(), read.uri.clone())
+}
 
 #[derive(Default)]
 pub struct Refusals {
@@ -51,19 +58,19 @@ impl Refusals {
         revoked.insert((identity.clone(), resource.clone()), Instant::now());
     }
 
-    fn is_rechecking(&self, read: &Read) -> bool {
-        self.rechecks.lock().get(&read.caller.identity).is_some_and(|uris| uris.contains(&read.uri))
+    fn is_rechecking(&self, (identity, uri): &Recheck) -> bool {
+        self.rechecks.lock().get(identity).is_some_and(|uris| uris.contains(uri))
     }
 
-    fn begin_recheck(&self, read: &Read) -> bool {
+    fn begin_recheck(&self, (identity, uri): &Recheck) -> bool {
         let mut rechecks = self.rechecks.lock();
-        let uris = rechecks.entry(read.caller.identity.clone()).or_default();
-        uris.len() < RECHECK_LIMIT && uris.insert(read.uri.clone())
+        let uris = rechecks.entry(identity.clone()).or_default();
+        uris.len() < RECHECK_LIMIT && uris.insert(uri.clone())
     }
 
-    fn end_recheck(&self, read: &Read) {
+    fn end_recheck(&self, (identity, uri): &Recheck) {
         let mut rechecks = self.rechecks.lock();
-        rechecks.get_mut(&read.caller.identity).map(|uris| uris.remove(&read.uri));
+        rechecks.get_mut(identity).map(|uris| uris.remove(uri));
         rechecks.retain(|_, uris| !uris.is_empty());
     }
 }
@@ -83,13 +90,13 @@ impl Proxy {
         if !self.holds_an_answer_to(read) {
             return self.revoke(read);
         }
-        if self.refusals.is_rechecking(read) {
+        if self.refusals.is_rechecking(&recheck_of(read)) {
             return;
         }
         match timeout(self.cloud.patience() * 2, Box::pin(self.weigh(read))).await {
             Ok(Ok(Evidence::Allowed)) => {}
             Ok(Ok(Evidence::Revoked)) => self.revoke(read),
-            _ if self.refusals.begin_recheck(read) => {
+            _ if self.refusals.begin_recheck(&recheck_of(read)) => {
                 self.tasks.spawn_for_request(Arc::clone(self).recheck(read.clone()))
             }
             _ => {}
@@ -97,14 +104,39 @@ impl Proxy {
     }
 
     /// The API server has answered 401 to this token. It does that to every token while it cannot read etcd.
-    pub(super) async fn heed_refused_token(&self, token: &HeaderValue) {
+    pub(super) async fn heed_refused_token(self: &Arc<Self>, token: &HeaderValue) {
         let is_known = self.callers.remembered(&Credential::Caller(token.clone())).is_some()
             || self.cache.tokens.identity_of(token).is_some();
-        let confirmed = async { self.cloud.is_ready().await && matches!(self.callers.review(token).await, Ok(None)) };
-        if is_known && timeout(self.cloud.patience() * 2, Box::pin(confirmed)).await == Ok(true) {
+        let key = (Identity::from_key("tokens"), digest(token.as_bytes()));
+        if !is_known
+            || self.refusals.is_rechecking(&key)
+            || self.settle_token(token).await
+            || !self.refusals.begin_recheck(&key)
+        {
+            return;
+        }
+        let (proxy, token) = (Arc::clone(self), token.clone());
+        self.tasks.spawn_for_request(async move {
+            for _ in 0..RECHECK_ROUNDS {
+                proxy.cloud.until_up().await;
+                sleep(NEEDED_REFUSAL_GRACE).await;
+                if proxy.settle_token(&token).await {
+                    break;
+                }
+            }
+            proxy.refusals.end_recheck(&key);
+        });
+    }
+
+    /// Forgets a token that a ready server refuses. False if no ready server has answered.
+    async fn settle_token(&self, token: &HeaderValue) -> bool {
+        let review = async { if self.cloud.is_ready().await { self.callers.review(token).await.ok() } else { None } };
+        let Ok(Some(reviewed)) = timeout(self.cloud.patience() * 2, Box::pin(review)).await else { return false };
+        if reviewed.is_none() {
             self.callers.forget(token);
             self.cache.tokens.note_refused(token);
         }
+        true
     }
 
     fn holds_an_answer_to(&self, read: &Read) -> bool {
@@ -166,7 +198,7 @@ impl Proxy {
                 _ => {}
             }
         }
-        self.refusals.end_recheck(&read);
+        self.refusals.end_recheck(&recheck_of(&read));
     }
 
     fn revoke(&self, read: &Read) {

@@ -9,28 +9,40 @@ use http::{HeaderValue, Response, StatusCode, header, request::Parts};
 use http_body_util::BodyDataStream;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
+use tokio::time::timeout;
 use tokio_tungstenite::{
     WebSocketStream,
     tungstenite::{
         Message,
         handshake::derive_accept_key,
-        protocol::{CloseFrame, Role, WebSocketConfig, frame::coding::CloseCode},
+        protocol::{
+            CloseFrame, Role, WebSocketConfig,
+            frame::{
+                Frame,
+                coding::{CloseCode, Data, OpCode},
+            },
+        },
     },
 };
 use tracing::debug;
 
+use super::escort::{STALL, STALL_COST};
 use crate::{
     api::{
         Encoding,
         response::{self, Body},
         watch::Decoder,
     },
+    budget::Charge,
     tasks::Tasks,
 };
 
 const TOKEN_PROTOCOL: &str = "base64url.bearer.authorization.k8s.io.";
 /// A watch's client sends only pings and its close.
 const INCOMING_LIMIT: usize = 4096;
+
+/// A socket keeps a buffer as large as the largest frame that it has sent.
+const FRAGMENT_BYTES: usize = 16 << 10;
 
 pub struct Handshake {
     upgrade: OnUpgrade,
@@ -80,7 +92,7 @@ impl Handshake {
     }
 
     /// Any answer but a watch is sent as it is, as the API server does.
-    pub fn answer(self, watch: Response<Body>, tasks: &Tasks) -> Response<Body> {
+    pub fn answer(self, watch: Response<Body>, charge: Charge, tasks: &Tasks) -> Response<Body> {
         let Some(encoding) = Encoding::of(watch.headers()).filter(|_| watch.status() == StatusCode::OK) else {
             return watch;
         };
@@ -94,14 +106,14 @@ impl Handshake {
         head.headers.extend(self.protocol.map(|protocol| (header::SEC_WEBSOCKET_PROTOCOL, protocol)));
         // The watch itself ends when the hub stops.
         tasks.spawn_for_connection(async move {
-            let sent = Box::pin(send(self.upgrade, events, encoding)).await;
+            let sent = Box::pin(send(self.upgrade, events, encoding, charge)).await;
             sent.unwrap_or_else(|error| debug!(%error, "a watch over a WebSocket broke"));
         });
         Response::from_parts(head, response::body(""))
     }
 }
 
-async fn send(upgrade: OnUpgrade, events: Body, encoding: Encoding) -> io::Result<()> {
+async fn send(upgrade: OnUpgrade, events: Body, encoding: Encoding, mut charge: Charge) -> io::Result<()> {
     let stream = TokioIo::new(upgrade.await.map_err(io::Error::other)?);
     let config = WebSocketConfig::default()
         .read_buffer_size(INCOMING_LIMIT)
@@ -121,13 +133,29 @@ async fn send(upgrade: OnUpgrade, events: Body, encoding: Encoding) -> io::Resul
         };
         let Some(chunk) = chunk else { break };
         decoder.push(&chunk);
-        while let Some(event) = decoder.take_frame()? {
-            let message = match encoding {
-                Encoding::Json => Message::Text(event.try_into().map_err(io::Error::other)?),
-                Encoding::Protobuf => Message::Binary(event),
-            };
-            socket.send(message).await.map_err(io::Error::other)?;
+        // The events are copies, and the cloud goes on sending while the client does not read.
+        charge.set(0);
+        if !charge.try_add(decoder.buffered()) {
+            return Err(io::Error::other("this caller's buffers are full"));
         }
+        while let Some(mut event) = decoder.take_frame()? {
+            let mut kind = if encoding == Encoding::Json { Data::Text } else { Data::Binary };
+            while !event.is_empty() {
+                let fragment = event.split_to(event.len().min(FRAGMENT_BYTES));
+                let frame = Frame::message(fragment, OpCode::Data(kind), event.is_empty());
+                let mut sent = std::pin::pin!(socket.send(Message::Frame(frame)));
+                let sent = match timeout(STALL, &mut sent).await {
+                    Ok(sent) => sent,
+                    Err(_) if charge.try_add(STALL_COST) => {
+                        sent.await.inspect(|()| charge.set(charge.bytes() - STALL_COST))
+                    }
+                    Err(_) => return Err(io::Error::other("this caller has too many watches that it does not read")),
+                };
+                sent.map_err(io::Error::other)?;
+                kind = Data::Continue;
+            }
+        }
+        charge.set(decoder.buffered());
     }
     socket.close(Some(CloseFrame { code: CloseCode::Normal, reason: "".into() })).await.map_err(io::Error::other)
 }

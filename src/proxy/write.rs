@@ -25,6 +25,17 @@ const CHORE_LIMIT: usize = 4 << 20;
 /// Charged for a reply of unknown length: etcd stores no larger object.
 const OBJECT_BYTES: usize = 3 << 19;
 
+/// Gives the body back, and says whether it may ask for a dry run, whose one value is `All`.
+async fn read_delete_options(body: Incoming) -> Result<(Body, bool), Status> {
+    const OPTIONS_LIMIT: usize = 4096;
+    if body.size_hint().upper().is_none_or(|length| length > OPTIONS_LIMIT as u64) {
+        return Ok((response::incoming(body), true));
+    }
+    let options = read_whole(body, OPTIONS_LIMIT).await?;
+    let may_be_dry_run = memchr::memmem::find(&options, b"All").is_some();
+    Ok((response::body(options), may_be_dry_run))
+}
+
 impl Exchange {
     pub(super) async fn write(&mut self, target: Target, body: Incoming) -> Result<Answer, Status> {
         if target.parameter("dryRun").is_some() || target.verb == Verb::Other {
@@ -32,8 +43,19 @@ impl Exchange {
         }
         let asked = Instant::now();
         let Some(chore) = self.chore(&target) else {
-            let response = self.send(response::incoming(body)).await?;
+            let (body, may_be_dry_run) = match target.verb {
+                Verb::Delete => read_delete_options(body).await?,
+                _ => (response::incoming(body), false),
+            };
+            let response = self.send(body).await?;
             let writer = self.proxy.callers.remembered(&self.credential).map(|(caller, _)| caller);
+            if let Some(writer) = writer.as_ref().filter(|_| may_be_dry_run) {
+                let kept = self.proxy.cache.replies.find(&writer.identity, &target.object_path());
+                kept.iter()
+                    .take(1)
+                    .for_each(|kept| self.fetch_again(writer, &target.object_path(), kept.accept.clone()));
+                return Ok(Answer::cloud(response));
+            }
             return self.learn(writer, &target, None, response, asked).await;
         };
         if chore == Chore::Lease {
@@ -176,7 +198,8 @@ impl Exchange {
     fn keep_outcome(&self, writer: &Caller, path: &str, scope: &Scope, kept: Kept) {
         let (cache, accept, version) =
             (&self.proxy.cache, kept.accept.clone(), if kept.found { kept.version } else { 0 });
-        let order = cache.keep_reply(&writer.identity, path, kept, refresh_urgency(&scope.resource));
+        let order =
+            cache.keep_reply(&writer.identity, path, kept, refresh_urgency(&writer.identity, Some(&scope.resource)));
         if order.is_in_doubt {
             self.fetch_again(writer, path, accept);
         }

@@ -97,11 +97,15 @@ impl StoreConfig {
     /// Frees what a full disk holds of the store's garbage, and of documents that are not `wanted` any
     /// more. sled is removed first, to make room, so that is done only if the log is whole and the room
     /// will be enough. The next open builds sled again. Says whether it did anything.
-    pub(super) fn reclaim(&self, wanted: impl Fn(&[u8]) -> bool) -> io::Result<bool> {
+    /// `wanted` is given each document's name and size.
+    pub(super) fn reclaim(&self, wanted: impl Fn(&[u8], u64) -> bool) -> io::Result<bool> {
         let Some(log) = self.current_log(Mark::read(&self.data())) else { return Ok(false) };
         let others = [Database::directory(&self.data()), self.directory.join("set-aside")];
         let used = log.file_bytes() + others.iter().map(|directory| bytes_under(directory)).sum::<u64>();
-        let kept = Vec::from_iter(log.keys().into_iter().filter(|key| wanted(record::name_in(key))));
+        let keys = log.keys();
+        let documents = keys.chunk_by(|a, b| record::name_in(a) == record::name_in(b));
+        let kept =
+            Vec::from_iter(documents.filter(|keys| wanted(record::name_in(&keys[0]), log.bytes_of(keys)))).concat();
         let needed = log.bytes_of(&kept) * 3 + (1 << 20);
         if used < needed + (1 << 20) || self.capacity(used) < Some(needed) {
             return Ok(false);
@@ -158,7 +162,6 @@ impl Disk {
         let data = config.data();
         let (existed, mark) = (Database::directory(&data).exists(), Mark::read(&data));
         let log = config.current_log(mark);
-        let codec = config.key.read_or_create(log.as_ref())?;
         files::create_directory(&data)?;
         // What earlier releases called an unfinished log.
         let _ = fs::remove_file(data.join("log.new"));
@@ -203,28 +206,28 @@ impl Disk {
                     config.set_aside("set-aside", false)?;
                 }
                 let log = Log::create(&data.join("log"), 0, std::iter::empty())?;
-                return Self::new(config, codec, log, None, !is_new).completed();
+                return Self::new(config, log, None, !is_new)?.completed();
             }
         };
         if let Some(cause) = &damage {
             warn!(cause, "one copy of the store is damaged; writing it again from the other");
             database.is_none().then(|| config.set_aside("set-aside", true)).transpose()?;
         }
-        Self::new(config, codec, log, database, damage.is_some()).completed()
+        Self::new(config, log, database, damage.is_some())?.completed()
     }
 
-    fn new(config: &StoreConfig, codec: Codec, log: Log, database: Option<Database>, recovered: bool) -> Self {
-        let opened_at = Instant::now();
-        Self {
+    /// The key is chosen only now, when the log is whole and can show which copy of it is right.
+    fn new(config: &StoreConfig, log: Log, database: Option<Database>, recovered: bool) -> io::Result<Self> {
+        Ok(Self {
             config: config.clone(),
-            codec,
+            codec: config.key.read_or_create(Some(&log))?,
             log,
             database,
             recovered,
-            opened_at,
+            opened_at: Instant::now(),
             erased_at: None,
             residue: Residue::None,
-        }
+        })
     }
 
     fn completed(mut self) -> io::Result<Self> {
@@ -278,7 +281,9 @@ impl Disk {
         }
         let usage = self.usage();
         let (log_limit, database_limit) = size_limits(usage.live_bytes, usage.capacity);
-        if self.erasing_due().is_some_and(|due| due <= Instant::now()) {
+        // A compacted log would no longer tell the next start that sled has a Secret.
+        let would_forget = self.log.residue == Residue::Certain && self.log.file_bytes() > log_limit;
+        if would_forget || self.erasing_due().is_some_and(|due| due <= Instant::now()) {
             self.erase()?;
         }
         if self.database.as_ref().is_some_and(|database| database.file_bytes() > database_limit) {

@@ -2,6 +2,7 @@
 
 use std::{
     fs, io,
+    os::unix::fs::FileExt,
     path::{Path, PathBuf},
 };
 
@@ -67,11 +68,18 @@ impl StoreKey {
 }
 
 /// An operator who gives the key, as from a TPM, deletes the hub's own file. The copy must not outlive that.
-pub fn remove_stray_key_copy(key: &StoreKey, root: &Path) {
+pub fn remove_stray_key_copy(key: &StoreKey, root: &Path, given_file: &Path) {
     let [_, copy] = copies_of(&root.join("poolhub-store.key"));
+    let shred = || {
+        let file = fs::File::options().write(true).open(&copy)?;
+        file.write_all_at(&[0; KEY_LENGTH], 0)?;
+        file.sync_all()?;
+        fs::remove_file(&copy)
+    };
     if let StoreKey::Given(secret) = key
+        && given_file.file_name() != copy.file_name()
         && read_file(&copy).is_ok_and(|copied| copied.as_deref() == Some(secret.expose_secret()))
-        && let Err(error) = fs::remove_file(&copy)
+        && let Err(error) = shred()
     {
         warn!(%error, file = %copy.display(), "cannot remove the copy of the store's key");
     }

@@ -12,13 +12,17 @@ use super::{Document, Urgency};
 const QUIET_AFTER: Duration = Duration::from_secs(30);
 const QUIET_CHANGES: u32 = 16;
 
+/// The shared allowance: so many early commits at once, and then one in each such time.
+const EARLY_COMMITS: u32 = 30;
+const EARLY_COMMIT_PACE: Duration = Duration::from_secs(60);
+
 pub type Changes = BTreeMap<String, (Urgency, Option<Arc<dyn Document>>)>;
 
 /// How long changes gather. The rest of the promised time is for the commit itself.
 fn gathering(urgency: Urgency) -> Duration {
     match urgency {
         Urgency::Second => Duration::from_millis(400),
-        Urgency::Soon | Urgency::Minute => Duration::from_secs(55),
+        Urgency::Soon | Urgency::SoonIfAffordable | Urgency::Minute => Duration::from_secs(55),
         Urgency::Hour => Duration::from_secs(3540),
     }
 }
@@ -29,6 +33,8 @@ pub struct Schedule {
     deadlines: BTreeMap<Urgency, Instant>,
     /// For each document that has changed lately: when it last did, and how often since it was quiet.
     activity: BTreeMap<String, (Instant, u32)>,
+    /// When the early commits so far will have been paid for.
+    paid_at: Option<Instant>,
 }
 
 impl Schedule {
@@ -36,7 +42,10 @@ impl Schedule {
     pub fn add(&mut self, now: Instant, name: &str, urgency: Urgency, document: Option<Arc<dyn Document>>) -> bool {
         let urgency = match urgency {
             Urgency::Soon if self.count_change(now, name) <= QUIET_CHANGES => Urgency::Second,
-            Urgency::Soon => Urgency::Minute,
+            Urgency::SoonIfAffordable if self.count_change(now, name) <= QUIET_CHANGES && self.afford(now) => {
+                Urgency::Second
+            }
+            Urgency::Soon | Urgency::SoonIfAffordable => Urgency::Minute,
             fixed => fixed,
         };
         match self.changes.get_mut(name) {
@@ -46,6 +55,19 @@ impl Schedule {
         let new = !self.deadlines.contains_key(&urgency);
         self.deadlines.entry(urgency).or_insert(now + gathering(urgency));
         new
+    }
+
+    /// Joining a commit that is about to be made costs nothing.
+    fn afford(&mut self, now: Instant) -> bool {
+        if self.deadlines.contains_key(&Urgency::Second) {
+            return true;
+        }
+        let paid_at = self.paid_at.map_or(now, |at| at.max(now)) + EARLY_COMMIT_PACE;
+        let is_affordable = paid_at <= now + EARLY_COMMIT_PACE * EARLY_COMMITS;
+        if is_affordable {
+            self.paid_at = Some(paid_at);
+        }
+        is_affordable
     }
 
     fn count_change(&mut self, now: Instant, name: &str) -> u32 {
@@ -90,6 +112,18 @@ mod tests {
     use super::*;
 
     const SECOND: Duration = Duration::from_secs(1);
+
+    #[test]
+    fn many_quiet_documents_of_pods_do_not_wear_the_flash() {
+        let start = Instant::now();
+        let mut schedule = Schedule::default();
+        let commits = (0..3600).filter(|&second| {
+            schedule.add(start + SECOND * second, &(second % 40).to_string(), Urgency::SoonIfAffordable, None);
+            !schedule.take_due(start + SECOND * (second + 1)).is_empty()
+        });
+        // The allowance, and the commit of each minute.
+        assert!((90..=160).contains(&commits.count()));
+    }
 
     #[test]
     fn only_sustained_churn_is_batched() {

@@ -112,6 +112,9 @@ fn either_copy_of_the_key_is_enough() {
             assert!(files.iter().all(|file| fs::read(file).unwrap() == key));
         }
     }
+    fs::write(&files[0], [9; KEY_LENGTH]).unwrap();
+    fs::remove_file(home.path().join("store/data/log")).unwrap();
+    assert_eq!(load(&home).unwrap(), ["a"]);
 }
 
 #[test]

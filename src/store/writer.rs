@@ -22,6 +22,7 @@ use super::{
 const RETRY: Duration = Duration::from_secs(5);
 /// How often a full disk is searched for garbage, which takes reading the log.
 const RECLAIM_PERIOD: Duration = Duration::from_secs(30);
+const WORTH_RECLAIMING: u64 = 256 << 10;
 
 #[derive(Default)]
 struct State {
@@ -57,7 +58,15 @@ pub struct Queue {
 
 pub fn start(config: StoreConfig, disk: Option<Disk>, lock: Option<File>) -> io::Result<Arc<Queue>> {
     let queue = Arc::new(Queue::default());
-    let writer = Writer { queue: Arc::clone(&queue), config, disk, lock, has_failed: false, reclaimed_at: None };
+    let writer = Writer {
+        queue: Arc::clone(&queue),
+        config,
+        disk,
+        lock,
+        has_failed: false,
+        reclaimed_at: None,
+        has_reclaimed: false,
+    };
     queue.state.lock().thread = Some(thread::Builder::new().name("store".into()).spawn(move || writer.run())?);
     Ok(queue)
 }
@@ -181,6 +190,8 @@ struct Writer {
     /// What was on disk may have been lost since.
     has_failed: bool,
     reclaimed_at: Option<Instant>,
+    /// The next open will find sled missing, which is then no damage.
+    has_reclaimed: bool,
 }
 
 impl Writer {
@@ -190,7 +201,13 @@ impl Writer {
         loop {
             let mut outcome = self.commit(&mut changes);
             if outcome.as_ref().is_err_and(is_full) && self.reclaim(&changes) {
+                self.has_reclaimed = true;
                 outcome = self.commit(&mut changes);
+            }
+            if outcome.as_ref().is_err_and(is_full) {
+                let used = self.queue.state.lock().usage.disk_bytes;
+                let capacity = self.config.capacity(used).filter(|_| used > 0);
+                self.queue.state.lock().usage.capacity = capacity;
             }
             if let Some(disk) = self.disk.as_mut().filter(|_| is_last && outcome.is_ok()) {
                 outcome = disk.erase();
@@ -216,10 +233,12 @@ impl Writer {
         }
         self.reclaimed_at = Some(Instant::now());
         self.disk = None;
-        let may_go = |name: &str| {
-            changes.get(name).is_some_and(|(_, document)| document.as_ref().is_none_or(|new| new.is_dispensable()))
+        let is_wanted = |name: &[u8], bytes: u64| match str::from_utf8(name).ok().and_then(|name| changes.get(name)) {
+            Some((_, Some(changed))) => !changed.is_dispensable() || bytes < WORTH_RECLAIMING,
+            Some((_, None)) => false,
+            None => true,
         };
-        let reclaimed = self.config.reclaim(|name| !str::from_utf8(name).is_ok_and(may_go));
+        let reclaimed = self.config.reclaim(is_wanted);
         reclaimed.inspect_err(|error| warn!(%error, "cannot free the store's garbage")).unwrap_or(false)
     }
 
@@ -240,13 +259,16 @@ impl Writer {
         }
         let has_failed = std::mem::replace(&mut self.has_failed, true);
         let mut disk = self.disk.take().map_or_else(|| Disk::open(&self.config), Ok)?;
-        if std::mem::take(&mut disk.recovered) {
+        if std::mem::take(&mut disk.recovered) && !std::mem::take(&mut self.has_reclaimed) {
             self.queue.health.send_modify(|health| health.recoveries += 1);
         }
         if has_failed {
             changes.extend(self.queue.live());
         }
-        disk.commit(changes.iter().map(|(name, (_, document))| (&**name, document.as_deref())))?;
+        let mut ordered = Vec::from_iter(changes.iter().map(|(name, (_, document))| (&**name, document.as_deref())));
+        // Should the disk fill meanwhile, what matters most is on it.
+        ordered.sort_by_key(|(_, document)| document.is_some_and(Document::is_dispensable));
+        disk.commit(ordered.into_iter())?;
         let usage = disk.usage();
         (self.queue.state.lock().usage, self.disk, self.has_failed) = (usage, Some(disk), false);
         Ok(())

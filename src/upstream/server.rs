@@ -73,6 +73,7 @@ type Pool = Arc<Mutex<Vec<Arc<Connection>>>>;
 
 pub struct Server {
     name: &'static str,
+    sets_clock: bool,
     label: String,
     address: Address,
     /// The only names that its certificate is checked against. A peer may choose among them, and add none.
@@ -125,6 +126,7 @@ impl Server {
         }
         Self {
             name: config.name,
+            sets_clock: config.sets_clock,
             label,
             address: addresses[0].clone(),
             names: addresses.into_iter().map(|address| address.server_name).collect(),
@@ -291,8 +293,8 @@ impl Server {
     pub async fn upgrade(&self, credential: &Credential, request: Request<Body>) -> Result<Response<Body>, Error> {
         let connection =
             self.until_outage(Box::pin(self.dial(credential, &[b"http/1.1"], self.current_outage()))).await?;
-        let response = self.send_on(connection, credential, request).await.map_err(|(error, _)| error)?;
-        self.check_origin(response, false).await
+        // Not checked for its origin: the API server passes kubelet's refusal on as it is.
+        self.send_on(connection, credential, request).await.map_err(|(error, _)| error)
     }
 
     async fn send_on(
@@ -302,7 +304,7 @@ impl Server {
         mut request: Request<Body>,
     ) -> Result<Response<Body>, (Error, Option<Box<Request<Body>>>)> {
         let (path, flight) = (request.uri().clone(), self.begin(credential, &request));
-        let is_own = path == "/readyz" || is_answered_by_the_api_server(&path);
+        let is_own = self.sets_clock && (path == "/readyz" || is_answered_by_the_api_server(&path));
         *request.uri_mut() = self.address.uri(&path, connection.multiplexed).map_err(|error| (error, None))?;
         let host = HeaderValue::from_str(self.address.authority().as_str()).ok().filter(|_| !connection.multiplexed);
         let authorization = match credential {
@@ -427,7 +429,7 @@ impl Server {
             .unwrap_or(&self.address.server_name);
         let socket = Socket::new(dialled.stream, &self.traffic, ended_by.child_token());
         let stream = connector.connect(name.clone(), socket).await.map_err(|error| dial::explain(&error))?;
-        Connection::handshake(stream, self.timing.ping_after(), &outdated, &self.tasks).await
+        Box::pin(Connection::handshake(stream, self.timing.ping_after(), &outdated, &self.tasks)).await
     }
 
     /// Pools a connection, under a watchdog that ends it when it falls silent and drops it when idle.

@@ -78,6 +78,22 @@ async fn a_claim_outlasts_the_api_servers_restarts_and_goes_with_its_pod() {
 }
 
 #[tokio::test]
+async fn a_delete_is_a_404_offline_and_a_dry_run_is_not() {
+    let lab = Lab::start().await;
+    let mut hub = lab.unhurried_hub().await;
+    lab.grant("system:nodes", "get,delete", "configmaps").await;
+    for (name, options) in [("stays", r#"{"dryRun": ["All"]}"#), ("goes", "{}")] {
+        lab.admin.create(CONFIG_MAPS, &config_map(name, "")).await;
+        hub.client.get(&at(CONFIG_MAPS, name)).await.ok();
+        hub.client.send("DELETE", &at(CONFIG_MAPS, name), options).await.ok();
+    }
+    hub.cut(Cut::Refused).await;
+    for (name, code) in [("stays", 200), ("goes", 404)] {
+        assert_eq!(hub.client.get(&at(CONFIG_MAPS, name)).await.code, code, "{name}");
+    }
+}
+
+#[tokio::test]
 async fn a_shutdowns_verdict_ends_with_the_boot_and_a_finished_job_stays_finished() {
     let lab = Lab::start().await;
     let mut hub = lab.unhurried_hub().await;
@@ -114,6 +130,8 @@ async fn a_shutdowns_verdict_ends_with_the_boot_and_a_finished_job_stays_finishe
     for _ in 0..2 {
         hub.restart().await;
         assert_eq!(phases().await, cases.each_ref().map(|(.., after)| *after));
+        // The next shutdown, which is offline.
+        report(&cases[1]).await;
     }
 
     // The cloud's record counts again as soon as the cloud does.

@@ -49,7 +49,8 @@ async fn a_version_that_is_too_new_is_refused_in_the_api_servers_words() {
     assert_eq!((found.code, &found.json()["reason"]), (expected.code, &expected.json()["reason"]));
     // client-go looks for this cause, and then lists without a version.
     assert_eq!(found.json()["details"]["causes"], expected.json()["details"]["causes"]);
-    assert!(hub.client.accept(PROTOBUF).get(&uri).await.text().contains("ResourceVersionTooLarge"));
+    let kubelet = hub.client.accept(&format!("{PROTOBUF},application/json"));
+    assert!(kubelet.get(&uri).await.text().contains("ResourceVersionTooLarge"));
     assert_eq!(hub.client.get(PODS_OF_N1).await.outcome(), (200, "cache"));
 }
 

@@ -95,8 +95,8 @@ async fn the_unused_is_collected_online_only_and_never_what_a_pod_needs() {
     let before = lab.watches("configmaps").await;
     hub.heal().await;
     until("both are collected", async || (hub.log().matches("collected").count() == 2).then_some(())).await;
-    until_eq("only the live settings are still watched", true, async || lab.watches("configmaps").await <= before + 1)
-        .await;
+    let watched = async || lab.watches("configmaps").await <= before + 2;
+    until_eq("only the live settings and what the pod mounts are still watched", true, watched).await;
     hub.cut(Cut::Refused).await;
     hub.restart().await;
     for (client, uri, after) in cases {

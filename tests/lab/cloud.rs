@@ -96,6 +96,8 @@ impl ControlPlane {
     fn spawn_server(&self, ip: IpAddr, etcd_url: &str) -> Process {
         let ip = ip.to_string();
         let mut server = command(program("kube-apiserver"));
+        // It would spend much of its start on collecting garbage.
+        server.env("GOGC", "400");
         server
             .current_dir(&self.home)
             .args(["--etcd-servers", etcd_url, "--bind-address", &ip, "--advertise-address", &ip])

@@ -149,7 +149,9 @@ impl Server {
 
     /// A balancer may answer `/readyz` itself, or pass on nothing else.
     async fn probe_object(&self, connection: Arc<Connection>) -> Result<(), Error> {
-        origin::check_object(&self.get(connection, PROBED_OBJECT).await?)?;
+        let reply = self.get(connection, PROBED_OBJECT).await?;
+        origin::check_object(&reply)?;
+        self.sets_audit_id.store(origin::has_audit_id(&reply.headers), Relaxed);
         self.is_doubted.store(false, Relaxed);
         Ok(())
     }
@@ -157,9 +159,9 @@ impl Server {
     async fn probe(&self, connection: Arc<Connection>) -> Result<StatusCode, Error> {
         let reply = self.get(connection, "/readyz").await?;
         origin::check_readiness(&reply)?;
-        if self.sets_audit_id.swap(origin::has_audit_id(&reply.headers), Relaxed)
-            && !origin::has_audit_id(&reply.headers)
-        {
+        if origin::has_audit_id(&reply.headers) {
+            self.sets_audit_id.store(true, Relaxed);
+        } else if self.sets_audit_id.load(Relaxed) {
             self.is_doubted.store(true, Relaxed);
         }
         let status = reply.status;
