@@ -23,6 +23,8 @@ pub(super) const TABLE: &str = "reply";
 const BYTE_LIMIT: usize = 32 << 20;
 /// For each reader's 404s. There is no end to the names that do not exist.
 const MISSING_LIMIT: usize = 2 << 20;
+/// A 404 gives way to another only after this many seconds, so that a flood of them does not wear the disk.
+const MISSING_KEPT_FOR: u64 = 60;
 /// Counted for each reply beside its body, which bounds their number.
 const OVERHEAD: usize = 2048;
 
@@ -313,18 +315,28 @@ fn prefix(reader: &Identity, uri: &str) -> String {
 impl Cache {
     /// Keeps a reply unless a newer one is kept. A reader that has too many loses its own.
     pub fn keep_reply(&self, reader: &Identity, uri: &str, kept: Kept, refresh: Urgency) -> Order {
-        let is_missing = !kept.found;
-        let order = self.replies.keep(reader, uri, kept, refresh);
-        if is_missing {
-            let size =
-                self.replies.table.sum(&format!("{reader} "), |key, kept| if kept.found { 0 } else { size(key, kept) });
-            self.trim_replies(reader, size, MISSING_LIMIT, |kept| !kept.found);
+        if !kept.found && !self.make_room_for_missing(reader, uri) {
+            return order(&kept, std::iter::empty());
         }
+        let order = self.replies.keep(reader, uri, kept, refresh);
         let size = self.replies.count(reader);
         let limit =
             if reader.is_node() { BYTE_LIMIT.min(self.config.max_bytes / 4) } else { self.reply_limit(reader, size) };
         self.trim_replies(reader, size, limit, |_| true);
         order
+    }
+
+    /// Says whether a 404 may be kept. One that replaces a reply, or is about what a pod names, always may.
+    fn make_room_for_missing(&self, reader: &Identity, uri: &str) -> bool {
+        let size_if_missing = |key: &str, kept: &Kept| if kept.found { 0 } else { size(key, kept) };
+        let taken = || self.replies.table.sum(&format!("{reader} "), size_if_missing);
+        let now = clock::seconds();
+        let gives_way = |kept: &Kept| !kept.found && kept.on.abs_diff(now) > MISSING_KEPT_FOR;
+        self.trim_replies(reader, taken(), MISSING_LIMIT, gives_way);
+        let is_named = |scope: Scope| self.needs(&self.all()).is_some_and(|needs| needs.name(&scope));
+        taken() <= MISSING_LIMIT
+            || !self.replies.find(reader, uri).is_empty()
+            || (reader.is_node() && Scope::from_uri(uri).is_some_and(is_named))
     }
 
     /// Brings a reader's replies of some sort, which take `taken`, an eighth below their limit, so that the
@@ -353,7 +365,7 @@ impl Cache {
                 break;
             }
             excess = excess.saturating_sub(size(&key, &kept));
-            self.replies.table.remove_within(&key, Urgency::Minute);
+            self.replies.table.remove(&key);
         }
         self.replies.count(reader);
     }
