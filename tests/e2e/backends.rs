@@ -225,6 +225,26 @@ async fn the_pool_outlives_any_one_etcd_member_and_its_server() {
 }
 
 #[tokio::test]
+async fn a_server_that_nobody_asks_meanwhile_forgets_what_an_emptied_etcd_held() {
+    let lab = Lab::start().await;
+    let cluster = Cluster::start(&lab, false).await;
+    let flags = [cluster.flags(0), vec!["--pool-members=a".into()]].concat();
+    let servers = [coordinator(&lab, 8, flags.clone()).await, coordinator(&lab, 9, flags).await];
+    let [asked, idle] = servers.each_ref().map(|server| member(&lab, server, "a"));
+    until_served(&asked).await;
+    until_served(&idle).await;
+    let election = at(LEASES, "yurthub");
+    let lease = json!({"metadata": {"name": "yurthub"}, "spec": {"holderIdentity": "a", "leaseDurationSeconds": 600}});
+    asked.create(LEASES, &lease).await;
+    until_eq("both have the Lease", 200, async || idle.get(&election).await.code).await;
+
+    let everything = json!({"key": "AA==", "range_end": "AA=="});
+    cluster.client().post("/v3/kv/deleterange", &everything).await.ok();
+    until_eq("one has noticed", 404, async || asked.get(&election).await.code).await;
+    until_eq("so has the other", 404, async || idle.get(&election).await.code).await;
+}
+
+#[tokio::test]
 async fn a_paused_leader_is_replaced_and_writes_nothing_when_it_wakes() {
     let lab = Lab::start().await;
     let mut hubs = lab.pool(3).await;

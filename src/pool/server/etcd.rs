@@ -118,6 +118,9 @@ impl Etcd {
     }
 
     async fn follow(&self, mut works: impl FnMut()) -> Result<Infallible, Error> {
+        if *self.applied.borrow() > 0 {
+            self.read_clock().await?;
+        }
         loop {
             if *self.applied.borrow() == 0 {
                 self.load().await?;
@@ -129,6 +132,10 @@ impl Etcd {
                 _ = applied.wait_for(|applied| *applied == 0) => None,
             } {
                 works();
+                // The instance is written once, so any change of it means that etcd has been emptied.
+                if *applied.borrow() == 0 || entries.iter().any(|entry| entry.key == self.key(INSTANCE)) {
+                    break;
+                }
                 let last = entries.last().map(|entry| entry.revision);
                 entries.into_iter().for_each(|entry| self.take(entry, false));
                 last.into_iter().for_each(|last| _ = self.applied.send_replace(last));
@@ -201,7 +208,8 @@ impl Etcd {
         Ok(())
     }
 
-    async fn try_catch_up(&self) -> Result<(), Error> {
+    /// The revision of etcd's latest change. Has the state loaded again if it is not of this etcd's history.
+    async fn read_clock(&self) -> Result<u64, Error> {
         let (is_loaded, before) = (*self.applied.borrow() > 0, *self.clock.lock());
         let (clock, instance) = (self.key(CLOCK), self.key(INSTANCE));
         let (clock, instance) = tokio::try_join!(self.client.get(&clock, PROMPT), self.client.get(&instance, PROMPT))?;
@@ -212,7 +220,11 @@ impl Etcd {
         {
             self.applied.send_replace(0);
         }
-        self.reach(clock.map_or(1, |clock| clock.revision), PROMPT).await
+        Ok(clock.map_or(1, |clock| clock.revision))
+    }
+
+    async fn try_catch_up(&self) -> Result<(), Error> {
+        self.reach(self.read_clock().await?, PROMPT).await
     }
 
     fn compare(&self, guard: &Guard) -> Compare {
