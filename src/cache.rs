@@ -29,6 +29,7 @@ mod snapshot;
 mod spool;
 mod subscription;
 mod tokens;
+mod unwritten;
 
 use std::{
     collections::{BTreeMap, BTreeSet},

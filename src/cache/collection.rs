@@ -13,8 +13,12 @@ use parking_lot::Mutex;
 use super::{
     inbox::{Inbox, Sender},
     subscription::{Batch, BatchKind, Event, Start, Subscription},
+    unwritten::{Readers, Unwritten},
 };
-use crate::api::{Format, Object, list::List, watch::Change};
+use crate::{
+    api::{Format, Object, list::List, watch::Change},
+    budget::Charge,
+};
 
 /// A watch that resumes from before the history gets a 410, and lists from the hub.
 const HISTORY_BYTES: usize = 1 << 20;
@@ -36,6 +40,7 @@ struct State {
     held: Option<Held>,
     rewriter: Option<Rewriter>,
     watchers: Vec<Sender>,
+    readers: Readers,
 }
 
 struct Held {
@@ -128,6 +133,17 @@ impl Collection {
     /// What the source gave, without overrides.
     pub fn source_list(&self) -> Option<List> {
         self.read(|held| List::new((*held.format).clone(), held.version, held.items.iter().cloned().collect()))
+    }
+
+    /// Takes what a reply will write of the current items, to charge it for those that are replaced meanwhile.
+    pub(super) fn track<T: 'static>(
+        &self,
+        items: impl Iterator<Item = T> + Send + 'static,
+        charge: Option<Charge>,
+    ) -> Unwritten<T> {
+        let State { held, readers, .. } = &mut *self.0.lock();
+        let (version, size) = held.as_ref().map_or((0, 0), |held| (held.version, held.size));
+        readers.add(items, version, size, charge)
     }
 
     pub fn subscribe(&self, start: Start) -> Option<Subscription> {
@@ -260,6 +276,7 @@ impl State {
 
     fn publish(&mut self, batch: Arc<Batch>) -> Arc<Batch> {
         self.watchers.retain(|watcher| watcher.send(&batch));
+        self.readers.note(&batch);
         batch
     }
 }

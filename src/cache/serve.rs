@@ -9,12 +9,18 @@ use http::{Response, StatusCode};
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-use super::{Batch, BatchKind, Collection, Hold, Missed, Sight, Start, Subscription, Update, subscription::Event};
-use crate::api::{
-    Filter, Form, Malformed, Object, ReadOptions, Status, VersionMatch,
-    list::{CHUNK, List},
-    response::{self, Body},
-    watch::{self, Change},
+use super::{
+    Batch, BatchKind, Collection, Hold, Missed, Sight, Start, Subscription, Update, subscription::Event,
+    unwritten::Unwritten,
+};
+use crate::{
+    api::{
+        Filter, Form, Malformed, Object, ReadOptions, Status, VersionMatch,
+        list::{CHUNK, List},
+        response::{self, Body},
+        watch::{self, Change},
+    },
+    budget::{Account, Charge},
 };
 
 /// Marks the watch of another hub's feed. Such a watch is told with a bookmark when it has caught
@@ -33,6 +39,8 @@ pub struct View<'a> {
     pub form: Form,
     pub options: &'a ReadOptions,
     pub sight: Option<Sight>,
+    /// Pays for what only the reply still holds.
+    pub account: Option<&'a Arc<Account>>,
 }
 
 /// What ends a watch beside its own timeout, and what it keeps alive until then.
@@ -69,7 +77,8 @@ impl View<'_> {
             return Err(Status::expired("the resourceVersion is older than the one held here"));
         }
         self.cut_page(&mut list)?;
-        let chunks = stream::iter(list.present(self.form)?.map(|chunk| Ok(chunk?)));
+        let chunks = self.collection.track(list.present(self.form)?, self.account.map(Account::buffer));
+        let chunks = stream::iter(chunks.map(|chunk| Ok(chunk??)));
         Ok(response::with_body(StatusCode::OK, self.form.encoding().media_type(), response::streamed(chunks)))
     }
 
@@ -102,7 +111,7 @@ impl View<'_> {
     }
 
     pub fn watch(self, mut life: WatchLife) -> Result<Response<Body>, Status> {
-        let (missed, charge) = life.missed.take().map(|missed| (missed.events, missed.charge)).unzip();
+        let (missed, missed_charge) = life.missed.take().map(|missed| (missed.events, missed.charge)).unzip();
         let start = match missed.as_ref().map(|missed| missed.to).or(self.options.resumes_from()) {
             Some(version) if version <= life.void_up_to && Some(version) > self.collection.version() => Start::Void,
             Some(version) => Start::After(version),
@@ -110,13 +119,19 @@ impl View<'_> {
             None => Start::Now,
         };
         let mut subscription = self.collection.subscribe(start).ok_or_else(unknown)?;
+        let mut history_charge = self.account.map(Account::buffer);
+        let history = subscription.backlog.iter().map(|batch| batch.size()).sum();
+        if history_charge.as_mut().is_some_and(|charge| !charge.try_add(history)) {
+            return Err(Status::unavailable("this caller has too many watches that it does not read"));
+        }
         missed.into_iter().for_each(|missed| subscription.prepend(missed));
         if self.options.resumes_from().is_none() {
             self.check_not_behind(subscription.version())?;
         }
         let timeout = self.options.timeout.unwrap_or_else(|| life.default_timeout.mul_f32(1.0 + fastrand::f32()));
+        let initial = std::mem::take(&mut subscription.initial).into_iter();
         let watcher = Watcher {
-            initial: std::mem::take(&mut subscription.initial).into_iter(),
+            initial: self.collection.track(initial, self.account.map(Account::buffer)),
             owes_initial_end: self.options.marks_initial_end,
             owes_caught_up: life.is_feed,
             subscription,
@@ -128,7 +143,7 @@ impl View<'_> {
             bookmarks: self.options.bookmarks,
             deadline: Instant::now() + timeout,
             ended: false,
-            _charge: charge,
+            catching_up: [missed_charge, history_charge],
             life,
         };
         let chunks = stream::try_unfold(watcher, async |mut watcher| {
@@ -141,7 +156,7 @@ impl View<'_> {
 /// Polled only as the client reads, so a slow client holds up nothing but its own queue.
 struct Watcher {
     subscription: Subscription,
-    initial: std::vec::IntoIter<Object>,
+    initial: Unwritten<Object>,
     owes_initial_end: bool,
     owes_caught_up: bool,
     /// The batch being written, and the index of its next event.
@@ -154,8 +169,8 @@ struct Watcher {
     bookmarks: bool,
     deadline: Instant,
     ended: bool,
-    /// For the events that it had missed.
-    _charge: Option<crate::budget::Charge>,
+    /// For the events from before its start, until they are written.
+    catching_up: [Option<Charge>; 2],
     life: WatchLife,
 }
 
@@ -210,11 +225,12 @@ impl Watcher {
 
     fn ready_frame(&mut self) -> Result<Option<Bytes>, Malformed> {
         let show = |object: Object| self.sight.as_ref().map_or(Some(object.clone()), |sight| sight.lens.show(&object));
-        if let Some(object) = self.initial.by_ref().filter(|object| self.filter.matches(object)).find_map(show) {
-            let standalone = self.subscription.format.present(&object, self.form)?;
-            return Ok(Some(watch::change_frame(self.form.encoding(), Change::Added, &standalone)));
+        for object in self.initial.by_ref() {
+            if let Some(object) = Some(object?).filter(|object| self.filter.matches(object)).and_then(show) {
+                let standalone = self.subscription.format.present(&object, self.form)?;
+                return Ok(Some(watch::change_frame(self.form.encoding(), Change::Added, &standalone)));
+            }
         }
-        self.initial = Vec::new().into_iter();
         if std::mem::take(&mut self.owes_initial_end) {
             return Ok(self.bookmark(true));
         }
@@ -234,7 +250,7 @@ impl Watcher {
             }
             let Some(update) = self.subscription.ready() else {
                 self.sight.iter_mut().for_each(|sight| sight.earlier.clear());
-
+                self.catching_up = [None, None];
                 return Ok(std::mem::take(&mut self.owes_caught_up).then(|| self.bookmark(false)).flatten());
             };
             if let Some(last) = self.begin(update) {

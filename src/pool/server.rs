@@ -223,11 +223,11 @@ impl Server {
                 hold: None,
                 missed: None,
             };
-            return View { collection, filter, form, options: &options, sight: None }.watch(life);
+            return View { collection, filter, form, options: &options, sight: None, account: None }.watch(life);
         }
         // Pages would expire under churn, and the site's network needs none.
         options.limit = None;
-        View { collection, filter, form, options: &options, sight: None }.list()
+        View { collection, filter, form, options: &options, sight: None, account: None }.list()
     }
 }
 

@@ -120,7 +120,8 @@ impl Exchange {
         let selector = self.selector.as_ref().filter(|_| entry.key.shape == Shape::Whole);
         let resumes_from = objects.options.resumes_from().filter(|_| objects.target.verb == Verb::Watch);
         let sight = selector.map(|selector| self.proxy.filters.sight(selector, resumes_from));
-        let view = View { collection: &entry.collection, filter, form, options: &objects.options, sight };
+        let account = self.ticket.as_ref().map(|ticket| &ticket.account);
+        let view = View { collection: &entry.collection, filter, form, options: &objects.options, sight, account };
         let response = if objects.target.verb == Verb::Watch {
             let (default_timeout, stopping) =
                 (self.proxy.config.default_watch_timeout, self.proxy.tasks.stopping().clone());

@@ -320,6 +320,25 @@ async fn watches_that_nobody_reads_stay_within_the_share() {
 }
 
 #[tokio::test]
+async fn lists_that_nobody_reads_stay_within_the_share() {
+    fs::write("/proc/sys/net/ipv4/tcp_wmem", "4096 16384 131072").unwrap();
+    let lab = Lab::start().await;
+    let scene = Scene::start(&lab, "lists that nobody reads", share()).await;
+    let followers = follow_views(&scene.greedy, 1).await;
+    let mut unread = Vec::new();
+    // Each list is of items that the next round replaces.
+    for round in 0..16 {
+        for index in 0..sized(4, 32) {
+            rewrite(&lab, &format!("c{index}"), 900_000).await;
+        }
+        assert_all_served(&lab, &followers).await;
+        let uri = with(&view(0), ["resourceVersion=0", "watch=true"][round % 4 / 3]);
+        unread.push(scene.greedy.open("GET", &uri, Bytes::new()).await.unwrap());
+    }
+    scene.finish(&lab, share()).await;
+}
+
+#[tokio::test]
 async fn large_filtered_lists_stay_within_the_overhead() {
     let lab = Lab::start().await;
     let scene = Scene::start(&lab, "eight large lists as kube-proxy", share()).await;

@@ -181,3 +181,24 @@ fn a_thousand_watchers_share_one_encoding_of_an_event() {
     }));
     assert!(frames.iter().all(|frame| frame.as_ptr() == frames[0].as_ptr()));
 }
+
+#[test]
+fn a_reply_pays_for_the_items_that_only_it_holds_and_ends_without_room() {
+    let [a, b] = [pod("a", 1, 1, "web"), pod("b", 2, 2, "web")];
+    let collection = holding(list(2, [a.clone(), b.clone()]));
+    let account = crate::budget::Account::total(0).share(0);
+    let reply = || collection.track(collection.list().unwrap().items.into_iter(), Some(account.buffer()));
+    let (read, mut unread) = (reply(), reply());
+    assert_eq!(account.used(), 0);
+
+    collection.append(vec![(Change::Modified, pod("a", 1, 3, "web")), (Change::Modified, pod("a", 1, 4, "web"))], 4);
+    assert_eq!(account.used(), 2 * a.bytes().len());
+    assert_eq!(Vec::from_iter(read.map(|item| item.unwrap().version())), [1, 2]);
+    assert_eq!(account.used(), a.bytes().len());
+
+    let mut others = account.buffer();
+    others.set(others.room());
+    collection.reset(None);
+    assert_eq!(account.used(), others.bytes());
+    assert!(unread.next().unwrap().is_err() && unread.next().is_none());
+}
