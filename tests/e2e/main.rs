@@ -34,3 +34,4 @@ mod relay;
 mod resuming;
 mod retention;
 mod site;
+mod upgrade;

@@ -1,8 +1,11 @@
 //! What goes wrong only when time passes: bookmarks, watches that kubelet drops, ages and clocks.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering::Relaxed},
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
 };
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD as BASE64, Engine};
@@ -235,4 +238,35 @@ async fn a_token_expires_by_the_clouds_clock() {
     hub.cut(Cut::Refused).await;
     hub.restart().await;
     assert_eq!([callers[0].get(&uri).await.code, callers[1].get(&uri).await.code], [200, 503]);
+}
+
+/// An API server whose first watch of ConfigMaps sticks after a bookmark. Later ones bring a ConfigMap.
+fn answer_with_a_stuck_watch<B>(request: &http::Request<B>, has_stuck: &AtomicBool) -> Response<Chunks> {
+    let response = answer_from_the_past(request, &AtomicBool::new(true));
+    if request.uri().path() != CONFIG_MAPS || !request.uri().query().unwrap_or_default().contains("watch=true") {
+        return response;
+    }
+    let (change, version) = if has_stuck.swap(true, Relaxed) { ("ADDED", "11") } else { ("BOOKMARK", "10") };
+    let metadata = json!({"name": "late", "namespace": "default", "resourceVersion": version});
+    let event = json!({"type": change, "object": {"kind": "ConfigMap", "apiVersion": "v1", "metadata": metadata}});
+    response.map(|silence| stream::iter([Bytes::from(format!("{event}\n"))]).chain(silence).boxed())
+}
+
+#[tokio::test]
+#[ignore = "it takes 200 s"]
+async fn a_watch_that_falls_silent_is_made_again() {
+    let (lab, has_stuck) = (Lab::stock(None).await, Arc::new(AtomicBool::new(false)));
+    let address = (lab.host(60), 6443).into();
+    lab::scripted::serve(&lab, address, move |request| answer_with_a_stuck_watch(&request, &has_stuck)).await;
+    let mut hub = lab.hub(1).unhurried();
+    hub.flags.push(format!("--server-addr={address}"));
+    hub.start().await;
+    let watch = hub.client.inform(CONFIG_MAPS).await;
+    let began = std::time::Instant::now();
+    while watch.story().is_empty() {
+        // The watch's own timeout is 15 minutes at least.
+        assert!(began.elapsed() < Duration::from_secs(300), "the hub still waits on the stuck watch");
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+    assert_eq!(watch.story(), ["ADDED late"]);
 }

@@ -14,6 +14,7 @@ use super::{
 
 pub struct Hub {
     process: Option<Process>,
+    pub binary: PathBuf,
     pub name: String,
     pub ip: IpAddr,
     pub link: Link,
@@ -46,6 +47,7 @@ impl Hub {
         ];
         Self {
             process: None,
+            binary: process::poolhub(),
             kubeconfig: lab.pki.kubeconfig(&format!("via-{name}"), &format!("http://{ip}:10261"), None),
             client: Client::plain((ip, 10261).into()),
             admin: Client::plain((ip, 10267).into()),
@@ -94,7 +96,7 @@ impl Hub {
     }
 
     pub fn command(&self) -> Command {
-        let mut command = process::command(process::poolhub());
+        let mut command = process::command(&self.binary);
         command.args(&self.flags).envs(self.variables.iter().cloned());
         command
     }

@@ -42,6 +42,11 @@ pub fn poolhub() -> PathBuf {
         .map_or_else(|| std::env::current_exe().unwrap().parent().unwrap().with_file_name("poolhub"), PathBuf::from)
 }
 
+/// The hub of an earlier release.
+pub fn earlier_poolhub() -> PathBuf {
+    std::env::var_os("POOLHUB_LAB_EARLIER").expect("POOLHUB_LAB_EARLIER is not set").into()
+}
+
 /// A command that none of the user's proxy or poolhub settings reach.
 pub fn command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);

@@ -445,7 +445,7 @@ async fn a_small_disk_recovers_from_the_nodes_garbage() {
 #[tokio::test]
 #[ignore = "it needs POOLHUB_LAB_EARLIER"]
 async fn a_small_disk_recovers_from_an_earlier_releases_garbage() {
-    let binary = std::env::var_os("POOLHUB_LAB_EARLIER").expect("POOLHUB_LAB_EARLIER is not set");
+    let binary = process::earlier_poolhub();
     let lab = Lab::start().await;
     let _disk = SmallDisk::mount(&lab).await;
     let mut scene = Scene::prepare(&lab, "an earlier release's garbage on a 64 MiB disk", 64 * MIB).await;
