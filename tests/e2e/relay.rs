@@ -91,6 +91,8 @@ async fn any_peer_with_an_uplink_carries_a_node_and_only_for_one_hop() {
     let pods = a.client.inform(PODS_OF_N1).await;
     first.link.heal();
     a.until_status("/cloud/via", "peer").await;
+    // Once two have an uplink, the third may choose either.
+    second.until_status("/cloud/via", "peer").await;
     a.link.heal();
     a.until_status("/cloud/via", "direct").await;
     first.until_status("/relay/carrying", json!([second.name])).await;
