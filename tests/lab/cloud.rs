@@ -77,6 +77,8 @@ impl ControlPlane {
         let (client, peer) = (format!("http://{}:2379", self.etcd_ip), format!("http://{}:2380", self.etcd_ip));
         let mut etcd = command(program("etcd"));
         etcd.current_dir(&self.home).args(["--data-dir=etcd", "--heartbeat-interval=10", "--election-timeout=100"]);
+        // No test cuts the control plane's power.
+        etcd.arg("--unsafe-no-fsync");
         etcd.args(["--listen-client-urls", &client, "--advertise-client-urls", &client, "--listen-peer-urls", &peer]);
         self.processes.push(Process::spawn(&mut etcd, &self.home.join("etcd.log")));
         let etcd = Client::plain((self.etcd_ip, 2379).into());

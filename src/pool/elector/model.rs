@@ -270,7 +270,8 @@ fn every_interleaving_of_a_small_world_is_safe() {
     let [hubs, ticks, faults] = Vec::from_iter(size.split(',').map(|number| number.parse().unwrap()))[..] else {
         panic!("{size}")
     };
-    let checked = Small { hubs: hubs as usize, ticks, faults }.checker().spawn_bfs().join();
+    let threads = std::thread::available_parallelism().unwrap().get();
+    let checked = Small { hubs: hubs as usize, ticks, faults }.checker().threads(threads).spawn_bfs().join();
     println!("{} states", checked.unique_state_count());
     checked.assert_properties();
 }
