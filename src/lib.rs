@@ -34,6 +34,8 @@ mod pods;
 mod pool;
 mod proxy;
 mod retries;
+#[cfg(test)]
+mod spelling;
 mod store;
 mod tasks;
 mod upstream;

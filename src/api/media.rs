@@ -15,6 +15,14 @@ pub enum Encoding {
 }
 
 impl Encoding {
+    /// As the names of stored collections have it.
+    pub fn stored_name(self) -> &'static str {
+        match self {
+            Self::Json => "Json",
+            Self::Protobuf => "Protobuf",
+        }
+    }
+
     pub fn media_type(self) -> &'static str {
         match self {
             Self::Json => JSON,
@@ -51,6 +59,14 @@ pub enum Shape {
 }
 
 impl Shape {
+    /// As the names of stored collections have it.
+    pub fn stored_name(self) -> &'static str {
+        match self {
+            Self::Whole => "Whole",
+            Self::Metadata => "Metadata",
+        }
+    }
+
     /// The Accept header that asks for this shape, with JSON for kinds that have no protobuf form.
     pub fn accept(self, encoding: Encoding, list: bool) -> String {
         let parameters = match (self, list) {

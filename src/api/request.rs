@@ -143,6 +143,22 @@ pub enum Verb {
     Other,
 }
 
+impl Verb {
+    /// As RBAC has it. The keys of stored access checks have it too.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Get => "get",
+            Self::List => "list",
+            Self::Watch => "watch",
+            Self::Create => "create",
+            Self::Update => "update",
+            Self::Patch => "patch",
+            Self::Delete => "delete",
+            Self::Other => "other",
+        }
+    }
+}
+
 /// A request for a resource. Absent parts are empty.
 #[derive(Debug, Clone)]
 pub struct Target {

@@ -259,3 +259,16 @@ impl Cache {
         verdicts.min()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::spelling::assert_spelled;
+
+    #[test]
+    fn it_is_stored_as_released() {
+        assert_spelled::<Correction>(json!({"reach": {"ips": ["10.0.0.1"], "ready": true}, "own": true}));
+    }
+}

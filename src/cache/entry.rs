@@ -55,7 +55,7 @@ impl Key {
 
 impl fmt::Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {} {:?} {:?}", self.owner, self.scope, self.shape, self.encoding)
+        write!(f, "{} {} {} {}", self.owner, self.scope, self.shape.stored_name(), self.encoding.stored_name())
     }
 }
 

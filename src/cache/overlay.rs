@@ -135,3 +135,16 @@ impl Cache {
         self.interrupted.retain(|_, pod| pod.at.is_some());
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::spelling::assert_spelled;
+
+    #[test]
+    fn it_is_stored_as_released() {
+        assert_spelled::<Reported>(json!({"resource": "/v1/pods", "object": {}}));
+    }
+}

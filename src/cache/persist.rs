@@ -96,3 +96,28 @@ impl Document for Entry {
         !self.key.owner.is_node()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::spelling::assert_spelled;
+
+    #[test]
+    fn it_is_stored_as_released() {
+        let format = json!({"encoding": "Protobuf", "kind": {"api_version": "v1", "name": "Service"}, "list_kind": "ServiceList"});
+
+        assert_spelled::<Head>(json!({
+            "owner": "node", "scope": "/api/v1/services", "shape": "Whole", "encoding": "Json", "format": format,
+            "version": 7, "count": 2, "confirmed_on": 9, "followed": true, "superseded": [[1]], "warnings": ["old"],
+        }));
+        assert_spelled::<Shape>(json!("Metadata"));
+        let scope =
+            Scope::from_uri("/api/v1/namespaces/a/pods?fieldSelector=spec.nodeName%3Dn1&labelSelector=app").unwrap();
+        let name_of = |shape, encoding| name(&Key::of_node(scope.clone(), shape, encoding).to_string());
+        let start = "collection/node /api/v1/namespaces/a/pods?labelSelector=app&fieldSelector=spec.nodeName%3Dn1";
+        assert_eq!(name_of(Shape::Whole, Encoding::Json), format!("{start} Whole Json"));
+        assert_eq!(name_of(Shape::Metadata, Encoding::Protobuf), format!("{start} Metadata Protobuf"));
+    }
+}

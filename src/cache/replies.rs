@@ -375,7 +375,10 @@ impl Cache {
 mod tests {
     use std::time::Duration;
 
+    use serde_json::json;
+
     use super::*;
+    use crate::spelling::assert_spelled;
 
     #[test]
     fn versions_decide_and_without_them_the_later_request() {
@@ -397,5 +400,13 @@ mod tests {
         ] {
             assert_eq!(order(&new, [kept].into_iter()), Order { is_newest, is_in_doubt }, "{:?}", new.span);
         }
+    }
+
+    #[test]
+    fn it_is_stored_as_released() {
+        assert_spelled::<Kept>(json!({
+            "accept": "*/*", "found": true, "content_type": "application/json", "gzip": false, "body": "e30=",
+            "version": 7, "on": 9,
+        }));
     }
 }

@@ -181,3 +181,21 @@ impl Cache {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::spelling::assert_spelled;
+
+    #[test]
+    fn it_is_stored_as_released() {
+        for sender in [json!("Node"), json!({"Token": "dA=="}), json!("Anonymous")] {
+            let mut event = json!({"uri": "/api/v1/events", "encoding": "Json", "body": "e30=", "sender": sender});
+            assert_spelled::<Spooled>(event.clone());
+            event["patch_type"] = json!("application/merge-patch+json");
+            assert_spelled::<Spooled>(event);
+        }
+    }
+}

@@ -141,3 +141,16 @@ fn bearer(request: &Value, reply: &Value) -> Option<Identity> {
     let (namespace, account) = (&claims["kubernetes.io"]["namespace"], &claims["kubernetes.io"]["serviceaccount"]);
     Some(Identity::of_account(namespace.as_str()?, account["name"].as_str()?, account["uid"].as_str()?))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::spelling::assert_spelled;
+
+    #[test]
+    fn it_is_stored_as_released() {
+        assert_spelled::<Issued>(json!({"reply": {}, "on": 9, "identity": "node"}));
+        let request = json!({"spec": {"boundObjectRef": {"kind": "Pod", "uid": "1"}, "audiences": ["a"]}});
+        assert_eq!(key(&Identity::node(), "default/app", &request).unwrap(), r#"node 1 ["default/app",["a"]]"#);
+    }
+}

@@ -112,3 +112,22 @@ impl History {
         self.past.iter().filter(|(up_to, _)| version <= *up_to).map(|(_, inputs)| Some(Arc::clone(inputs))).collect()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::spelling::assert_spelled;
+
+    #[test]
+    fn it_is_stored_as_released() {
+        let inputs = json!({
+            "enabled": ["masterservice"], "agents": {"masterservice": ["kubelet"]}, "node": "n1", "pool": "a",
+            "members": ["n1"], "topology": {"default/a": "Node", "default/b": "Pool"},
+            "route": {"address": "169.254.2.1:10268", "local_ca": "ca", "is_local": true},
+            "forward_kube_service": true, "direct_server": ["cloud", 6443],
+        });
+        assert_spelled::<History>(json!({"present": inputs, "past": [[7, inputs]], "forgotten_up_to": 3}));
+    }
+}

@@ -161,3 +161,18 @@ impl Callers {
         self.tokens.find(|reviewed| reviewed.identity == *identity).is_some()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::spelling::assert_spelled;
+
+    #[test]
+    fn it_is_stored_as_released() {
+        assert_spelled::<Reviewed>(json!({"identity": "node", "on": 9}));
+        assert_eq!(
+            Identity::of_account("default", "app", "1").to_string(),
+            "user-qJtLH5qhH248wsRJ6jzPe6AF-KqtCdX-X3Nfo9kQmu14-aaiD"
+        );
+    }
+}

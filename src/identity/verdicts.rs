@@ -27,12 +27,8 @@ pub struct Question<'a> {
 }
 
 impl Question<'_> {
-    fn verb(&self) -> String {
-        format!("{:?}", self.verb).to_lowercase()
-    }
-
     fn key(&self, identity: &Identity) -> String {
-        format!("{identity} {} {}", self.verb(), self.scope)
+        format!("{identity} {} {}", self.verb.name(), self.scope)
     }
 }
 
@@ -70,7 +66,7 @@ impl Verdicts {
             return None;
         }
         let wider = [Verb::List, Verb::Watch].into_iter().flat_map(|verb| {
-            let prefix = format!("{identity} {} ", Question { verb, ..question }.verb());
+            let prefix = format!("{identity} {} ", verb.name());
             self.given.scan(&prefix).into_iter().filter_map(move |(key, given)| {
                 Scope::from_uri(&key[prefix.len()..]).filter(|scope| scope.contains(question.scope)).map(|_| given)
             })
@@ -107,7 +103,7 @@ impl Verdicts {
     pub async fn ask(&self, caller: &Caller, question: Question<'_>) -> Result<Option<bool>, Error> {
         let scope = question.scope;
         let mut attributes = json!({
-            "verb": question.verb(), "group": scope.resource.group, "version": scope.resource.version,
+            "verb": question.verb.name(), "group": scope.resource.group, "version": scope.resource.version,
             "resource": scope.resource.plural, "namespace": scope.namespace, "name": scope.name().unwrap_or_default(),
         });
         for (name, selector) in [("fieldSelector", scope.field_selector()), ("labelSelector", scope.label_selector())] {
@@ -133,5 +129,29 @@ impl Verdicts {
                 self.record(&caller.identity, question, true)
             }
         }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::spelling::assert_spelled;
+
+    #[test]
+    fn it_is_stored_as_released() {
+        assert_spelled::<Given>(json!({"allowed": true, "on": 9}));
+        let scope = Scope::from_uri("/api/v1/services").unwrap();
+        for (verb, name) in [
+            (Verb::Get, "get"),
+            (Verb::List, "list"),
+            (Verb::Watch, "watch"),
+            (Verb::Create, "create"),
+            (Verb::Patch, "patch"),
+        ] {
+            assert_eq!(
+                Question { verb, scope: &scope }.key(&Identity::node()),
+                format!("node {name} /api/v1/services")
+            );
+        }
     }
 }

@@ -150,3 +150,18 @@ pub fn uri(path: &str, resource: &Resource, parameters: &[(&str, &str)]) -> Stri
     let mut query = form_urlencoded::Serializer::new(String::new());
     format!("{path}?{}", query.append_pair("resource", &resource.to_string()).extend_pairs(parameters).finish())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::spelling::assert_spelled;
+
+    #[test]
+    fn it_is_sent_as_released() {
+        assert_spelled::<State>(json!({
+            "versions": {"/v1/services": 7}, "syncAgeMs": 1, "synced": ["/v1/services"],
+            "corrections": {"uid": {"ips": ["10.0.0.1"], "ready": true}}, "correctionsDigest": 2,
+            "peers": {}, "peersDigest": 3, "lacksUploads": true,
+        }));
+    }
+}

@@ -164,3 +164,18 @@ impl Advertiser {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::spelling::assert_spelled;
+
+    #[test]
+    fn it_is_stored_and_sent_as_released() {
+        for relay in ["off", "heartbeat", "all"] {
+            assert_spelled::<Advertisement>(
+                json!({"address": "10.0.0.1:10269", "relay": relay, "uplink": true, "kubeletSilent": false}),
+            );
+        }
+    }
+}

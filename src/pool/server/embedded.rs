@@ -189,3 +189,26 @@ impl Backend for Embedded {
         std::future::ready(Ok(committed)).boxed()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::spelling::assert_spelled;
+
+    #[test]
+    fn it_is_stored_as_released() {
+        for (slot, name) in [
+            (json!({"Lease": {"key": "a/b"}}), "coordinator/lease/a/b"),
+            (json!({"Mirror": {"resource": "/v1/services"}}), "coordinator/mirror//v1/services"),
+            (json!({"Upload": {"node": "n1", "resource": "/v1/pods"}}), "coordinator/node/n1//v1/pods"),
+            (json!({"Corrections": {"node": "n1"}}), "coordinator/node/n1/corrections"),
+        ] {
+            assert_spelled::<Head>(
+                json!({"slot": slot, "version": 7, "format": null, "value": {}, "superseded": [[1]]}),
+            );
+            assert_eq!(serde_json::from_value::<Slot>(slot).unwrap().name(), name);
+        }
+    }
+}

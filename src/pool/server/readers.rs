@@ -140,3 +140,16 @@ impl std::fmt::Debug for Readers {
         f.write_str("Readers")
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::spelling::assert_spelled;
+
+    #[test]
+    fn it_is_sent_as_released() {
+        assert_spelled::<Pass>(json!({"server": "s", "authority": "a", "certificate": "c", "key": "k"}));
+    }
+}

@@ -101,3 +101,29 @@ pub fn decode(value: &[u8]) -> Result<Record, Malformed> {
         Head::Forget { node } => Change::Forget { node },
     }))
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::spelling::assert_spelled;
+
+    #[test]
+    fn it_is_stored_as_released() {
+        let format = json!({"encoding": "Protobuf", "kind": {"api_version": "v1", "name": "Service"}, "list_kind": "ServiceList"});
+
+        for head in [
+            json!({"Lease": {"key": "a/b"}}),
+            json!({"Replace": {"resource": "/v1/services", "format": format, "rewind": true}}),
+            json!({"Append": {"resource": "/v1/services", "format": format, "to": 7}}),
+            json!({"Drop": {"resource": "/v1/services"}}),
+            json!({"Upload": {"node": "n1", "resource": "/v1/pods"}}),
+            json!({"Correct": {"node": "n1"}}),
+            json!({"Forget": {"node": "n1"}}),
+            json!({"Chunks": {"prefix": "p", "count": 2}}),
+        ] {
+            assert_spelled::<Head>(head);
+        }
+    }
+}
