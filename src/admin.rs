@@ -25,11 +25,11 @@ use crate::{
     filter::Filters,
     identity::{LocalCallers, Origin},
     listener::{Handler, Peer, read_whole},
-    logs,
     pods::Pods,
     pool::Coordinator,
     proxy::Proxy,
     store::{Store, StoreConfig},
+    sys::logs,
     upstream::Link,
 };
 

@@ -24,14 +24,16 @@ use crate::{
     cli::Config,
     enrol::Enrolment,
     filter::Filters,
-    heap,
     identity::PoolTrust,
-    listener, logs,
+    listener,
     pods::Pods,
     pool::{Coordinator, Wiring},
     proxy::Proxy,
     store::{self, Store, Table},
-    tasks::{self, Tasks},
+    sys::{
+        heap, logs,
+        tasks::{self, Tasks},
+    },
     upstream::{Direct, Link, LinkConfig},
 };
 

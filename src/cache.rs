@@ -46,11 +46,9 @@ use tracing::{info, warn};
 
 use crate::{
     api::{Encoding, Resource, Scope, Shape, list::List, watch::Change},
-    clock,
     identity::Identity,
-    retries::Retry,
     store::{Store, Table, Urgency},
-    tasks::Tasks,
+    sys::{clock, retries::Retry, tasks::Tasks},
     upstream::{Credential, Link, LinkState, Verdict},
 };
 pub use collection::{Collection, Rewriter};

@@ -29,12 +29,11 @@ use crate::{
     enrol::TokenMode,
     filter::FilterConfig,
     identity::{LocalCallers, NodeCredential, PoolTrust},
-    logs::LogConfig,
-    netlink,
     pods::PodsConfig,
     pool::{Class, PoolConfig},
     proxy::{Limits, ProxyConfig},
     store::{KEY_LENGTH, StoreConfig, StoreKey},
+    sys::{logs::LogConfig, netlink},
     upstream::{Address, Balancing, Timing},
 };
 pub use commands::{CacheAction, Command, Operation, Place, Setup};

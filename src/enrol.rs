@@ -18,10 +18,9 @@ use tokio::{sync::Notify, time::timeout};
 use tracing::{info, warn};
 
 use crate::{
-    files,
     identity::{ClusterAccess, CredentialSource, Facts, NodeCredential, digest},
     store::Table,
-    tasks::Tasks,
+    sys::{files, tasks::Tasks},
     upstream::{Address, Balancing, Direct, Link, LinkConfig, LinkState, Timing, Tls, Verdict},
 };
 pub use discovery::{JoinToken, Pin};

@@ -30,7 +30,7 @@ use crate::{
     api::{Malformed, Object, Part, Resource, Verb},
     cache::{Cache, Lens, Sight},
     store::{Store, Table, Urgency},
-    tasks::Tasks,
+    sys::tasks::Tasks,
 };
 pub use follow::POOL_LABELS;
 pub use inputs::PodRoute;

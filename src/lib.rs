@@ -12,32 +12,26 @@ mod app;
 mod budget;
 mod cache;
 mod cli;
-mod clock;
 mod enrol;
-mod files;
 mod filter;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
-mod heap;
 #[cfg(feature = "bench")]
 #[doc(hidden)]
 pub mod hot_paths;
 mod identity;
 mod install;
 mod listener;
-mod logs;
 mod meter;
-mod netlink;
 mod offline;
 mod operator;
 mod pods;
 mod pool;
 mod proxy;
-mod retries;
 #[cfg(test)]
 mod spelling;
 mod store;
-mod tasks;
+mod sys;
 mod upstream;
 
 use std::process::ExitCode;
@@ -73,7 +67,8 @@ fn run_command(command: cli::Command) -> operator::Outcome {
 }
 
 fn fail(problems: &[String], code: u8) -> ExitCode {
-    let lines = String::from_iter(problems.iter().map(|problem| format!("poolhub: {}\n", logs::printable(problem))));
+    let lines =
+        String::from_iter(problems.iter().map(|problem| format!("poolhub: {}\n", sys::logs::printable(problem))));
     // The terminal may have gone.
     let _ = std::io::Write::write_all(&mut std::io::stderr(), lines.as_bytes());
     code.into()

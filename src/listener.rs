@@ -31,7 +31,7 @@ use crate::{
         Status,
         response::{self, Body},
     },
-    tasks::Tasks,
+    sys::tasks::Tasks,
 };
 pub use inherited::{inherit, turn_away_others};
 use room::Seat;

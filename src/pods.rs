@@ -27,9 +27,9 @@ use tracing::{info, warn};
 use crate::{
     filter::{Filters, PodRoute},
     identity::{self, NodeCredential},
-    listener, netlink,
+    listener,
     proxy::Proxy,
-    tasks::Tasks,
+    sys::{netlink, tasks::Tasks},
     upstream::Link,
 };
 pub use certificate::LOCAL_FILES;

@@ -32,7 +32,7 @@ use crate::{
     identity::{ClusterAccess, PoolTrust},
     listener,
     store::{Store, Table},
-    tasks::Tasks,
+    sys::tasks::Tasks,
     upstream::{Address, Balancing, Call, Link, LinkConfig, ServerReport, Timing, Via},
 };
 use client::{Client, READER_PATH};

@@ -33,14 +33,13 @@ use crate::{
         response::{self, Body},
     },
     cache::{Cache, Hold, Source},
-    clock,
     filter::{Filters, Selector},
     identity::{Callers, Identity, LocalCallers, Origin, Verdicts, claims_of},
     listener::{Handler, Peer},
     meter::{self, Flight, Labels, Latencies, Meter},
     offline::Misses,
     store::Store,
-    tasks::Tasks,
+    sys::{clock, tasks::Tasks},
     upstream::{self, Credential, Link},
 };
 pub use admission::Limits;

@@ -31,9 +31,8 @@ use crate::{
         response::{self, Body},
     },
     meter::{Latencies, Meter, OnBehalfOf},
-    netlink,
     store::Table,
-    tasks::Tasks,
+    sys::{netlink, tasks::Tasks},
 };
 pub use connection::STREAM_WINDOW;
 pub use dial::{Address, Dialer, Dialled, Direct, HttpProxy, Io, Tls};

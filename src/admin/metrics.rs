@@ -12,7 +12,7 @@ use crate::{
     cache::Source,
     listener,
     meter::{BUCKETS, Histogram, Labels, Meter},
-    retries,
+    sys::retries,
     upstream::ServerReport,
 };
 

@@ -6,7 +6,12 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::Admin;
-use crate::{logs, pool::Role, retries, store::StoreKey, upstream::Via};
+use crate::{
+    pool::Role,
+    store::StoreKey,
+    sys::{logs, retries},
+    upstream::Via,
+};
 
 impl Admin {
     pub fn status(&self) -> Value {

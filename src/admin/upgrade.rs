@@ -13,7 +13,7 @@ use crate::{
         response::{self, Body},
         transcode,
     },
-    files,
+    sys::files,
     upstream::{Call, Credential, Reply},
 };
 

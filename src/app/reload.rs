@@ -6,7 +6,8 @@ use tracing::{info, warn};
 
 use crate::{
     admin::{Admin, Reloaded},
-    cli, logs,
+    cli,
+    sys::logs,
     upstream::Tls,
 };
 

@@ -7,7 +7,7 @@ use sd_notify::NotifyState;
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
-use crate::{admin::Admin, tasks::beat, upstream};
+use crate::{admin::Admin, sys::tasks::beat, upstream};
 
 const STATUS_REVIEW: Duration = Duration::from_secs(2);
 

@@ -9,8 +9,7 @@ use serde_json::{Value, json};
 use super::{Cache, Source};
 use crate::{
     api::{Resource, transcode},
-    retries::Retry,
-    tasks::beat,
+    sys::{retries::Retry, tasks::beat},
     upstream::{Call, Credential, Error},
 };
 

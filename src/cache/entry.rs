@@ -13,8 +13,8 @@ use super::{Collection, Layout, Source, Start};
 use crate::{
     api::{Encoding, Resource, Scope, Shape},
     budget::{Account, Charge},
-    clock,
     identity::{Identity, REUSE_FOR},
+    sys::clock,
     upstream::{Credential, Link},
 };
 

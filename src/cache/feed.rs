@@ -23,9 +23,8 @@ use crate::{
         watch::{Decoder, Message},
     },
     budget::Charge,
-    retries::Retry,
     store::Urgency,
-    tasks::beat,
+    sys::{retries::Retry, tasks::beat},
     upstream::{self, Call, Credential, Link, LinkState, Reply},
 };
 

@@ -7,8 +7,8 @@ use tracing::debug;
 use super::{Cache, Key, Settled, Source};
 use crate::{
     api::{Object, Resource, Scope},
-    clock,
     store::Urgency,
+    sys::clock,
 };
 
 /// A time may have been stored under a wrong clock, so a thing must also have lain unused for this long in this run.

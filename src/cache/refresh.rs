@@ -10,8 +10,8 @@ use super::{Cache, Kept, needs::Needs, replies::Indexed};
 use crate::{
     api::{Encoding, Object, Scope, Shape},
     identity::{Caller, Identity},
-    retries::Retry,
     store::Urgency,
+    sys::retries::Retry,
     upstream::{Call, Credential, Error},
 };
 

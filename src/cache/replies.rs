@@ -12,9 +12,9 @@ use super::{Budget, Cache};
 use crate::{
     api::{Encoding, Format, Object, Scope, gzip, list::List},
     budget::Charge,
-    clock,
     identity::{Identity, digest},
     store::{Store, Table, Urgency, base64_bytes},
+    sys::clock,
     upstream::Reply,
 };
 

@@ -17,8 +17,8 @@ use tracing::warn;
 use super::Cache;
 use crate::{
     api::{Encoding, Status},
-    retries::Retry,
     store::{Store, Table, Urgency, base64_bytes},
+    sys::retries::Retry,
     upstream::{Call, Credential},
 };
 

@@ -9,9 +9,9 @@ use serde_json::{Value, json};
 
 use crate::{
     api::{Resource, Scope, transcode},
-    clock,
     identity::{Identity, claims_of, digest},
     store::{Store, Table, Urgency},
+    sys::clock,
 };
 
 pub(super) const TABLE: &str = "token";

@@ -3,7 +3,7 @@
 use std::{ffi::OsString, net::SocketAddr, time::Duration};
 
 use super::{Stop, help, settings::Settings, socket, values};
-use crate::{logs, pool::LONGEST_LIFE, store::StoreConfig};
+use crate::{pool::LONGEST_LIFE, store::StoreConfig, sys::logs};
 
 pub struct Spec {
     pub name: &'static str,

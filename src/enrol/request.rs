@@ -20,9 +20,8 @@ use crate::{
         Encoding, Malformed, Resource, Scope,
         watch::{Change, Decoder, Message},
     },
-    files,
     identity::{self, Facts, Pem},
-    netlink::octets,
+    sys::{files, netlink::octets},
     upstream::{self, Call, Credential, Link, Reply},
 };
 

@@ -9,8 +9,8 @@ use tokio::time::Instant;
 
 use super::{REUSE_FOR, digest};
 use crate::{
-    clock,
     store::{Store, Table, Urgency},
+    sys::clock,
     upstream::{Call, Credential, Error, Link},
 };
 

@@ -17,7 +17,10 @@ use super::{
     ClusterAccess, Pem,
     certificate::{authorities, certified_key, provider},
 };
-use crate::{files::Stamp, retries::Retry, upstream::Tls};
+use crate::{
+    sys::{files::Stamp, retries::Retry},
+    upstream::Tls,
+};
 
 /// How often certificate files are looked at.
 pub const FILE_CHECK: Duration = Duration::from_secs(2);
@@ -77,7 +80,7 @@ impl NodeCredential {
 
     pub async fn follow_files(self: Arc<Self>) {
         loop {
-            crate::tasks::beat(FILE_CHECK).await;
+            crate::sys::tasks::beat(FILE_CHECK).await;
             self.reload().await;
         }
     }

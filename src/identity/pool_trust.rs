@@ -95,7 +95,7 @@ impl PoolTrust {
     /// Dates count only while the cloud is reachable: a site that boots offline may have neither
     /// the time nor a way to renew. They are then compared with the cloud's clock.
     fn verify(&self, certificate: &CertificateDer, chain: &[CertificateDer]) -> Result<String, Error> {
-        let now = UnixTime::since_unix_epoch(Duration::from_secs(crate::clock::seconds().max(0).cast_unsigned()));
+        let now = UnixTime::since_unix_epoch(Duration::from_secs(crate::sys::clock::seconds().max(0).cast_unsigned()));
         let issued = || {
             let (_, parsed) = X509Certificate::from_der(certificate).ok()?;
             Some(UnixTime::since_unix_epoch(Duration::from_secs(

@@ -8,7 +8,7 @@ use std::{
 
 use rustix::net::{AddressFamily, netlink};
 
-use crate::netlink::{ask, octets, word};
+use crate::sys::netlink::{ask, octets, word};
 
 /// The uid, and the socket's inode. `None` if no process holds that socket any more: the kernel reports an orphan as root's.
 pub fn socket_owner(client: SocketAddr, server: SocketAddr) -> Option<(u32, u64)> {

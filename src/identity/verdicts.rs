@@ -10,8 +10,8 @@ use tokio::time::Instant;
 use super::{Caller, Identity, REUSE_FOR};
 use crate::{
     api::{Scope, Verb},
-    clock,
     store::{Store, Table, Urgency},
+    sys::clock,
     upstream::{Call, Error, Link},
 };
 

@@ -14,10 +14,10 @@ use tokio::net::TcpListener;
 
 use super::{Survey, waiting};
 use crate::{
-    files,
     operator::{Outcome, text::say},
     pods,
     store::StoreConfig,
+    sys::files,
 };
 
 pub enum Action {

@@ -10,7 +10,7 @@ use crate::{
     api::{Resource, Scope},
     cli::{Config, Setup, installed},
     store::{Store, Table},
-    tasks::Tasks,
+    sys::tasks::Tasks,
     upstream::{Call, Credential, Direct, Link, LinkConfig},
 };
 

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use tokio::net::TcpListener;
 use tracing::warn;
 
-use crate::tasks::Tasks;
+use crate::sys::tasks::Tasks;
 
 static UNCLAIMED: Mutex<Vec<(SocketAddr, std::net::TcpListener)>> = Mutex::new(Vec::new());
 

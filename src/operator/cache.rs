@@ -38,7 +38,7 @@ pub async fn run(hub: SocketAddr, store: &StoreConfig, action: CacheAction, json
             say("What is in use is fetched again while the cloud is reachable. Check with: poolhub doctor");
         }
     }
-    damage.iter().for_each(|damage| eprintln!("poolhub: warning: {}", crate::logs::printable(damage)));
+    damage.iter().for_each(|damage| eprintln!("poolhub: warning: {}", crate::sys::logs::printable(damage)));
     Ok(())
 }
 

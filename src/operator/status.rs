@@ -13,7 +13,7 @@ use super::{
     Outcome, status_of,
     text::{self, count, size, span, table},
 };
-use crate::{api::elements, logs::printable};
+use crate::{api::elements, sys::logs::printable};
 
 const REFRESH: Duration = Duration::from_secs(2);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use crate::logs::printable;
+use crate::sys::logs::printable;
 
 /// A closed pipe, or a terminal that has gone, is no reason to stop.
 pub fn print(text: &str) {

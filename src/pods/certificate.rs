@@ -14,10 +14,12 @@ use super::{Issuer, Pods, local_ca};
 use crate::{
     api::Resource,
     enrol::{Failure, Renewal, Request},
-    files::{self, Stamp},
     identity::{self, FILE_CHECK, Facts},
-    retries::Retry,
-    tasks::beat,
+    sys::{
+        files::{self, Stamp},
+        retries::Retry,
+        tasks::beat,
+    },
     upstream::{Call, Credential},
 };
 

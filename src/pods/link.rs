@@ -4,7 +4,7 @@ use std::{io, net::IpAddr};
 
 use rustix::{io::Errno, net::AddressFamily};
 
-use crate::netlink::{self, attribute, octets};
+use crate::sys::netlink::{self, attribute, octets};
 
 const RTM_NEWLINK: u16 = 16;
 const RTM_DELLINK: u16 = 17;

@@ -19,7 +19,7 @@ use super::{
 use crate::{
     api::{Resource, list::List, transcode::micro_time, watch::change_frame},
     cache::{BatchKind, Cache, Hold, Key, Source, Start, Subscription, Update},
-    retries::Retry,
+    sys::retries::Retry,
     upstream::{Call, Error},
 };
 

@@ -19,9 +19,8 @@ use crate::{
     api::{Resource, transcode::micro_time},
     cache::Cache,
     identity::PoolTrust,
-    netlink,
-    retries::Retry,
     store::{Store, Table, Urgency},
+    sys::{netlink, retries::Retry},
     upstream::{Call, Link},
 };
 

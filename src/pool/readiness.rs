@@ -16,7 +16,7 @@ use super::{
 use crate::{
     api::Resource,
     cache::{Cache, Offer, Reaches},
-    retries::Retry,
+    sys::retries::Retry,
     upstream::Link,
 };
 

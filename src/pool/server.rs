@@ -39,7 +39,7 @@ use crate::{
     identity::PoolTrust,
     listener::{Handler, Peer},
     store::Store,
-    tasks::Tasks,
+    sys::tasks::Tasks,
 };
 use backend::{Backend, Change};
 pub use etcd::EtcdConfig;

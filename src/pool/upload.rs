@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     cache::{Cache, Hold, Start},
-    retries::Retry,
+    sys::retries::Retry,
     upstream::Call,
 };
 

@@ -22,9 +22,9 @@ use crate::{
     },
     budget,
     cache::{Kept, Key, ReadUnderWay},
-    clock,
     identity::{Caller, Identity},
     store::Urgency,
+    sys::clock,
     upstream::{Error, Reply},
 };
 

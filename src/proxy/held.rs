@@ -13,8 +13,8 @@ use super::{
 use crate::{
     api::{Accept, Encoding, Filter, Form, Format, Object, Scope, Shape, Status, Target, Verb, VersionMatch, response},
     cache::{Entry, Kept, Source, serve},
-    clock,
     identity::Identity,
+    sys::clock,
 };
 
 /// The newest word on one object.

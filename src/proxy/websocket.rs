@@ -34,7 +34,7 @@ use crate::{
         watch::Decoder,
     },
     budget::Charge,
-    tasks::Tasks,
+    sys::tasks::Tasks,
 };
 
 const TOKEN_PROTOCOL: &str = "base64url.bearer.authorization.k8s.io.";

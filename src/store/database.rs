@@ -14,7 +14,7 @@ use std::{
 };
 
 use super::record::Record;
-use crate::files;
+use crate::sys::files;
 
 const COMMIT_KEY: &[u8] = b"commit";
 const EPOCHS_TO_FREE: usize = 8;

@@ -17,7 +17,7 @@ use super::{
     log::{Log, Residue},
     record::{self, Codec, Records},
 };
-use crate::files::{self, write_durably};
+use crate::sys::files::{self, write_durably};
 
 /// A store of format 1 is one of format 2 in which no piece is superseded.
 const FORMAT: u64 = 2;

@@ -14,7 +14,7 @@ use super::{
     log::Log,
     record::{self, Codec},
 };
-use crate::files::write_durably;
+use crate::sys::files::write_durably;
 
 fn copies_of(file: &Path) -> [PathBuf; 2] {
     [file.into(), file.with_added_extension("copy")]

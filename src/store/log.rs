@@ -13,7 +13,7 @@ use super::{
     may_hold_secrets,
     record::{self, Record, Records},
 };
-use crate::files;
+use crate::sys::files;
 
 /// In place of a value's length.
 const REMOVED: u32 = u32::MAX;

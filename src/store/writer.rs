@@ -214,7 +214,7 @@ impl Writer {
             }
             self.queue.state.lock().upkeep_at = self.disk.as_ref().and_then(Disk::erasing_due);
             self.report(outcome, changes);
-            crate::heap::trim();
+            crate::sys::heap::trim();
             if is_last {
                 break;
             }

@@ -28,7 +28,7 @@ use tokio_rustls::client::TlsStream;
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
 use super::{Error, Io, packets::Gathered, window::Windowed};
-use crate::{api::response::Body, tasks::Tasks};
+use crate::{api::response::Body, sys::tasks::Tasks};
 
 /// What the hub holds of one reply that its client does not read.
 pub const STREAM_WINDOW: u32 = 128 << 10;

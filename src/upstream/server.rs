@@ -30,10 +30,9 @@ use super::{
 };
 use crate::{
     api::{Target, Verb, is_answered_by_the_api_server, response::Body},
-    clock,
     meter::{self, Flight, Labels, Latencies, Meter, OnBehalfOf},
     store::{Table, Urgency},
-    tasks::Tasks,
+    sys::{clock, tasks::Tasks},
 };
 
 /// How long one attempt to connect may go on after the verdict, so that a slow link is found at all.

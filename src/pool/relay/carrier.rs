@@ -21,7 +21,7 @@ use crate::{
     },
     identity::PoolTrust,
     listener::{Handler, Peer},
-    tasks::Tasks,
+    sys::tasks::Tasks,
     upstream::Link,
 };
 

@@ -21,8 +21,7 @@ use super::{
 };
 use crate::{
     api::{Malformed, Resource, Status},
-    retries::Retry,
-    tasks::Tasks,
+    sys::{retries::Retry, tasks::Tasks},
     upstream::Error,
 };
 pub use client::EtcdConfig;

@@ -19,8 +19,8 @@ use tracing::warn;
 use x509_parser::prelude::{FromDer, X509Certificate};
 
 use crate::{
-    files,
     identity::{self, Pem, PoolTrust, new_key, timeless_params, verify_signatures},
+    sys::files,
 };
 
 /// What stock clients ask for by SNI.

@@ -25,7 +25,7 @@ use crate::{
         proto::{self, put_bytes, put_number},
     },
     identity::{self, Pem},
-    tasks::Tasks,
+    sys::tasks::Tasks,
     upstream::{Error, Io, Reply},
 };
 

@@ -9,7 +9,7 @@ use rustix::{
 use tokio::{net::UdpSocket, sync::watch};
 use tracing::warn;
 
-use crate::tasks::Tasks;
+use super::tasks::Tasks;
 
 /// `RTMGRP_LINK`, and `RTMGRP_IPV4_` and `RTMGRP_IPV6_` `IFADDR` and `ROUTE`.
 const GROUPS: u32 = 0x1 | 0x10 | 0x40 | 0x100 | 0x400;

@@ -1,0 +1,9 @@
+//! What any daemon needs: tasks, files, logs, time, the allocator and the kernel's network interface.
+
+pub mod clock;
+pub mod files;
+pub mod heap;
+pub mod logs;
+pub mod netlink;
+pub mod retries;
+pub mod tasks;
