@@ -21,7 +21,7 @@ use tracing::{info, warn};
 use crate::{
     admin::{Admin, Manifests},
     cache::Cache,
-    cli::Config,
+    config::Config,
     enrol::Enrolment,
     filter::Filters,
     identity::PoolTrust,

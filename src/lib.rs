@@ -11,7 +11,8 @@ mod api;
 mod app;
 mod budget;
 mod cache;
-mod cli;
+mod commands;
+mod config;
 mod enrol;
 mod filter;
 #[cfg(any(test, fuzzing))]
@@ -20,11 +21,9 @@ pub mod fuzz;
 #[doc(hidden)]
 pub mod hot_paths;
 mod identity;
-mod install;
 mod listener;
 mod meter;
 mod offline;
-mod operator;
 mod pods;
 mod pool;
 mod proxy;
@@ -36,30 +35,32 @@ mod upstream;
 
 use std::process::ExitCode;
 
+use commands::install;
+
 /// `EX_USAGE` of sysexits.h.
 const BAD_CONFIGURATION: u8 = 64;
 
 /// Runs the program with the process's arguments and environment, until it is told to stop.
 pub fn run() -> ExitCode {
-    let outcome = match cli::read(std::env::args_os(), |name| std::env::var_os(name)) {
+    let outcome = match config::read(std::env::args_os(), |name| std::env::var_os(name)) {
         Ok(config) => app::run(config),
-        Err(cli::Stop::Print(text)) => {
-            operator::text::print(&text);
+        Err(config::Stop::Print(text)) => {
+            commands::text::print(&text);
             Ok(())
         }
-        Err(cli::Stop::Problems(problems)) => return fail(&problems, BAD_CONFIGURATION),
-        Err(cli::Stop::Command(command)) => run_command(*command),
+        Err(config::Stop::Problems(problems)) => return fail(&problems, BAD_CONFIGURATION),
+        Err(config::Stop::Command(command)) => run_command(*command),
     };
     outcome.map_or_else(|problems| fail(&problems, 1), |()| ExitCode::SUCCESS)
 }
 
-fn run_command(command: cli::Command) -> operator::Outcome {
+fn run_command(command: config::Command) -> commands::Outcome {
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(|error| vec![error.to_string()])?;
     let outcome = match command {
-        cli::Command::Operate { hub, json, operation } => runtime.block_on(operator::run(hub, json, operation)),
-        cli::Command::Install(setup) => runtime.block_on(install::run(install::Direction::Install, setup)),
-        cli::Command::Uninstall(setup) => runtime.block_on(install::run(install::Direction::Uninstall, setup)),
+        config::Command::Operate { hub, json, operation } => runtime.block_on(commands::run(hub, json, operation)),
+        config::Command::Install(setup) => runtime.block_on(install::run(install::Direction::Install, setup)),
+        config::Command::Uninstall(setup) => runtime.block_on(install::run(install::Direction::Uninstall, setup)),
     };
     // A name lookup may hang for as long as the link is down.
     runtime.shutdown_background();

@@ -6,7 +6,7 @@ use tracing::{info, warn};
 
 use crate::{
     admin::{Admin, Reloaded},
-    cli,
+    config,
     sys::logs,
     upstream::Tls,
 };
@@ -25,8 +25,9 @@ const LIVE: [&str; 8] = [
 
 /// With any problem, nothing changes.
 pub async fn reload(hub: &Admin, at_start: &BTreeMap<&'static str, String>) {
-    let read =
-        || cli::read(std::env::args_os(), |name| std::env::var_os(name)).map(Box::new).map_err(cli::Stop::problems);
+    let read = || {
+        config::read(std::env::args_os(), |name| std::env::var_os(name)).map(Box::new).map_err(config::Stop::problems)
+    };
     let config = match tokio::task::spawn_blocking(read).await.unwrap_or_else(|error| Err(vec![error.to_string()])) {
         Ok(config) => config,
         Err(problems) => {

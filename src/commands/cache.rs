@@ -14,7 +14,7 @@ use super::{
 use crate::{
     api::{Encoding, Field, Format, Object, Part, Scope, list::List, transcode},
     cache::{Content, Held, Kept},
-    cli::CacheAction,
+    config::CacheAction,
     store::{Store, StoreConfig, Urgency},
 };
 

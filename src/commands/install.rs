@@ -21,9 +21,9 @@ use tokio::{
 };
 
 use crate::{
-    cli::Setup,
+    commands::{Outcome, text::say},
+    config::Setup,
     listener,
-    operator::{Outcome, text::say},
 };
 use action::{Action, Journal};
 use survey::Survey;

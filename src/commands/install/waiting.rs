@@ -10,7 +10,7 @@ use tokio::{
 };
 
 use super::{Direction, Survey, kubelet::Kubelet};
-use crate::{api::Resource, operator::status_of, upstream::ask_plainly};
+use crate::{api::Resource, commands::status_of, upstream::ask_plainly};
 
 /// Long enough to enrol.
 const HUB_LIMIT: Duration = Duration::from_secs(90);

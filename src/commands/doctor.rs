@@ -15,7 +15,7 @@ use super::{
 use crate::{
     api::{Field, Object, Part, Resource, Scope},
     cache::{Content, Held, NODE_GRACE},
-    cli::installed,
+    config::installed,
     store::StoreConfig,
 };
 use needs::Need;

@@ -14,7 +14,7 @@ use tokio::net::TcpListener;
 
 use super::{Survey, waiting};
 use crate::{
-    operator::{Outcome, text::say},
+    commands::{Outcome, text::say},
     pods,
     store::StoreConfig,
     sys::files,

@@ -1,7 +1,8 @@
-//! The commands with which an operator looks at a hub: through its management port, or on its disk.
+//! The commands beside the daemon. They install a hub, or look at it through its management port or on its disk.
 
 mod cache;
 mod doctor;
+pub mod install;
 mod status;
 pub mod text;
 
@@ -14,7 +15,7 @@ use tokio::time::timeout;
 
 use crate::{
     cache::Held,
-    cli::{Operation, Place},
+    config::{Operation, Place},
     store::{StoreConfig, StoreKey},
     upstream::{Reply, ask_plainly},
 };

@@ -11,7 +11,7 @@ use super::{
     action::systemctl,
     unit::{MARK, UNITS},
 };
-use crate::{cli::installed::Variables, identity::ClusterAccess};
+use crate::{config::installed::Variables, identity::ClusterAccess};
 
 const KUBECONFIG: &str = "/etc/poolhub/kubelet.kubeconfig";
 const DROP_IN: &str = "99-poolhub.conf";
@@ -183,7 +183,7 @@ impl Component for Redirect {
             proxy.set_ip(Ipv4Addr::LOCALHOST.into());
         }
         let kubeconfig =
-            include_str!("../../configs/kubelet.kubeconfig").replace("127.0.0.1:10261", &proxy.to_string());
+            include_str!("../../../configs/kubelet.kubeconfig").replace("127.0.0.1:10261", &proxy.to_string());
         let kubeconfig = Action::write(KUBECONFIG, kubeconfig, 0o644);
         let Some(Ok(kubelet)) = &node.kubelet else { return kubeconfig.into_iter().collect() };
         let unit = format!(

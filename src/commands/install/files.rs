@@ -3,7 +3,7 @@
 use std::{fs, os::unix::fs::PermissionsExt, path::Path};
 
 use super::{Action, Checks, Component, Direction, Survey, action::require_unused, config_file, unit, yurthub};
-use crate::cli::installed::{CONFIG_FILE, VARIABLES_FILE};
+use crate::config::installed::{CONFIG_FILE, VARIABLES_FILE};
 
 pub const PACKAGED_BINARY: &str = "/usr/bin/poolhub";
 const COPIED_BINARY: &str = "/usr/local/bin/poolhub";

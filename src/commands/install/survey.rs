@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::{Direction, action::systemctl, config_file, kubelet::Kubelet, yurthub};
 use crate::{
     api::{Resource, Scope},
-    cli::{Config, Setup, installed},
+    config::{Config, Setup, installed},
     store::{Store, Table},
     sys::tasks::Tasks,
     upstream::{Call, Credential, Direct, Link, LinkConfig},

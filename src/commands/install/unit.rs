@@ -8,14 +8,14 @@ use super::{
     files::{PACKAGED_BINARY, binary, check_writable},
     yurthub,
 };
-use crate::cli::Config;
+use crate::config::Config;
 
 pub const UNITS: &str = "/etc/systemd/system";
 const PACKAGED_UNITS: [&str; 2] = ["/lib/systemd/system", "/usr/lib/systemd/system"];
 pub const MARK: &str = "# Written by `poolhub install`, and removed by `poolhub uninstall`.\n";
 const SHIPPED: [(&str, &str); 2] = [
-    ("poolhub.service", include_str!("../../systemd/poolhub.service")),
-    ("poolhub.socket", include_str!("../../systemd/poolhub.socket")),
+    ("poolhub.service", include_str!("../../../systemd/poolhub.service")),
+    ("poolhub.socket", include_str!("../../../systemd/poolhub.socket")),
 ];
 
 pub fn is_packaged() -> bool {
