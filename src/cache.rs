@@ -3,17 +3,14 @@
 mod announce;
 mod apis;
 mod autonomy;
-mod collection;
 mod corrections;
 mod durability;
 mod entry;
 mod feed;
 mod gap;
 mod history;
-mod inbox;
 mod janitor;
 mod layout;
-mod lens;
 mod needs;
 mod overlay;
 mod persist;
@@ -27,9 +24,7 @@ pub mod serve;
 mod settings;
 mod snapshot;
 mod spool;
-mod subscription;
 mod tokens;
-mod unwritten;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -46,18 +41,17 @@ use tracing::{info, warn};
 
 use crate::{
     api::{Encoding, Resource, Scope, Shape, list::List, watch::Change},
+    collection::{Batch, Rewriter},
     identity::Identity,
     store::{Store, Table, Urgency},
     sys::{clock, retries::Retry, tasks::Tasks},
     upstream::{Credential, Link, LinkState, Verdict},
 };
-pub use collection::{Collection, Rewriter};
 pub use corrections::Reaches;
 pub use entry::{Entry, Hold, Key, Settled};
 pub use feed::NEEDED_REFUSAL_GRACE;
 pub use gap::{Gap, Missed};
 pub use layout::{Layout, Superseded};
-pub use lens::{Lens, Sight};
 pub use quota::{Budget, NoRoom};
 pub use replies::{Kept, ReadUnderWay, Replies};
 use route::Route;
@@ -65,7 +59,6 @@ pub use route::{Offer, Source};
 pub use rules::Rule;
 pub use snapshot::{Content, Held};
 pub use spool::Spool;
-pub use subscription::{Batch, BatchKind, Start, Subscription, Update};
 pub use tokens::Tokens;
 
 /// How long the cloud waits for a heartbeat, by default.

@@ -28,7 +28,8 @@ use tracing::debug;
 
 use crate::{
     api::{Malformed, Object, Part, Resource, Verb},
-    cache::{Cache, Lens, Sight},
+    cache::Cache,
+    collection::{Lens, Sight},
     store::{Store, Table, Urgency},
     sys::tasks::Tasks,
 };

@@ -11,6 +11,7 @@ mod api;
 mod app;
 mod budget;
 mod cache;
+mod collection;
 mod commands;
 mod config;
 mod enrol;

@@ -10,13 +10,14 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::{sync::watch, time::Instant};
 
-use super::{Batch, BatchKind, Cache, Entry, Rewriter, Source};
+use super::{Cache, Entry, Source};
 use crate::{
     api::{
         Object, Resource, Shape,
         endpoints::{self, Reach, Rewrite},
         watch::Change,
     },
+    collection::{Batch, BatchKind, Rewriter},
     identity::Identity,
     store::{Store, Table, Urgency},
 };

@@ -2,9 +2,10 @@
 
 use serde_json::Value;
 
-use super::{Batch, BatchKind, Key, subscription::Event};
+use super::Key;
 use crate::{
     api::{Object, watch::Change},
+    collection::{Batch, BatchKind, Event},
     store::Urgency,
 };
 

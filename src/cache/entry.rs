@@ -9,10 +9,11 @@ use tokio::{
     time::Instant,
 };
 
-use super::{Collection, Layout, Source, Start};
+use super::{Layout, Source};
 use crate::{
     api::{Encoding, Resource, Scope, Shape},
     budget::{Account, Charge},
+    collection::{Collection, Start},
     identity::{Identity, REUSE_FOR},
     sys::clock,
     upstream::{Credential, Link},

@@ -6,13 +6,14 @@ use std::time::Duration;
 use http::StatusCode;
 use tokio::time::Instant;
 
-use super::{Batch, BatchKind, Cache, Entry, subscription::Event};
+use super::{Cache, Entry};
 use crate::{
     api::{
         Encoding, Scope,
         watch::{Change, Decoder, Message},
     },
     budget::Charge,
+    collection::{Batch, BatchKind, Event},
     identity::Caller,
     upstream::{Call, Credential, Reply},
 };

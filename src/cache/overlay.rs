@@ -10,9 +10,10 @@ use std::{
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Batch, Cache, Rewriter};
+use super::Cache;
 use crate::{
     api::{Encoding, Malformed, Object, Resource},
+    collection::{Batch, Rewriter},
     offline::shutdown,
     store::Urgency,
     upstream::Via,

@@ -9,10 +9,7 @@ use http::{Response, StatusCode};
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-use super::{
-    Batch, BatchKind, Collection, Hold, Missed, Sight, Start, Subscription, Update, subscription::Event,
-    unwritten::Unwritten,
-};
+use super::{Hold, Missed};
 use crate::{
     api::{
         Filter, Form, Malformed, Object, ReadOptions, Status, VersionMatch,
@@ -21,6 +18,7 @@ use crate::{
         watch::{self, Change},
     },
     budget::{Account, Charge},
+    collection::{Batch, BatchKind, Collection, Event, Sight, Start, Subscription, Unwritten, Update},
 };
 
 /// Marks the watch of another hub's feed. Such a watch is told with a bookmark when it has caught

@@ -10,10 +10,14 @@ use std::{
 
 use tokio::{sync::watch, time::timeout};
 
-use super::{Filters, Selector, names, node_port_isolation, service_topology, service_topology::Reach};
+use super::{
+    Filters, Selector, names, node_port_isolation,
+    service_topology::{self, Reach},
+};
 use crate::{
     api::{Object, Resource},
-    cache::{Hold, Key, Start, Update},
+    cache::{Hold, Key},
+    collection::{Start, Update},
 };
 
 /// In order of precedence. A kubelet can set the second on its own Node, but not the first.

@@ -18,7 +18,8 @@ use super::{
 };
 use crate::{
     api::{Resource, list::List, transcode::micro_time, watch::change_frame},
-    cache::{BatchKind, Cache, Hold, Key, Source, Start, Subscription, Update},
+    cache::{Cache, Hold, Key, Source},
+    collection::{BatchKind, Start, Subscription, Update},
     sys::retries::Retry,
     upstream::{Call, Error},
 };

@@ -32,10 +32,8 @@ use crate::{
         Accept, Malformed, Object, Resource, Scope, Shape, Status, Target, Verb,
         response::{self, Body},
     },
-    cache::{
-        Collection,
-        serve::{FEED_PARAMETER, View, WatchLife},
-    },
+    cache::serve::{FEED_PARAMETER, View, WatchLife},
+    collection::Collection,
     identity::PoolTrust,
     listener::{Handler, Peer},
     store::Store,

@@ -11,7 +11,8 @@ use super::{
     mirror::put_list,
 };
 use crate::{
-    cache::{Cache, Hold, Start},
+    cache::{Cache, Hold},
+    collection::Start,
     sys::retries::Retry,
     upstream::Call,
 };

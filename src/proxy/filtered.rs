@@ -15,7 +15,7 @@ use crate::{
         watch::{self, Decoder},
     },
     budget,
-    cache::{Lens, Sight},
+    collection::{Lens, Sight},
     filter::Selector,
     upstream::{self, Reply},
 };

@@ -14,7 +14,8 @@ use crate::{
     api::{
         Encoding, Format, Kind, Object, Resource, Scope, Shape, Status, endpoints::Reach, list::List, watch::Change,
     },
-    cache::{Collection, Reaches},
+    cache::Reaches,
+    collection::Collection,
 };
 
 /// A hub is heard from every few seconds. After this its node counts as dead.

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use super::backend::{Change, Guard};
 use crate::{
     api::{Encoding, Format, Kind, Object, Resource, Status, Target, Verb, is_subdomain, list::List, transcode, watch},
-    cache::Collection,
+    collection::Collection,
     pool::{
         SYNC_LEASE, SYNC_RESOURCES, elector,
         peers::{Advertisement, PEER_NAMESPACE},

@@ -1,7 +1,11 @@
 //! The complete answer to one list, with a short history and its watchers. It is whole, or unknown.
 
+mod inbox;
+mod lens;
+mod subscription;
 #[cfg(test)]
 mod tests;
+mod unwritten;
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
@@ -10,15 +14,15 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{
-    inbox::{Inbox, Sender},
-    subscription::{Batch, BatchKind, Event, Start, Subscription},
-    unwritten::{Readers, Unwritten},
-};
 use crate::{
     api::{Format, Object, list::List, watch::Change},
     budget::Charge,
 };
+use inbox::{Inbox, Sender};
+pub use lens::{Lens, Sight};
+pub use subscription::{Batch, BatchKind, Event, Start, Subscription, Update};
+use unwritten::Readers;
+pub use unwritten::Unwritten;
 
 /// A watch that resumes from before the history gets a 410, and lists from the hub.
 const HISTORY_BYTES: usize = 1 << 20;
@@ -136,7 +140,7 @@ impl Collection {
     }
 
     /// Takes what a reply will write of the current items, to charge it for those that are replaced meanwhile.
-    pub(super) fn track<T: 'static>(
+    pub fn track<T: 'static>(
         &self,
         items: impl Iterator<Item = T> + Send + 'static,
         charge: Option<Charge>,

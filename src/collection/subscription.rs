@@ -24,12 +24,12 @@ pub struct Event {
 }
 
 impl Event {
-    pub(super) fn put(object: Object, previous: Option<Object>) -> Self {
+    pub fn put(object: Object, previous: Option<Object>) -> Self {
         let change = if previous.is_some() { Change::Modified } else { Change::Added };
         Self { change, object, previous, original: None, frames: Default::default() }
     }
 
-    pub(super) fn delete(object: Object, previous: Object) -> Self {
+    pub fn delete(object: Object, previous: Object) -> Self {
         Self { change: Change::Deleted, object, previous: Some(previous), original: None, frames: Default::default() }
     }
 
@@ -88,7 +88,7 @@ pub struct Batch {
 }
 
 impl Batch {
-    pub(super) fn size(&self) -> usize {
+    pub fn size(&self) -> usize {
         let objects = self.events.iter().flat_map(|event| event.previous.iter().chain([&event.object]));
         256 + objects.map(|object| object.bytes().len()).sum::<usize>()
     }
@@ -119,7 +119,7 @@ pub struct Subscription {
     pub(super) version: u64,
     /// It was sent a local change of an object of which it may know a newer version.
     pub(super) misled: bool,
-    pub(super) backlog: VecDeque<Arc<Batch>>,
+    pub backlog: VecDeque<Arc<Batch>>,
     pub(super) live: Arc<Inbox>,
 }
 
@@ -130,13 +130,13 @@ impl Subscription {
     }
 
     /// Starts earlier, with the events that lead up to its present version.
-    pub(super) fn prepend(&mut self, missed: Batch) {
+    pub fn prepend(&mut self, missed: Batch) {
         self.version = missed.from;
         self.backlog.push_front(missed.into());
     }
 
     /// Notes that the watcher is sent objects as they stood at `version`, outside this sequence.
-    pub(super) fn note_local_change(&mut self, version: u64) {
+    pub fn note_local_change(&mut self, version: u64) {
         self.misled |= version < self.version;
     }
 

@@ -1,13 +1,10 @@
 use fastrand::Rng;
 use serde_json::json;
 
-use super::*;
-use crate::{
-    api::{
-        Encoding, Form, Kind, Resource, Scope, Shape,
-        watch::{Decoder, Message},
-    },
-    cache::Update,
+use super::{Update, *};
+use crate::api::{
+    Encoding, Form, Kind, Resource, Scope, Shape,
+    watch::{Decoder, Message},
 };
 
 fn pod(name: &str, uid: u64, version: u64, app: &str) -> Object {

@@ -45,7 +45,7 @@ impl Sight {
     }
 
     /// An event as a client with this filter sees it, if at all. `None` if the lens makes no difference.
-    pub(super) fn adapt(&self, event: &Event, filter: &Filter) -> Option<Option<Event>> {
+    pub fn adapt(&self, event: &Event, filter: &Filter) -> Option<Option<Event>> {
         let was_shown = |previous: &&Object| {
             self.lens.show(previous).is_some()
                 || self.earlier.iter().any(|lens| lens.as_ref().is_none_or(|lens| lens.show(previous).is_some()))
@@ -64,7 +64,7 @@ impl Sight {
 
     /// The events that take the client from the earlier lenses to the present one. `items` are
     /// those that no waiting event is about.
-    pub(super) fn catch_up(&mut self, items: &[Object], filter: &Filter) -> Vec<Event> {
+    pub fn catch_up(&mut self, items: &[Object], filter: &Filter) -> Vec<Event> {
         self.is_owed = false;
         let event = |item: &Object| {
             let now = self.lens.show(item);
