@@ -1,16 +1,10 @@
 //! The hubs of one site: their election, the leader's mirror, each hub's upload, and the coordinator.
 
-mod client;
-mod election;
-mod elector;
-mod members;
-mod mirror;
-mod peers;
-mod readiness;
+mod coordinator;
+mod member;
+mod membership;
+mod protocol;
 mod relay;
-mod server;
-mod service;
-mod upload;
 
 use std::{
     io,
@@ -35,34 +29,27 @@ use crate::{
     sys::tasks::Tasks,
     upstream::{Address, Balancing, Call, Link, LinkConfig, ServerReport, Timing, Via},
 };
-use client::{Client, READER_PATH};
-pub use elector::{ElectionTiming, Role};
-pub use members::Roster;
-use members::{Members, Membership};
-use peers::{Advertiser, Peer, Peers};
-pub use relay::Class;
-use relay::{Asker, carrier::Carrier};
 #[cfg(any(test, fuzzing))]
-pub use server::fuzz;
-pub use server::{AUTHORITY_FILE, EtcdConfig, LONGEST_LIFE};
-use server::{Pass, Readers, SERVER_NAME, Server};
-use service::ServiceDialer;
+pub use coordinator::fuzz;
+pub use coordinator::{AUTHORITY_FILE, EtcdConfig, LONGEST_LIFE};
+use coordinator::{Pass, Readers, SERVER_NAME, Server};
+pub use member::elector::{ElectionTiming, Role};
+use member::{
+    client::Client,
+    election, mirror,
+    peers::{Advertiser, Peer, Peers},
+    readiness,
+    service::ServiceDialer,
+    upload,
+};
+pub use membership::Roster;
+use membership::{Members, Membership};
+use protocol::READER_PATH;
+pub use protocol::{Class, LeaseName};
+use relay::{Asker, carrier::Carrier};
 
 /// The longest pause between attempts to find a peer with an uplink.
 const RELAY_RETRY: Duration = Duration::from_secs(5);
-/// The Lease by which the leader says that the coordinator's data is current.
-const SYNC_LEASE: LeaseName<&str> = LeaseName { namespace: "kube-system", name: "leader-informer-sync" };
-const SYNC_RENEWAL: Duration = Duration::from_secs(10);
-const SYNC_STALE_AFTER: Duration = Duration::from_secs(30);
-/// On that Lease: the resources that the leader mirrors, separated by commas.
-const SYNC_RESOURCES: &str = "poolhub.io/resources";
-
-#[derive(Debug, Clone)]
-pub struct LeaseName<S = String> {
-    pub namespace: S,
-    pub name: S,
-}
-
 #[derive(Clone)]
 pub struct PoolConfig {
     pub node: String,

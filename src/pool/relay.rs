@@ -12,14 +12,16 @@ use futures_util::{
 use http::{Request, StatusCode, header};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 use tokio::{
     net::TcpStream,
     sync::watch,
     time::{sleep, timeout},
 };
 
-use super::peers::{Peer, Peers};
+use super::{
+    member::peers::{Peer, Peers},
+    protocol::Class,
+};
 use crate::{
     api::response,
     cache::Cache,
@@ -39,27 +41,6 @@ const STAGGER: Duration = Duration::from_millis(150);
 const BETTER_PEER: Duration = Duration::from_secs(15);
 /// For a peer to answer. It includes the peer's own TCP handshake over its uplink.
 const OPEN_LIMIT: Duration = Duration::from_secs(10);
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Class {
-    Off,
-    /// This node's Lease and Node.
-    Heartbeat,
-    All,
-}
-
-impl Class {
-    pub const NAMES: [(&str, Self); 3] = [("off", Self::Off), ("heartbeat", Self::Heartbeat), ("all", Self::All)];
-
-    pub fn name(self) -> &'static str {
-        Self::NAMES[self as usize].0
-    }
-
-    pub fn named(name: &str) -> Option<Self> {
-        Self::NAMES.iter().find(|(known, _)| *known == name).map(|&(_, class)| class)
-    }
-}
 
 pub struct Asker {
     pub class: Class,

@@ -13,7 +13,7 @@ use tokio::{
 };
 use tracing::debug;
 
-use super::{CLASS_HEADER, Class, PATH, PROTOCOL, SERVER_HEADER};
+use super::{CLASS_HEADER, PATH, PROTOCOL, SERVER_HEADER};
 use crate::{
     api::{
         Encoding, Status,
@@ -21,6 +21,7 @@ use crate::{
     },
     identity::PoolTrust,
     listener::{Handler, Peer},
+    pool::protocol::Class,
     sys::tasks::Tasks,
     upstream::Link,
 };

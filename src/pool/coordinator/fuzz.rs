@@ -11,12 +11,12 @@ use super::{
 };
 use crate::{
     api::{Encoding, Resource, Target, list::List, transcode, watch},
-    pool::client,
+    pool::protocol,
 };
 
 /// The input is records, separated by `0xfe`, which are applied in turn.
 pub fn run(data: &[u8]) {
-    let _ = (serde_json::from_slice::<client::State>(data), etcd::events_in(data));
+    let _ = (serde_json::from_slice::<protocol::State>(data), etcd::events_in(data));
     let state = State::new("kube-system/yurthub".into());
     let create = Target::parse(&Method::POST, &"/apis/coordination.k8s.io/v1/namespaces/a/leases".parse().unwrap());
     let create = create.unwrap().unwrap();
@@ -61,6 +61,6 @@ pub fn seeds(lists: Vec<List>) -> Vec<Vec<u8>> {
     lists
         .into_iter()
         .map(seed)
-        .chain([lease.to_string().into(), serde_json::to_vec(&client::State::default()).unwrap()])
+        .chain([lease.to_string().into(), serde_json::to_vec(&protocol::State::default()).unwrap()])
         .collect()
 }

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     api::{Encoding, Format, Malformed, list::List, watch},
-    pool::server::backend::Change,
+    pool::coordinator::backend::Change,
 };
 
 #[derive(Serialize, Deserialize)]

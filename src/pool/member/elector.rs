@@ -13,7 +13,7 @@ use std::{collections::VecDeque, time::Duration};
 
 use tokio::time::Instant;
 
-use crate::upstream::Verdict;
+use crate::{pool::protocol::Record, upstream::Verdict};
 
 /// The discriminants are the values of the role gauge.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
@@ -31,33 +31,6 @@ pub struct ElectionTiming {
     /// A leader that has not renewed for this long stops leading.
     pub renew_deadline: Duration,
     pub retry_period: Duration,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub struct Record {
-    /// Empty if the Lease is free.
-    pub holder: String,
-    pub duration: Duration,
-    pub transitions: u64,
-    /// What a write must name to succeed. Empty to create the Lease.
-    pub version: String,
-}
-
-impl Record {
-    pub fn of(lease: &serde_json::Value) -> Self {
-        let spec = &lease["spec"];
-        Self {
-            holder: spec["holderIdentity"].as_str().unwrap_or_default().into(),
-            duration: Duration::from_secs(spec["leaseDurationSeconds"].as_u64().unwrap_or(0).min(i32::MAX as u64)),
-            transitions: spec["leaseTransitions"].as_u64().unwrap_or(0),
-            version: lease["metadata"]["resourceVersion"].as_str().unwrap_or_default().into(),
-        }
-    }
-}
-
-/// The coordinator's fence. `age` is the time since the Lease was written, by its own clock.
-pub fn may_write(node: &str, holder: &str, duration: Duration, age: Duration) -> bool {
-    node == holder && age < duration
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]

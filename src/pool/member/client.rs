@@ -1,56 +1,16 @@
 //! A hub's calls to its coordinator.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
 use http::{Method, StatusCode};
-use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::{sync::watch, time::timeout};
 
-use super::{LeaseName, elector::Record, peers::Advertisement};
 use crate::{
     api::{Malformed, Resource, Scope},
-    cache::Reaches,
+    pool::protocol::{Asker, INSTANCE_HEADER, LeaseName, Record, STATE_PATH, State},
     upstream::{Call, Credential, Error, Link, Reply},
 };
-
-pub const STATE_PATH: &str = "/poolhub/v1/state";
-pub const MIRROR_PATH: &str = "/poolhub/v1/mirror";
-pub const UPLOAD_PATH: &str = "/poolhub/v1/upload";
-pub const CORRECTIONS_PATH: &str = "/poolhub/v1/corrections";
-pub const READER_PATH: &str = "/poolhub/v1/reader";
-/// On every reply: which run of which coordinator gave it.
-pub const INSTANCE_HEADER: &str = "x-poolhub-instance";
-
-/// What a coordinator holds. Resources are `group/version/resource`.
-#[derive(Serialize, Deserialize, Default)]
-#[serde(rename_all = "camelCase")]
-pub struct State {
-    pub versions: BTreeMap<String, u64>,
-    /// Since the sync Lease was renewed, by the coordinator's monotonic clock.
-    pub sync_age_ms: Option<u64>,
-    pub synced: Vec<String>,
-    /// The other nodes' corrections, unless the asker named their digest.
-    pub corrections: Option<Reaches>,
-    pub corrections_digest: u32,
-    /// By node, unless the asker named their digest.
-    #[serde(default)]
-    pub peers: Option<BTreeMap<String, Advertisement>>,
-    #[serde(default)]
-    pub peers_digest: u32,
-    /// Of the asker.
-    #[serde(default)]
-    pub lacks_uploads: bool,
-}
-
-/// What a hub says of itself when it asks for the state.
-#[derive(Default)]
-pub struct Asker {
-    pub online: bool,
-    /// Of the corrections that it has.
-    pub digest: Option<u32>,
-    pub peers_digest: Option<u32>,
-}
 
 #[derive(Clone)]
 pub struct Client {
@@ -143,25 +103,4 @@ pub enum LeaseReply {
     Stands(Value),
     Missing,
     Conflict,
-}
-
-/// The URI of one of the coordinator's own routes, for a resource.
-pub fn uri(path: &str, resource: &Resource, parameters: &[(&str, &str)]) -> String {
-    let mut query = form_urlencoded::Serializer::new(String::new());
-    format!("{path}?{}", query.append_pair("resource", &resource.to_string()).extend_pairs(parameters).finish())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::spelling::assert_spelled;
-
-    #[test]
-    fn it_is_sent_as_released() {
-        assert_spelled::<State>(json!({
-            "versions": {"/v1/services": 7}, "syncAgeMs": 1, "synced": ["/v1/services"],
-            "corrections": {"uid": {"ips": ["10.0.0.1"], "ready": true}}, "correctionsDigest": 2,
-            "peers": {}, "peersDigest": 3, "lacksUploads": true,
-        }));
-    }
 }

@@ -1,62 +1,28 @@
 //! Each hub advertises its address in a peer Lease, and remembers the others' on disk.
 
-use std::{
-    collections::BTreeMap,
-    net::{IpAddr, SocketAddr},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Duration};
 
 use http::Method;
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde::Serialize;
+use serde_json::json;
 use tokio::{sync::watch, time::timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::{LeaseName, client::Client, relay::Class};
+use super::client::Client;
 use crate::{
     api::{Resource, transcode::micro_time},
     cache::Cache,
     identity::PoolTrust,
+    pool::protocol::{Advertisement, Class, LeaseName, PEER_NAMESPACE},
     store::{Store, Table, Urgency},
     sys::{netlink, retries::Retry},
     upstream::{Call, Link},
 };
 
-pub const PEER_NAMESPACE: &str = "poolhub-peers";
 const RENEWAL: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_secs(1);
 const DURATION_SECONDS: u64 = 40;
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Advertisement {
-    pub address: SocketAddr,
-    /// What it carries for others.
-    pub relay: Class,
-    pub uplink: bool,
-    pub kubelet_silent: bool,
-}
-
-impl Advertisement {
-    pub fn of(lease: &Value) -> Option<Self> {
-        let text = |name| lease["metadata"]["annotations"][format!("poolhub.io/{name}")].as_str();
-        Some(Self {
-            address: text("address")?.parse().ok()?,
-            relay: text("relay").and_then(Class::named).unwrap_or(Class::Off),
-            uplink: text("uplink") == Some("true"),
-            kubelet_silent: text("kubelet") == Some("silent"),
-        })
-    }
-
-    fn annotations(&self) -> Value {
-        json!({
-            "poolhub.io/address": self.address, "poolhub.io/relay": self.relay, "poolhub.io/uplink": self.uplink.to_string(),
-            "poolhub.io/kubelet": if self.kubelet_silent { "silent" } else { "ok" },
-        })
-    }
-}
 
 #[derive(Clone, Serialize)]
 pub struct Peer {
@@ -160,21 +126,6 @@ impl Advertiser {
                 _ = timeout(if renewed { RENEWAL } else { RETRY }, cloud.changed()) => {}
                 _ = instance.changed() => {}
             }
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::spelling::assert_spelled;
-
-    #[test]
-    fn it_is_stored_and_sent_as_released() {
-        for relay in ["off", "heartbeat", "all"] {
-            assert_spelled::<Advertisement>(
-                json!({"address": "10.0.0.1:10269", "relay": relay, "uplink": true, "kubeletSilent": false}),
-            );
         }
     }
 }

@@ -6,13 +6,11 @@ use futures_util::future::join_all;
 use http::Method;
 use tokio::{sync::watch, time::sleep};
 
-use super::{
-    client::{self, CORRECTIONS_PATH, Client, UPLOAD_PATH},
-    mirror::put_list,
-};
+use super::{client::Client, mirror::put_list};
 use crate::{
     cache::{Cache, Hold},
     collection::Start,
+    pool::protocol::{self, CORRECTIONS_PATH, UPLOAD_PATH},
     sys::retries::Retry,
     upstream::Call,
 };
@@ -60,7 +58,7 @@ async fn keep_corrections_uploaded(client: &Client, cache: &Cache) -> Infallible
 }
 
 async fn keep_uploaded(client: &Client, hold: &Hold, done: impl Fn()) -> Infallible {
-    let uri = client::uri(UPLOAD_PATH, &hold.key.scope.resource, &[]);
+    let uri = protocol::uri(UPLOAD_PATH, &hold.key.scope.resource, &[]);
     let what = format!("upload this node's {} to the coordinator", hold.key.scope.resource.plural);
     let retry = Retry::default();
     loop {

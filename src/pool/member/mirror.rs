@@ -12,14 +12,15 @@ use tokio::{
 };
 use tracing::warn;
 
-use super::{
-    PoolStatus, Role, SYNC_LEASE, SYNC_RENEWAL, SYNC_RESOURCES, SYNC_STALE_AFTER,
-    client::{self, Asker, Client, MIRROR_PATH},
-};
+use super::client::Client;
 use crate::{
     api::{Resource, list::List, transcode::micro_time, watch::change_frame},
     cache::{Cache, Hold, Key, Source},
     collection::{BatchKind, Start, Subscription, Update},
+    pool::{
+        PoolStatus, Role,
+        protocol::{self, Asker, MIRROR_PATH, SYNC_LEASE, SYNC_RENEWAL, SYNC_RESOURCES, SYNC_STALE_AFTER},
+    },
     sys::retries::Retry,
     upstream::{Call, Error},
 };
@@ -123,7 +124,7 @@ async fn mirror(
         }
         let list = collection.source_list().ok_or_else(dropped)?;
         theirs = Some(list.version);
-        put_list(client, &client::uri(MIRROR_PATH, resource, std::mem::take(&mut parameters)), list).await?;
+        put_list(client, &protocol::uri(MIRROR_PATH, resource, std::mem::take(&mut parameters)), list).await?;
     }
 }
 
@@ -163,8 +164,11 @@ async fn send_events(
         }
         next = (frames.len() < BATCH_BYTES).then(|| subscription.ready()).flatten();
     }
-    let uri =
-        client::uri(MIRROR_PATH, resource, &[("from", &from.to_string()), ("to", &subscription.version().to_string())]);
+    let uri = protocol::uri(
+        MIRROR_PATH,
+        resource,
+        &[("from", &from.to_string()), ("to", &subscription.version().to_string())],
+    );
     client.send(Call { content_type: format.encoding.media_type(), ..Call::write(Method::POST, &uri, frames) }).await?;
     // Under steady churn there is never a moment with nothing to send.
     in_step();
@@ -201,7 +205,7 @@ async fn renew(node: &str, client: &Client, resources: &str) -> Result<(), Error
 }
 
 async fn drop_mirror(client: &Client, resource: &Resource) -> Result<(), Error> {
-    client.call(Call::write(Method::DELETE, &client::uri(MIRROR_PATH, resource, &[]), "")).await.map(drop)
+    client.call(Call::write(Method::DELETE, &protocol::uri(MIRROR_PATH, resource, &[]), "")).await.map(drop)
 }
 
 /// Removes what an earlier leader mirrored and is not pool-scoped any more.

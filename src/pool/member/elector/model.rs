@@ -4,6 +4,7 @@
 use stateright::{Checker, Model, Property};
 
 use super::*;
+use crate::pool::protocol::may_write;
 
 const TICK: Duration = Duration::from_secs(1);
 

@@ -12,11 +12,14 @@ use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use super::{
-    PoolConfig, PoolStatus,
     client::{Client, LeaseReply},
-    elector::{Action, HubElector, Outcome, Record},
+    elector::{Action, HubElector, Outcome},
 };
-use crate::{api::transcode::micro_time, upstream::Link};
+use crate::{
+    api::transcode::micro_time,
+    pool::{PoolConfig, PoolStatus, protocol::Record},
+    upstream::Link,
+};
 
 pub async fn run(
     config: PoolConfig,

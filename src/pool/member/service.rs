@@ -15,11 +15,11 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{PoolStatus, Role};
 use crate::{
     api::{Encoding, Object, Resource, elements},
     cache::{Cache, Key},
     identity::PoolTrust,
+    pool::{PoolStatus, Role},
     upstream::{Address, Dialer, Dialled, Direct, Error, Link},
 };
 

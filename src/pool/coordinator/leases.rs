@@ -11,10 +11,7 @@ use super::backend::{Change, Guard};
 use crate::{
     api::{Encoding, Format, Kind, Object, Resource, Status, Target, Verb, is_subdomain, list::List, transcode, watch},
     collection::Collection,
-    pool::{
-        SYNC_LEASE, SYNC_RESOURCES, elector,
-        peers::{Advertisement, PEER_NAMESPACE},
-    },
+    pool::protocol::{self, Advertisement, PEER_NAMESPACE, SYNC_LEASE, SYNC_RESOURCES},
 };
 
 const BYTE_LIMIT: usize = 4 << 20;
@@ -76,7 +73,7 @@ impl Leases {
         written
             .get(&self.election)
             .filter(|lease| !lease.restored)
-            .is_some_and(|lease| elector::may_write(node, &lease.holder, lease.duration, lease.at.elapsed()))
+            .is_some_and(|lease| protocol::may_write(node, &lease.holder, lease.duration, lease.at.elapsed()))
     }
 
     /// The sync Lease's age, if that is known, and the resources that it vouches for.
@@ -155,7 +152,7 @@ impl Leases {
         let object = Object::from_standalone(Encoding::Json, lease.to_string().as_bytes());
         let Ok(object) = object.and_then(|(_, object)| object.at_version(revision)) else { return };
         self.collection.append(vec![(change, object)], 0);
-        let record = elector::Record::of(&lease);
+        let record = protocol::Record::of(&lease);
         let written = Written {
             at: Instant::now(),
             restored,

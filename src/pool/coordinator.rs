@@ -24,8 +24,8 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    LeaseName, PoolStatus,
-    client::{self, CORRECTIONS_PATH, INSTANCE_HEADER, MIRROR_PATH, READER_PATH, STATE_PATH, UPLOAD_PATH},
+    PoolStatus,
+    protocol::{self, CORRECTIONS_PATH, INSTANCE_HEADER, LeaseName, MIRROR_PATH, READER_PATH, STATE_PATH, UPLOAD_PATH},
 };
 use crate::{
     api::{
@@ -182,12 +182,12 @@ impl Server {
         }
     }
 
-    fn report(&self, node: &str, head: &Parts) -> client::State {
+    fn report(&self, node: &str, head: &Parts) -> protocol::State {
         let State { leases, data } = &*self.state;
         data.hear(node);
         let (corrections, peers) = (data.corrections_for(node, parameter(head, "online") == "true"), leases.peers());
         let (corrections_digest, peers_digest, (age, synced)) = (digest(&corrections), digest(&peers), leases.sync());
-        client::State {
+        protocol::State {
             corrections: (parameter(head, "digest") != corrections_digest.to_string()).then_some(corrections),
             corrections_digest,
             peers: (parameter(head, "peers") != peers_digest.to_string()).then_some(peers),

@@ -8,14 +8,14 @@ use tokio::{
 };
 use tracing::info;
 
-use super::{
-    PoolStatus, Role, SYNC_STALE_AFTER,
-    client::{Asker, Client, State},
-    peers::Peers,
-};
+use super::{client::Client, peers::Peers};
 use crate::{
     api::Resource,
     cache::{Cache, Offer, Reaches},
+    pool::{
+        PoolStatus, Role,
+        protocol::{Asker, SYNC_STALE_AFTER, State},
+    },
     sys::retries::Retry,
     upstream::Link,
 };

@@ -17,10 +17,7 @@ use crate::{
         transcode, watch,
     },
     listener::read_whole,
-    pool::{
-        SYNC_LEASE,
-        client::{CORRECTIONS_PATH, MIRROR_PATH, UPLOAD_PATH},
-    },
+    pool::protocol::{CORRECTIONS_PATH, MIRROR_PATH, SYNC_LEASE, UPLOAD_PATH},
     upstream::Reply,
 };
 

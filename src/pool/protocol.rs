@@ -1,0 +1,168 @@
+//! What hubs and their coordinator say to each other. A pool may mix releases, so every spelling here stays.
+
+use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::{api::Resource, cache::Reaches};
+
+pub const STATE_PATH: &str = "/poolhub/v1/state";
+pub const MIRROR_PATH: &str = "/poolhub/v1/mirror";
+pub const UPLOAD_PATH: &str = "/poolhub/v1/upload";
+pub const CORRECTIONS_PATH: &str = "/poolhub/v1/corrections";
+pub const READER_PATH: &str = "/poolhub/v1/reader";
+/// On every reply: which run of which coordinator gave it.
+pub const INSTANCE_HEADER: &str = "x-poolhub-instance";
+
+/// The Lease by which the leader says that the coordinator's data is current.
+pub const SYNC_LEASE: LeaseName<&str> = LeaseName { namespace: "kube-system", name: "leader-informer-sync" };
+pub const SYNC_RENEWAL: Duration = Duration::from_secs(10);
+pub const SYNC_STALE_AFTER: Duration = Duration::from_secs(30);
+/// On that Lease: the resources that the leader mirrors, separated by commas.
+pub const SYNC_RESOURCES: &str = "poolhub.io/resources";
+
+pub const PEER_NAMESPACE: &str = "poolhub-peers";
+
+#[derive(Debug, Clone)]
+pub struct LeaseName<S = String> {
+    pub namespace: S,
+    pub name: S,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct Record {
+    /// Empty if the Lease is free.
+    pub holder: String,
+    pub duration: Duration,
+    pub transitions: u64,
+    /// What a write must name to succeed. Empty to create the Lease.
+    pub version: String,
+}
+
+impl Record {
+    pub fn of(lease: &serde_json::Value) -> Self {
+        let spec = &lease["spec"];
+        Self {
+            holder: spec["holderIdentity"].as_str().unwrap_or_default().into(),
+            duration: Duration::from_secs(spec["leaseDurationSeconds"].as_u64().unwrap_or(0).min(i32::MAX as u64)),
+            transitions: spec["leaseTransitions"].as_u64().unwrap_or(0),
+            version: lease["metadata"]["resourceVersion"].as_str().unwrap_or_default().into(),
+        }
+    }
+}
+
+/// The coordinator's fence. `age` is the time since the Lease was written, by its own clock.
+pub fn may_write(node: &str, holder: &str, duration: Duration, age: Duration) -> bool {
+    node == holder && age < duration
+}
+
+/// What a coordinator holds. Resources are `group/version/resource`.
+#[derive(Serialize, Deserialize, Default)]
+#[serde(rename_all = "camelCase")]
+pub struct State {
+    pub versions: BTreeMap<String, u64>,
+    /// Since the sync Lease was renewed, by the coordinator's monotonic clock.
+    pub sync_age_ms: Option<u64>,
+    pub synced: Vec<String>,
+    /// The other nodes' corrections, unless the asker named their digest.
+    pub corrections: Option<Reaches>,
+    pub corrections_digest: u32,
+    /// By node, unless the asker named their digest.
+    #[serde(default)]
+    pub peers: Option<BTreeMap<String, Advertisement>>,
+    #[serde(default)]
+    pub peers_digest: u32,
+    /// Of the asker.
+    #[serde(default)]
+    pub lacks_uploads: bool,
+}
+
+/// What a hub says of itself when it asks for the state.
+#[derive(Default)]
+pub struct Asker {
+    pub online: bool,
+    /// Of the corrections that it has.
+    pub digest: Option<u32>,
+    pub peers_digest: Option<u32>,
+}
+
+/// The URI of one of the coordinator's own routes, for a resource.
+pub fn uri(path: &str, resource: &Resource, parameters: &[(&str, &str)]) -> String {
+    let mut query = form_urlencoded::Serializer::new(String::new());
+    format!("{path}?{}", query.append_pair("resource", &resource.to_string()).extend_pairs(parameters).finish())
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Advertisement {
+    pub address: SocketAddr,
+    /// What it carries for others.
+    pub relay: Class,
+    pub uplink: bool,
+    pub kubelet_silent: bool,
+}
+
+impl Advertisement {
+    pub fn of(lease: &Value) -> Option<Self> {
+        let text = |name| lease["metadata"]["annotations"][format!("poolhub.io/{name}")].as_str();
+        Some(Self {
+            address: text("address")?.parse().ok()?,
+            relay: text("relay").and_then(Class::named).unwrap_or(Class::Off),
+            uplink: text("uplink") == Some("true"),
+            kubelet_silent: text("kubelet") == Some("silent"),
+        })
+    }
+
+    pub fn annotations(&self) -> Value {
+        json!({
+            "poolhub.io/address": self.address, "poolhub.io/relay": self.relay, "poolhub.io/uplink": self.uplink.to_string(),
+            "poolhub.io/kubelet": if self.kubelet_silent { "silent" } else { "ok" },
+        })
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Class {
+    Off,
+    /// This node's Lease and Node.
+    Heartbeat,
+    All,
+}
+
+impl Class {
+    pub const NAMES: [(&str, Self); 3] = [("off", Self::Off), ("heartbeat", Self::Heartbeat), ("all", Self::All)];
+
+    pub fn name(self) -> &'static str {
+        Self::NAMES[self as usize].0
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        Self::NAMES.iter().find(|(known, _)| *known == name).map(|&(_, class)| class)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::spelling::assert_spelled;
+
+    #[test]
+    fn the_state_is_sent_as_released() {
+        assert_spelled::<State>(json!({
+            "versions": {"/v1/services": 7}, "syncAgeMs": 1, "synced": ["/v1/services"],
+            "corrections": {"uid": {"ips": ["10.0.0.1"], "ready": true}}, "correctionsDigest": 2,
+            "peers": {}, "peersDigest": 3, "lacksUploads": true,
+        }));
+    }
+
+    #[test]
+    fn an_advertisement_is_stored_and_sent_as_released() {
+        for relay in ["off", "heartbeat", "all"] {
+            assert_spelled::<Advertisement>(
+                json!({"address": "10.0.0.1:10269", "relay": relay, "uplink": true, "kubeletSilent": false}),
+            );
+        }
+    }
+}
