@@ -55,7 +55,7 @@ pub struct Reloaded {
     pub need_restart: Vec<&'static str>,
 }
 
-pub struct Admin {
+pub struct Hub {
     pub node: String,
     pub pool: String,
     pub cloud: Arc<Link>,
@@ -76,7 +76,7 @@ pub struct Admin {
     pub pending: Mutex<BTreeSet<&'static str>>,
 }
 
-impl Handler for Admin {
+impl Handler for Hub {
     type Client = Arc<Origin>;
 
     fn identify(&self, peer: &Peer) -> Arc<Origin> {
@@ -98,7 +98,7 @@ fn bad(cause: &str) -> Refusal {
     (StatusCode::BAD_REQUEST, cause.into())
 }
 
-impl Admin {
+impl Hub {
     fn pending(&self) -> Vec<&'static str> {
         let mut pending = Vec::from_iter(self.pending.lock().iter().copied());
         pending.extend((!self.enrolment.credential.is_complete()).then_some("the node's client certificate"));

@@ -19,7 +19,7 @@ use tokio::{
 use tracing::{info, warn};
 
 use crate::{
-    admin::{Admin, Manifests},
+    admin::{Hub, Manifests},
     cache::Cache,
     config::Config,
     enrol::Enrolment,
@@ -44,7 +44,7 @@ const DRAIN_LIMIT: Duration = Duration::from_secs(5);
 /// How long systemd may hold kubelet back for the pods' listener, so that their first start can use it.
 const POD_LISTENER_LEAD: Duration = Duration::from_millis(250);
 const ADMIN_DRAIN_LIMIT: Duration = Duration::from_secs(1);
-const FIRST_VERDICT: &str = "the first verdict on the cloud";
+const FIRST_HEALTH_CHECK: &str = "the first verdict on the cloud";
 
 pub fn run(config: Config) -> Result<(), Vec<String>> {
     heap::configure();
@@ -129,8 +129,8 @@ async fn serve(config: Config, store: &Store) -> Result<(), Vec<String>> {
     let proxy = Proxy::new(config.proxy, &cloud, &cache, &filters, &local_callers, store, &clients);
     proxy_port.into_iter().for_each(|port| listener::serve(port, None, Arc::clone(&proxy), &clients));
     let pods = config.pods.map(|config| Pods::start(config, &cloud, &credential, &filters, &proxy, &clients));
-    let pending = Mutex::new([FIRST_VERDICT].into());
-    let admin = Arc::new(Admin {
+    let pending = Mutex::new([FIRST_HEALTH_CHECK].into());
+    let admin = Arc::new(Hub {
         node,
         pool,
         cloud,
@@ -153,14 +153,14 @@ async fn serve(config: Config, store: &Store) -> Result<(), Vec<String>> {
         let _ = timeout(POD_LISTENER_LEAD, pods.tried()).await;
     }
 
-    // kubelet may start now: its requests wait for the verdict, which comes within the timeout.
+    // kubelet may start now: its requests wait for the first health check, which ends within the timeout.
     notify(NotifyState::Ready);
     clients.spawn(systemd::keep_status(Arc::clone(&admin)));
     clients.spawn(systemd::feed_watchdog(Arc::clone(&admin), config.proxy_address.unwrap_or(config.admin_address)));
     let starting = Arc::clone(&admin);
     core.spawn(async move {
         starting.cloud.judged_up().await;
-        starting.pending.lock().remove(FIRST_VERDICT);
+        starting.pending.lock().remove(FIRST_HEALTH_CHECK);
     });
 
     let mut stop_signal = async || tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} };

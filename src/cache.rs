@@ -3,13 +3,14 @@
 mod announce;
 mod apis;
 mod autonomy;
+mod client_lists;
 mod corrections;
 mod durability;
 mod entry;
 mod feed;
 mod gap;
+mod garbage;
 mod history;
-mod janitor;
 mod layout;
 mod needs;
 mod overlay;
@@ -19,7 +20,6 @@ mod refresh;
 mod replies;
 mod route;
 mod rules;
-mod seeds;
 pub mod serve;
 mod settings;
 mod snapshot;
@@ -45,19 +45,19 @@ use crate::{
     identity::Identity,
     store::{Store, Table, Urgency},
     sys::{clock, retries::Retry, tasks::Tasks},
-    upstream::{Credential, Link, LinkState, Verdict},
+    upstream::{Credential, Link, LinkState, Reachability},
 };
-pub use corrections::Reaches;
-pub use entry::{Entry, Hold, Key, Settled};
+pub use corrections::AddressesByPod;
+pub use entry::{Entry, FeedGuard, Key, Settled};
 pub use feed::NEEDED_REFUSAL_GRACE;
 pub use gap::{Gap, Missed};
 pub use layout::{Layout, Superseded};
 pub use quota::{Budget, NoRoom};
-pub use replies::{Kept, ReadUnderWay, Replies};
+pub use replies::{CachedResponse, ReadUnderWay, ResponseCache};
 use route::Route;
-pub use route::{Offer, Source};
+pub use route::{CoordinatorSource, Source};
 pub use rules::Rule;
-pub use snapshot::{Content, Held};
+pub use snapshot::{Content, StoredAnswer};
 pub use spool::Spool;
 pub use tokens::Tokens;
 
@@ -96,8 +96,8 @@ pub struct Cache {
     store: Store,
     tasks: Tasks,
     entries: Mutex<BTreeMap<String, Arc<Entry>>>,
-    offer: watch::Sender<Offer>,
-    history: history::History,
+    coordinator: watch::Sender<CoordinatorSource>,
+    history: history::ClusterCheck,
     sharing: Mutex<Sharing>,
     rules: Mutex<Vec<Rule>>,
     /// The live rules as they were last read. Empty until they have been.
@@ -108,17 +108,17 @@ pub struct Cache {
     /// When kubelet last renewed its Lease here, if it ever has.
     kubelet_heard: Mutex<Option<Instant>>,
     live_settings: watch::Sender<BTreeMap<String, String>>,
-    apis_in_doubt: Notify,
+    api_recheck_wanted: Notify,
     /// To be checked even if nothing is held of them any more: discovery may still name them.
-    doubted: Mutex<BTreeSet<Resource>>,
+    apis_to_recheck: Mutex<BTreeSet<Resource>>,
     rewriters: Mutex<BTreeMap<Resource, Rewriter>>,
     corrections: corrections::Corrections,
-    pages: Mutex<seeds::Pages>,
+    pages: Mutex<client_lists::Pages>,
     overlay: Table<overlay::Reported>,
     /// By pod UID: what the overlay is to hold at the next start.
     interrupted: Table<overlay::Reported>,
     pub budget: Arc<Budget>,
-    pub replies: Replies,
+    pub replies: ResponseCache,
     pub tokens: Tokens,
     pub spool: Spool,
 }
@@ -135,22 +135,22 @@ impl Cache {
             store: store.clone(),
             tasks: tasks.clone(),
             entries: Mutex::new(persist::load(store, &budget).map(|entry| (entry.id.clone(), entry)).collect()),
-            offer: watch::Sender::default(),
-            history: history::History::load(store),
+            coordinator: watch::Sender::default(),
+            history: history::ClusterCheck::load(store),
             rules: Mutex::default(),
             last_rules: Table::load(store, "settings"),
             rules_awaited: Default::default(),
             pool_scoped: watch::Sender::default(),
             kubelet_heard: Mutex::default(),
             live_settings: watch::Sender::default(),
-            apis_in_doubt: Notify::new(),
-            doubted: Mutex::default(),
+            api_recheck_wanted: Notify::new(),
+            apis_to_recheck: Mutex::default(),
             rewriters: Mutex::default(),
             corrections: corrections::Corrections::load(store),
             pages: Mutex::default(),
             overlay: Table::load(store, "overlay"),
             interrupted: Table::load(store, "interrupted"),
-            replies: Replies::load(store, &budget),
+            replies: ResponseCache::load(store, &budget),
             tokens: Tokens::load(store),
             spool: Spool::load(store),
             budget,
@@ -169,7 +169,7 @@ impl Cache {
     /// kubelet would wait for one after another.
     pub fn start(self: &Arc<Self>) {
         for entry in self.all().iter().filter(|entry| entry.key.owner.is_node() && entry.is_followed()) {
-            let _ = self.hold(entry.key.clone(), &Credential::Node, None);
+            let _ = self.keep_fed(entry.key.clone(), &Credential::Node, None);
         }
         self.follow_needs();
         self.tasks.spawn(Arc::clone(self).follow_link());
@@ -195,37 +195,37 @@ impl Cache {
     }
 
     async fn follow_link(self: Arc<Self>) {
-        let (mut cloud, mut offer) = (self.cloud.watch(), self.offer.subscribe());
+        let (mut cloud, mut coordinator) = (self.cloud.watch(), self.coordinator.subscribe());
         let mut logged = None;
         loop {
-            let LinkState { verdict, via, .. } = *cloud.borrow_and_update();
-            match verdict {
-                Verdict::Up => {
+            let LinkState { reachability, via, .. } = *cloud.borrow_and_update();
+            match reachability {
+                Reachability::Up => {
                     self.drop_overlay();
                     let cache = Arc::clone(&self);
                     self.tasks.spawn(async move { _ = cache.check_history().await });
                 }
-                Verdict::Down => self.store.hurry(),
-                Verdict::Unknown => {}
+                Reachability::Down => self.store.hurry(),
+                Reachability::Unknown => {}
             }
             loop {
                 let source = self.pool_scoped_source();
-                if verdict != Verdict::Unknown && logged.replace((via, source)) != Some((via, source)) {
-                    let others = if verdict == Verdict::Up { Source::Cloud.by(via) } else { Source::Cache };
+                if reachability != Reachability::Unknown && logged.replace((via, source)) != Some((via, source)) {
+                    let others = if reachability == Reachability::Up { Source::Cloud.by(via) } else { Source::Cache };
                     *self.source_since.lock() = Instant::now();
                     info!(pool_scoped = source.name(), others = others.name(), "source changed");
                 }
                 tokio::select! {
                     _ = cloud.changed() => break,
-                    _ = offer.changed() => {}
+                    _ = coordinator.changed() => {}
                 }
             }
         }
     }
 
     /// Tells the feeds what the pool's coordinator can give them.
-    pub fn set_offer(&self, offer: Offer) {
-        self.offer.send_if_modified(|held| std::mem::replace(held, offer.clone()) != offer);
+    pub fn set_coordinator_source(&self, coordinator: CoordinatorSource) {
+        self.coordinator.send_if_modified(|held| std::mem::replace(held, coordinator.clone()) != coordinator);
     }
 
     pub fn cloud(&self) -> &Link {
@@ -288,10 +288,11 @@ impl Cache {
 
     /// Where a collection's feed turns now.
     pub fn source_for(&self, key: &Key) -> Source {
-        let (offer, held) = (self.offer.borrow().clone(), self.entry(key).and_then(|entry| entry.collection.version()));
+        let (coordinator, held) =
+            (self.coordinator.borrow().clone(), self.entry(key).and_then(|entry| entry.collection.version()));
         Route::choose(
-            self.link_for(key).state().verdict,
-            self.is_shared(key).then_some(&offer),
+            self.link_for(key).state().reachability,
+            self.is_shared(key).then_some(&coordinator),
             &key.scope.resource,
             held,
         )
@@ -346,27 +347,32 @@ impl Cache {
         self.all().iter().filter_map(|entry| entry.collection.version()).max().unwrap_or(0)
     }
 
-    /// Keeps a collection fed for as long as the hold lives, and a while after. An unknown one is
+    /// Keeps a collection fed for as long as the guard lives, and a while after. An unknown one is
     /// first listed at `wanted`, so that a watch from that version misses nothing.
-    pub fn hold(self: &Arc<Self>, key: Key, credential: &Credential, wanted: Option<u64>) -> Result<Hold, NoRoom> {
+    pub fn keep_fed(
+        self: &Arc<Self>,
+        key: Key,
+        credential: &Credential,
+        wanted: Option<u64>,
+    ) -> Result<FeedGuard, NoRoom> {
         let mut entries = self.entries.lock();
         let entry = self.find_or_make(&mut entries, key)?;
         let credential = if entry.key.owner.is_node() { &Credential::Node } else { credential };
-        let (hold, idle) = entry.hold(credential, wanted, self.cloud.patience());
+        let (feed_guard, idle) = entry.keep_fed(credential, wanted, self.cloud.answer_deadline());
         drop(entries);
         if idle {
             self.save_if_known(&entry, Urgency::Minute);
             self.tasks.spawn(feed::run(Arc::clone(self), entry));
         }
-        Ok(hold)
+        Ok(feed_guard)
     }
 
-    /// A hold for the hub's own use, waiting for room if there is none.
-    pub async fn pin(self: &Arc<Self>, key: Key) -> Hold {
+    /// A guard for the hub's own use, waiting for room if there is none.
+    pub async fn pin(self: &Arc<Self>, key: Key) -> FeedGuard {
         let retry = Retry::default();
         loop {
-            match self.hold(key.clone(), &Credential::Node, None) {
-                Ok(hold) => return hold,
+            match self.keep_fed(key.clone(), &Credential::Node, None) {
+                Ok(feed_guard) => return feed_guard,
                 Err(NoRoom) => retry.failed(format_args!("follow {}", key.scope), "--cache-max-bytes leaves no room"),
             }
             tokio::time::sleep(entry::LINGER).await;
@@ -481,7 +487,7 @@ impl Cache {
     fn forget(&self, entry: &Arc<Entry>) {
         if entry.collection.version().is_some() {
             self.drop_contents(entry);
-            entry.restart_feed(self.cloud.patience());
+            entry.restart_feed(self.cloud.answer_deadline());
         }
     }
 

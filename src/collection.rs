@@ -1,10 +1,10 @@
 //! The complete answer to one list, with a short history and its watchers. It is whole, or unknown.
 
 mod inbox;
-mod lens;
 mod subscription;
 #[cfg(test)]
 mod tests;
+mod transform;
 mod unwritten;
 
 use std::{
@@ -19,8 +19,8 @@ use crate::{
     budget::Charge,
 };
 use inbox::{Inbox, Sender};
-pub use lens::{Lens, Sight};
 pub use subscription::{Batch, BatchKind, Event, Start, Subscription, Update};
+pub use transform::{ClientView, Transform};
 use unwritten::Readers;
 pub use unwritten::Unwritten;
 
@@ -41,13 +41,13 @@ pub struct Collection(Mutex<State>);
 
 #[derive(Default)]
 struct State {
-    held: Option<Held>,
+    held: Option<Contents>,
     rewriter: Option<Rewriter>,
     watchers: Vec<Sender>,
     readers: Readers,
 }
 
-struct Held {
+struct Contents {
     format: Arc<Format>,
     version: u64,
     /// No item has changed after this version.
@@ -67,7 +67,7 @@ struct Held {
 }
 
 impl Collection {
-    fn read<T>(&self, read: impl FnOnce(&Held) -> T) -> Option<T> {
+    fn read<T>(&self, read: impl FnOnce(&Contents) -> T) -> Option<T> {
         self.0.lock().held.as_ref().map(read)
     }
 
@@ -160,7 +160,7 @@ impl Collection {
             Start::WithState => (held.all_visible(), held.version, VecDeque::new()),
             Start::Now => (Vec::new(), held.version, VecDeque::new()),
             Start::After(version) => (Vec::new(), version, held.since(version)),
-            Start::Void => (Vec::new(), held.version, [expiry()].into()),
+            Start::Invalidated => (Vec::new(), held.version, [expiry()].into()),
         };
         Some(Subscription { format: Arc::clone(&held.format), initial, version, misled: false, backlog, live })
     }
@@ -238,7 +238,7 @@ impl Collection {
         });
     }
 
-    fn change_locally(&self, version: u64, change: impl FnOnce(&mut Held) -> Vec<Event>) {
+    fn change_locally(&self, version: u64, change: impl FnOnce(&mut Contents) -> Vec<Event>) {
         let mut state = self.0.lock();
         let Some(held) = &mut state.held else { return };
         let events = change(held);
@@ -259,7 +259,7 @@ impl Collection {
 
 impl State {
     fn reset(&mut self, list: Option<List>) -> Arc<Batch> {
-        self.held = list.map(|list| Held {
+        self.held = list.map(|list| Contents {
             size: list.size(),
             format: list.format.into(),
             version: list.version,
@@ -289,7 +289,7 @@ fn expiry() -> Arc<Batch> {
     Batch { kind: BatchKind::Reset, from: 0, to: 0, events: Vec::new() }.into()
 }
 
-impl Held {
+impl Contents {
     /// Returns the overrides that it replaces.
     fn rewrite_all(&mut self) -> BTreeSet<Object> {
         let rewritten =

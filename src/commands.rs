@@ -14,8 +14,8 @@ use serde_json::Value;
 use tokio::time::timeout;
 
 use crate::{
-    cache::Held,
-    config::{Operation, Place},
+    cache::StoredAnswer,
+    config::{Operation, StoreLocation},
     store::{StoreConfig, StoreKey},
     upstream::{Reply, ask_plainly},
 };
@@ -63,13 +63,13 @@ enum Unanswered {
     Stranger(SocketAddr),
 }
 
-async fn ask_patiently(hub: SocketAddr, method: Method, uri: &str, body: &str) -> Result<Reply, Unanswered> {
+async fn ask_without_deadline(hub: SocketAddr, method: Method, uri: &str, body: &str) -> Result<Reply, Unanswered> {
     ask_plainly(hub, method, uri, body).await.map_err(|error| Unanswered::Absent(hub, error))
 }
 
 /// The port of a hung hub still takes connections, so only silence shows it.
 async fn ask_promptly(hub: SocketAddr, method: Method, uri: &str, body: &str) -> Result<Reply, Unanswered> {
-    timeout(PROMPT_LIMIT, ask_patiently(hub, method, uri, body)).await.unwrap_or(Err(Unanswered::Hangs(hub)))
+    timeout(PROMPT_LIMIT, ask_without_deadline(hub, method, uri, body)).await.unwrap_or(Err(Unanswered::Hangs(hub)))
 }
 
 /// The body of a successful reply. A POST may wait for the disk or the pool, so a hub that is seen to live gets longer.
@@ -79,7 +79,7 @@ async fn ask(hub: SocketAddr, method: Method, uri: &str, body: &str) -> Result<B
             return ask_promptly(hub, method, uri, body).await;
         }
         ask_promptly(hub, Method::GET, "/v1/healthz", "").await?;
-        ask_patiently(hub, method, uri, body).await
+        ask_without_deadline(hub, method, uri, body).await
     };
     let reply = asked.await.map_err(|cause| cause.to_string())?;
     if !reply.status.is_success() {
@@ -108,15 +108,18 @@ async fn status_if_any(hub: SocketAddr) -> Option<Value> {
 }
 
 /// A running hub says where its store is, unless the operator has.
-fn locate(Place { mut store, is_given: [directory, key] }: Place, status: Option<&Value>) -> StoreConfig {
+fn locate(
+    StoreLocation { mut store, is_given: [directory, key] }: StoreLocation,
+    status: Option<&Value>,
+) -> StoreConfig {
     let told = |field: &str| status?["cache"][field].as_str().map(Into::into);
     store.directory = told("directory").filter(|_| !directory).unwrap_or(store.directory);
-    store.key = told("keyFile").filter(|_| !key && !directory).map_or(store.key, StoreKey::Kept);
+    store.key = told("keyFile").filter(|_| !key && !directory).map_or(store.key, StoreKey::CachedResponse);
     store
 }
 
 pub struct Snapshot {
-    pub held: Vec<Held>,
+    pub held: Vec<StoredAnswer>,
     pub damage: Vec<String>,
 }
 
@@ -131,7 +134,7 @@ impl Snapshot {
             format!("cannot read the store in {}: {error}. {advice}", store.directory.display())
         })?;
         let (mut held, mut damage) = (Vec::new(), inspection.damage);
-        for read in inspection.documents.iter().filter_map(Held::read) {
+        for read in inspection.documents.iter().filter_map(StoredAnswer::read) {
             held.extend(read.map_err(|name| damage.push(format!("{name} does not decode"))));
         }
         Ok(Self { held, damage })

@@ -18,10 +18,10 @@ use tokio::{sync::Notify, time::timeout};
 use tracing::{info, warn};
 
 use crate::{
-    identity::{ClusterAccess, CredentialSource, Facts, NodeCredential, digest},
+    identity::{CertificateInfo, ClusterAccess, CredentialSource, NodeCredential, digest},
     store::Table,
     sys::{files, tasks::Tasks},
-    upstream::{Address, Balancing, Direct, Link, LinkConfig, LinkState, Timing, Tls, Verdict},
+    upstream::{Address, Balancing, Direct, Link, LinkConfig, LinkState, Reachability, Timing, Tls},
 };
 pub use discovery::{JoinToken, Pin};
 use renewal::Issued;
@@ -96,40 +96,40 @@ pub struct Progress {
 }
 
 /// A link that ends when it is dropped.
-struct Errand(Arc<Link>, Tasks);
+struct TemporaryLink(Arc<Link>, Tasks);
 
-impl Drop for Errand {
+impl Drop for TemporaryLink {
     fn drop(&mut self) {
         self.1.stopping().cancel();
     }
 }
 
 fn is_refused(state: &LinkState) -> bool {
-    state.verdict == Verdict::Up && !state.accepts_node
+    state.reachability == Reachability::Up && !state.accepts_node
 }
 
 impl Enrolment {
-    fn facts(&self) -> Option<Facts> {
-        Facts::of(&*self.credential.certificate()?)
+    fn cert_info(&self) -> Option<CertificateInfo> {
+        CertificateInfo::of(&*self.credential.certificate()?)
     }
 
     pub fn status(&self) -> Value {
         let state = match is_refused(&self.cloud.state()) {
             _ if !self.credential.is_complete() => "missing",
             true => "refused",
-            false if self.facts().is_some_and(|facts| facts.not_after < Timestamp::now()) => "expired",
+            false if self.cert_info().is_some_and(|cert_info| cert_info.not_after < Timestamp::now()) => "expired",
             false => "valid",
         };
         json!({
             "state": state,
-            "expires": self.facts().map(|facts| facts.not_after.to_string()),
+            "expires": self.cert_info().map(|cert_info| cert_info.not_after.to_string()),
             "enrolment": *self.progress.note.lock(),
             "advice": (state != "valid").then(|| self.advice()),
         })
     }
 
     fn advice(&self) -> String {
-        let dates = self.facts().map_or_else(String::new, |Facts { not_before, not_after, .. }| {
+        let dates = self.cert_info().map_or_else(String::new, |CertificateInfo { not_before, not_after, .. }| {
             format!(
                 "The certificate is for {not_before} to {not_after}; this node's clock says {:.0}. ",
                 Timestamp::now()
@@ -162,7 +162,7 @@ impl Enrolment {
         let (mut renewal, mut pause, mut cloud) = (Renewal::default(), FIRST_PAUSE, self.cloud.watch());
         loop {
             let due = async || {
-                renewal.until_due(|| self.facts()).await;
+                renewal.until_due(|| self.cert_info()).await;
                 self.cloud.until_accepted().await;
             };
             let bootstraps = !self.credential.is_complete()
@@ -243,13 +243,13 @@ impl Enrolment {
         let asker = digest(
             credential.node_token().as_ref().map_or(file.as_os_str().as_encoded_bytes(), |token| token.as_bytes()),
         );
-        let errand = self.errand(Arc::new(credential)).await?;
-        let issued = timeout(APPROVAL_TURN, request.obtain(&errand.0, &asker, |note| self.note(note))).await;
+        let temporary = self.temporary(Arc::new(credential)).await?;
+        let issued = timeout(APPROVAL_TURN, request.obtain(&temporary.0, &asker, |note| self.note(note))).await;
         let issued = issued.map_err(|_| "its request has not been approved")?.map_err(|failure| failure.to_string())?;
         write(mode.layout.authority(), authority.unwrap_or_default()).await.map(|()| issued)
     }
 
-    async fn errand(&self, tls: Arc<dyn Tls>) -> Result<Errand, String> {
+    async fn temporary(&self, tls: Arc<dyn Tls>) -> Result<TemporaryLink, String> {
         let (addresses, timing, tasks) = (self.servers.clone(), self.timing, Tasks::default());
         let config = LinkConfig {
             sets_clock: false,
@@ -260,12 +260,12 @@ impl Enrolment {
             tls,
             timing,
         };
-        let errand = Errand(Link::start(config, &self.round_trips, &tasks), tasks);
-        if timeout(REACH_LIMIT, errand.0.until_up()).await.is_err() {
-            let cause = errand.0.report().into_iter().find_map(|server| server.problem);
+        let temporary = TemporaryLink(Link::start(config, &self.round_trips, &tasks), tasks);
+        if timeout(REACH_LIMIT, temporary.0.until_up()).await.is_err() {
+            let cause = temporary.0.report().into_iter().find_map(|server| server.problem);
             return Err(format!("no API server is reachable: {}", cause.unwrap_or_default()));
         }
-        Ok(errand)
+        Ok(temporary)
     }
 
     /// Takes a new join token for the next time that the node must enrol.
@@ -279,8 +279,8 @@ impl Enrolment {
 
     /// Finds the cluster's CA, and writes the bootstrap kubeconfig.
     async fn discover(&self, mode: &TokenMode, token: &JoinToken) -> Result<(), String> {
-        let errand = self.errand(Arc::new(discovery::Unverified)).await?;
-        let authority = discovery::cluster_ca(&errand.0, token, &mode.pins).await?;
+        let temporary = self.temporary(Arc::new(discovery::Unverified)).await?;
+        let authority = discovery::cluster_ca(&temporary.0, token, &mode.pins).await?;
         let cluster = json!({"certificate-authority-data": BASE64_STANDARD.encode(authority)});
         write(mode.layout.bootstrap(), self.kubeconfig(cluster, json!({"token": token.expose()}))).await
     }

@@ -29,13 +29,13 @@ use tracing::debug;
 use crate::{
     api::{Malformed, Object, Part, Resource, Verb},
     cache::Cache,
-    collection::{Lens, Sight},
+    collection::{ClientView, Transform},
     store::{Store, Table, Urgency},
     sys::tasks::Tasks,
 };
 pub use follow::POOL_LABELS;
 pub use inputs::PodRoute;
-use inputs::{History, Inputs};
+use inputs::{InputHistory, Inputs};
 
 /// `None` drops the object.
 type Outcome = Result<Option<Part>, Malformed>;
@@ -147,7 +147,7 @@ impl Chain {
     }
 }
 
-impl Lens for Chain {
+impl Transform for Chain {
     /// An object that a filter cannot read is shown as it is: hiding it would be a false answer.
     fn show(&self, object: &Object) -> Option<Object> {
         self.try_show(object).unwrap_or_else(|error| {
@@ -162,8 +162,9 @@ impl Lens for Chain {
 pub fn through_every_filter(object: &Object) -> Option<Object> {
     let route =
         Some(PodRoute { address: ([169, 254, 2, 1], 10268).into(), local_ca: Some("CA".into()), is_local: true });
-    let topology =
-        Arc::new(["default/web", "default/kubernetes"].map(|key| (key.into(), service_topology::Reach::Pool)).into());
+    let topology = Arc::new(
+        ["default/web", "default/kubernetes"].map(|key| (key.into(), service_topology::Topology::Pool)).into(),
+    );
     let inputs = Arc::new(Inputs { pool: "a".into(), route, topology, ..Inputs::default() });
     SPECS
         .into_iter()
@@ -174,8 +175,8 @@ pub struct Filters {
     config: FilterConfig,
     cache: Arc<Cache>,
     tasks: Tasks,
-    history: Mutex<History>,
-    stored: Table<History>,
+    history: Mutex<InputHistory>,
+    stored: Table<InputHistory>,
     changes: watch::Sender<()>,
     /// The highest version of a filtered list that came from no collection.
     served_up_to: AtomicU64,
@@ -184,7 +185,7 @@ pub struct Filters {
 
 impl Filters {
     pub fn start(config: FilterConfig, cache: &Arc<Cache>, store: &Store, tasks: &Tasks) -> Arc<Self> {
-        let stored = Table::<History>::load(store, "filter");
+        let stored = Table::<InputHistory>::load(store, "filter");
         let filters = Arc::new(Self {
             history: Mutex::new(stored.get("inputs").map(|history| (*history).clone()).unwrap_or_default()),
             stored,
@@ -243,20 +244,26 @@ impl Filters {
     }
 
     /// For a list, or for a watch that resumes from a version.
-    pub fn sight(self: &Arc<Self>, selector: &Selector, resumes_from: Option<u64>) -> Sight {
+    pub fn client_view(self: &Arc<Self>, selector: &Selector, resumes_from: Option<u64>) -> ClientView {
         let mut present = self.chain(selector);
         let earlier = resumes_from.map(|version| self.history.lock().since(version)).unwrap_or_default();
         let earlier = earlier.iter().map(|inputs| inputs.as_ref().map(|inputs| selector.chain(inputs)));
         let has_filters = selector.chosen(&self.inputs()).next().is_some();
         let earlier = earlier.filter(|chain| chain.as_ref().map_or(has_filters, |chain| !chain.is_like(&present)));
         let earlier = Vec::from_iter(earlier.map(|chain| chain.map(|chain| chain as _)));
-        let (filters, selector, lens) = (Arc::clone(self), selector.clone(), Arc::clone(&present));
+        let (filters, selector, transform) = (Arc::clone(self), selector.clone(), Arc::clone(&present));
         let renew = move || {
             // The live settings may have given this agent a filter whose inputs nobody needed before.
             filters.follow_inputs_of(&selector);
             let chain = filters.chain(&selector);
             (!std::mem::replace(&mut present, chain.clone()).is_like(&chain)).then_some(chain as _)
         };
-        Sight { lens, is_owed: !earlier.is_empty(), earlier, changes: self.changes.subscribe(), renew: Box::new(renew) }
+        ClientView {
+            transform,
+            is_owed: !earlier.is_empty(),
+            earlier,
+            changes: self.changes.subscribe(),
+            renew: Box::new(renew),
+        }
     }
 }

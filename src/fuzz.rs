@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::{
     api::{
         Accept, Encoding, Form, Object, Resource, Scope, Shape, Target, edit,
-        endpoints::{self, Reach, Rewrite},
+        endpoints::{self, PodAddresses, Rewrite},
         list::List,
         patch::PatchType,
         transcode,
@@ -142,7 +142,7 @@ fn selectors(data: &[u8]) {
 
 fn objects(data: &[u8]) {
     let rewrite = Rewrite {
-        reach: &|_| Some(Reach { ips: vec![[10, 0, 0, 9].into()], ready: false }),
+        reach: &|_| Some(PodAddresses { ips: vec![[10, 0, 0, 9].into()], ready: false }),
         publishes_unready: &|_| false,
     };
     for encoding in ENCODINGS {
@@ -152,7 +152,7 @@ fn objects(data: &[u8]) {
         for item in &list.items {
             let _ = (
                 item.at_version(1),
-                Reach::of(item),
+                PodAddresses::of(item),
                 endpoints::resources().map(|resource| rewrite.apply(&resource, item)),
             );
         }

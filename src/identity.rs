@@ -1,5 +1,6 @@
 //! Certificates and callers: who the node is, who is asking, and what the API server allows them.
 
+mod authorization;
 mod callers;
 mod certificate;
 mod kubeconfig;
@@ -7,16 +8,17 @@ mod local;
 mod node;
 mod pool_trust;
 mod socket_owner;
-mod verdicts;
 
 pub use callers::{Caller, Callers, Identity};
-pub use certificate::{Facts, authorities, certificates, certified_key, new_key, provider, read_pair, timeless_params};
+pub use certificate::{
+    CertificateInfo, authorities, certificates, certified_key, new_key, provider, read_pair, timeless_params,
+};
 pub use kubeconfig::{ClusterAccess, Pem};
 pub use local::{LocalCallers, Origin};
 pub use node::{CredentialSource, FILE_CHECK, NodeCredential, client_builder};
 pub use pool_trust::{PoolTrust, mutual_tls};
 
-pub use verdicts::{Question, Verdicts};
+pub use authorization::{AccessCheck, AuthorizationCache};
 
 use std::time::Duration;
 

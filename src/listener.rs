@@ -1,8 +1,8 @@
 //! The accept loop that every port shares: limits, TLS, and draining.
 
 mod inherited;
-mod room;
-mod stall;
+mod permits;
+mod write_timeout;
 
 use std::{convert::Infallible, io, net::SocketAddr, sync::Arc, time::Duration};
 
@@ -34,9 +34,9 @@ use crate::{
     sys::tasks::Tasks,
 };
 pub use inherited::{inherit, turn_away_others};
-use room::Seat;
-pub use room::open_connections;
-use stall::Impatient;
+use permits::ConnectionPermit;
+pub use permits::open_connections;
+use write_timeout::WriteTimeout;
 
 /// Twice what the API server takes.
 const HEADER_BYTES: usize = 2 << 20;
@@ -103,12 +103,12 @@ pub fn serve<H: Handler>(listener: TcpListener, tls: Option<ServerConfig>, handl
         loop {
             match listener.accept().await {
                 Ok((stream, remote)) => {
-                    let Some(seat) = Seat::take(remote.ip()) else { continue };
+                    let Some(permit) = ConnectionPermit::take(remote.ip()) else { continue };
                     let served =
-                        accept(stream, seat.is_reserved, tls.clone(), Arc::clone(&handler), group.stopping().clone());
+                        accept(stream, permit.is_reserved, tls.clone(), Arc::clone(&handler), group.stopping().clone());
                     group.spawn_for_connection(async move {
                         served.await.unwrap_or_else(|error| debug!(%error, "a client's connection failed"));
-                        drop(seat);
+                        drop(permit);
                     });
                 }
                 Err(error) => {
@@ -133,7 +133,7 @@ async fn accept<H: Handler>(
     if is_reserved && !handler.is_node(&handler.identify(&peer)).await {
         return Ok(());
     }
-    let stream = Impatient::new(stream);
+    let stream = WriteTimeout::new(stream);
     let Some(tls) = tls else {
         return Box::pin(speak(stream, false, &peer, handler, stopping)).await.map_err(io::Error::other);
     };

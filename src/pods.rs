@@ -33,7 +33,7 @@ use crate::{
     upstream::Link,
 };
 pub use certificate::LOCAL_FILES;
-use certificate::Shown;
+use certificate::ServingCertificate;
 pub use link::remove as remove_link;
 
 /// The link is also checked whenever the kernel reports a change.
@@ -68,7 +68,7 @@ pub struct PodsConfig {
 struct State {
     /// `None` until it has been tried.
     listening: Option<Result<(), String>>,
-    shown: Option<Shown>,
+    shown: Option<ServingCertificate>,
     /// Pods are given it even while the cluster's certificate is shown, since that may expire offline.
     local_ca: Option<String>,
     /// Why the cluster has given no certificate.
@@ -118,8 +118,8 @@ impl Pods {
             "address": self.dialled(),
             "listening": state.listening == Some(Ok(())),
             "problem": state.listening.clone().and_then(Result::err).or(self.has_wrong_family(&state).then(|| WRONG_FAMILY.into())),
-            "certificate": state.shown.as_ref().map_or("none", Shown::issuer),
-            "expires": state.shown.as_ref().and_then(Shown::expires),
+            "certificate": state.shown.as_ref().map_or("none", ServingCertificate::issuer),
+            "expires": state.shown.as_ref().and_then(ServingCertificate::expires),
             "request": state.request,
             "pointedAtHub": self.filters.points_pods_at_hub(),
         })

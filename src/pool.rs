@@ -32,7 +32,7 @@ use crate::{
 #[cfg(any(test, fuzzing))]
 pub use coordinator::fuzz;
 pub use coordinator::{AUTHORITY_FILE, EtcdConfig, LONGEST_LIFE};
-use coordinator::{Pass, Readers, SERVER_NAME, Server};
+use coordinator::{ReaderCredential, Readers, SERVER_NAME, Server};
 pub use member::elector::{ElectionTiming, Role};
 use member::{
     client::Client,
@@ -42,11 +42,11 @@ use member::{
     service::ServiceDialer,
     upload,
 };
-pub use membership::Roster;
+pub use membership::MemberSource;
 use membership::{Members, Membership};
 use protocol::READER_PATH;
 pub use protocol::{Class, LeaseName};
-use relay::{Asker, carrier::Carrier};
+use relay::{TunnelDialer, carrier::Carrier};
 
 /// The longest pause between attempts to find a peer with an uplink.
 const RELAY_RETRY: Duration = Duration::from_secs(5);
@@ -56,7 +56,7 @@ pub struct PoolConfig {
     pub name: String,
     /// Empty to ask the cloud.
     pub members: Vec<String>,
-    pub rosters: Vec<Roster>,
+    pub member_sources: Vec<MemberSource>,
     /// The coordinators to join, in order of preference. Empty to join none.
     pub coordinators: Vec<Address>,
     pub lease: LeaseName,
@@ -100,7 +100,7 @@ pub struct Coordinator {
 
 struct Joined {
     client: Client,
-    asker: Arc<Asker>,
+    asker: Arc<TunnelDialer>,
     carrier: Arc<Carrier>,
 }
 
@@ -145,7 +145,7 @@ impl Coordinator {
         });
         let (server, joins) = (server.transpose()?, !config.coordinators.is_empty());
         if joins {
-            cache.set_offer(readiness::starting_offer());
+            cache.set_coordinator_source(readiness::starting_source());
         }
         let (asked, mut members_asked) = watch::channel(false);
         let members = Members {
@@ -163,7 +163,7 @@ impl Coordinator {
         let this = Arc::clone(&coordinator);
         tasks.clone().spawn(async move {
             // Nobody can be trusted before the members are known.
-            let _ = timeout(wiring.cloud.patience() * 2, members_asked.wait_for(|asked| *asked)).await;
+            let _ = timeout(wiring.cloud.answer_deadline() * 2, members_asked.wait_for(|asked| *asked)).await;
             if let Some((listener, tls, server)) = server {
                 wiring.server_tasks.spawn(Arc::clone(&server).keep_tidy(this.status.subscribe()));
                 listener::serve(listener, Some(tls), server, &wiring.server_tasks);
@@ -204,7 +204,8 @@ impl Coordinator {
         let reply =
             client.send(Call::write(Method::POST, &format!("{READER_PATH}?seconds={}", life.as_secs()), "")).await;
         let reply = reply.map_err(|error| format!("the coordinator does not answer: {error}"))?;
-        let pass: Pass = serde_json::from_slice(&reply.body).map_err(|_| "the coordinator's answer is malformed")?;
+        let pass: ReaderCredential =
+            serde_json::from_slice(&reply.body).map_err(|_| "the coordinator's answer is malformed")?;
         let [authority, certificate, key] =
             [pass.authority, pass.certificate, pass.key].map(|pem| BASE64_STANDARD.encode(pem));
         let cluster =
@@ -269,10 +270,10 @@ fn join(config: PoolConfig, status: watch::Sender<PoolStatus>, wiring: Wiring) -
 }
 
 /// Also returns what this hub carries for others: nothing, if it cannot listen.
-fn start_relay(config: &PoolConfig, wiring: &Wiring) -> (Arc<Asker>, Arc<Carrier>, Class) {
+fn start_relay(config: &PoolConfig, wiring: &Wiring) -> (Arc<TunnelDialer>, Arc<Carrier>, Class) {
     let Wiring { cloud, cloud_config, cache, trust, store, round_trips, tasks, .. } = wiring;
     let peers = Arc::new(Peers::load(&config.node, trust, store));
-    let asker = Arc::new(Asker {
+    let asker = Arc::new(TunnelDialer {
         class: config.relay,
         peers,
         trust: trust.clone(),

@@ -2,13 +2,13 @@
 
 mod access;
 mod admission;
-mod bookkeeping;
 mod consistent;
-mod escort;
 mod filtered;
 mod forward;
 mod held;
 mod informer;
+mod offline_writes;
+mod paced_body;
 mod read;
 mod refusal;
 mod renewal;
@@ -32,9 +32,9 @@ use crate::{
         Accept, Malformed, Status, Target, Verb,
         response::{self, Body},
     },
-    cache::{Cache, Hold, Source},
+    cache::{Cache, FeedGuard, Source},
     filter::{Filters, Selector},
-    identity::{Callers, Identity, LocalCallers, Origin, Verdicts, claims_of},
+    identity::{AuthorizationCache, Callers, Identity, LocalCallers, Origin, claims_of},
     listener::{Handler, Peer},
     meter::{self, Flight, Labels, Latencies, Meter},
     offline::Misses,
@@ -43,7 +43,7 @@ use crate::{
     upstream::{self, Credential, Link},
 };
 pub use admission::Limits;
-use admission::{Account, Admission, Ticket};
+use admission::{Account, Admission, RequestPermit};
 use refusal::Refusals;
 
 pub struct ProxyConfig {
@@ -61,13 +61,13 @@ pub struct Proxy {
     filters: Arc<Filters>,
     local_callers: Arc<LocalCallers>,
     callers: Callers,
-    verdicts: Verdicts,
+    authorizations: AuthorizationCache,
     refusals: Refusals,
     pub misses: Misses,
     /// Stops when draining starts.
     tasks: Tasks,
     /// Bounds the reads that go on after their clients were answered from the cache.
-    stragglers: Arc<Semaphore>,
+    background_reads: Arc<Semaphore>,
     /// False once the API server has refused a patch of the Lease and taken the update.
     may_patch_lease: AtomicBool,
     /// Lists and watches of pool-scoped resources; and the rest.
@@ -87,11 +87,11 @@ struct Exchange {
     credential: Credential,
     selector: Option<Selector>,
     /// The node needs none.
-    ticket: Option<Ticket>,
-    /// The cloud has already used up this request's patience, so whatever is held will do.
+    permit: Option<RequestPermit>,
+    /// The cloud has already missed this request's deadline, so whatever is held will do.
     stalled: bool,
     /// On the collections that could not answer this request.
-    holds: Vec<Hold>,
+    feed_guards: Vec<FeedGuard>,
 }
 
 struct Answer {
@@ -144,9 +144,9 @@ impl Proxy {
             filters: Arc::clone(filters),
             local_callers: Arc::clone(local_callers),
             callers: Callers::load(store, Arc::clone(cloud)),
-            verdicts: Verdicts::load(store, Arc::clone(cloud)),
+            authorizations: AuthorizationCache::load(store, Arc::clone(cloud)),
             tasks: tasks.clone(),
-            stragglers: Arc::new(Semaphore::new(16)),
+            background_reads: Arc::new(Semaphore::new(16)),
             may_patch_lease: true.into(),
             shared_requests: Meter::default(),
             own_requests: Meter::default(),
@@ -210,9 +210,9 @@ impl Handler for Proxy {
             accept,
             credential,
             selector: None,
-            ticket: None,
+            permit: None,
             stalled: false,
-            holds: Vec::new(),
+            feed_guards: Vec::new(),
         };
         let answer = exchange.route(origin.address, target, body).await;
         if matches!(&answer, Err(status) if status.code.is_server_error()) {
@@ -231,16 +231,16 @@ impl Handler for Proxy {
         debug!(method = %exchange.head.method, path = exchange.head.uri.path(), status = response.status().as_u16(), source = source.name());
         let response = response.map(|body| body.inspect_frame(move |frame| flight.count(frame)).boxed_unsync());
         let is_stranger = response.status() == StatusCode::UNAUTHORIZED || exchange.credential == Credential::None;
-        let websocket = websocket.map(|handshake| match &exchange.ticket {
-            Some(ticket) => (handshake, ticket.account.buffer()),
+        let websocket = websocket.map(|handshake| match &exchange.permit {
+            Some(permit) => (handshake, permit.account.buffer()),
             None => (handshake, exchange.proxy.cache.budget.account(&Identity::node()).buffer()),
         });
-        let response = match exchange.ticket {
-            Some(ticket) => {
+        let response = match exchange.permit {
+            Some(permit) => {
                 if source != Source::Cache && is_stranger {
-                    ticket.charge_stranger();
+                    permit.charge_stranger();
                 }
-                response.map(|body| ticket.escort(body))
+                response.map(|body| permit.pace(body))
             }
             None => response,
         };
@@ -292,9 +292,9 @@ impl Exchange {
                 identity.as_ref().map_or(Account::Stranger(address), |known| Account::Identity(known.to_string()));
             let budget =
                 self.proxy.cache.budget.account(&identity.unwrap_or_else(|| Identity::from_key(&address.to_string())));
-            let ticket =
+            let permit =
                 self.proxy.admission.admit(account, budget, upgrades || target.as_ref().is_some_and(is_long))?;
-            self.ticket.insert(ticket).turn().await;
+            self.permit.insert(permit).turn().await;
         }
         if upgrades {
             return self.upgrade().await;

@@ -80,7 +80,7 @@ pub enum OpenError {
 #[derive(Clone)]
 pub enum StoreKey {
     /// A file that the hub makes if it is missing.
-    Kept(PathBuf),
+    CachedResponse(PathBuf),
     Given(secrecy::SecretSlice<u8>),
 }
 

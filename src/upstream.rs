@@ -36,7 +36,7 @@ use crate::{
 };
 pub use connection::STREAM_WINDOW;
 pub use dial::{Address, Dialer, Dialled, Direct, HttpProxy, Io, Tls};
-pub use health::Verdict;
+pub use health::Reachability;
 pub use plain::ask_plainly;
 use relay::Relay;
 pub use relay::Tunnels;
@@ -103,9 +103,9 @@ impl Error {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct LinkState {
     /// Up if any server is, directly or through a peer; Down once all are.
-    pub verdict: Verdict,
+    pub reachability: Reachability,
     pub via: Via,
-    /// Rises whenever a server is reached anew. What was learnt of the servers before may be void.
+    /// Rises whenever a server is reached anew. What was learnt of the servers before may no longer hold.
     pub epoch: u64,
     /// Some server is up and does not answer 401 to the node's credential.
     pub accepts_node: bool,
@@ -155,52 +155,57 @@ pub struct ServerReport {
 
 /// A handle on the ways to a set of servers.
 pub struct Link {
-    ways: Arc<Ways>,
+    server_set: Arc<ServerSet>,
     /// Whether a tunnel that carries only heartbeats will do.
     for_heartbeat: bool,
 }
 
-struct Ways {
+struct ServerSet {
     servers: Vec<Arc<Server>>,
     relay: OnceLock<Relay>,
     balancing: Balancing,
     turn: AtomicUsize,
-    /// The verdict without the relay.
-    direct: watch::Sender<Verdict>,
+    /// Without the relay.
+    direct: watch::Sender<Reachability>,
     /// For all traffic, and for heartbeats.
     states: [watch::Sender<LinkState>; 2],
 }
 
-impl Ways {
+impl ServerSet {
     fn relay_for(&self, heartbeat: bool) -> Option<&Arc<Server>> {
-        let is_usable =
-            |relay: &&Relay| heartbeat || relay.server.verdict() != Verdict::Up || relay.tunnels.carries_all();
-        self.relay.get().filter(|_| *self.direct.borrow() == Verdict::Down).filter(is_usable).map(|relay| &relay.server)
+        let is_usable = |relay: &&Relay| {
+            heartbeat || relay.server.reachability() != Reachability::Up || relay.tunnels.carries_all()
+        };
+        self.relay
+            .get()
+            .filter(|_| *self.direct.borrow() == Reachability::Down)
+            .filter(is_usable)
+            .map(|relay| &relay.server)
     }
 
     fn publish(&self, reconnected: bool) {
-        let direct = self.servers.iter().map(|server| server.verdict()).max().unwrap_or(Verdict::Down);
-        let was_up = *self.direct.borrow() == Verdict::Up;
+        let direct = self.servers.iter().map(|server| server.reachability()).max().unwrap_or(Reachability::Down);
+        let was_up = *self.direct.borrow() == Reachability::Up;
         self.direct.send_if_modified(|known| std::mem::replace(known, direct) != direct);
         if let Some(relay) =
-            self.relay.get().filter(|relay| was_up && direct == Verdict::Down && relay.tunnels.expects_a_peer())
+            self.relay.get().filter(|relay| was_up && direct == Reachability::Down && relay.tunnels.expects_a_peer())
         {
             relay.server.expect();
         }
         for (state, heartbeat) in self.states.iter().zip([false, true]) {
-            let ways = || self.servers.iter().chain(self.relay_for(heartbeat));
-            let verdict = ways().map(|server| server.verdict()).max().unwrap_or(Verdict::Down);
-            let via = match (direct, verdict) {
-                (Verdict::Up, _) => Via::Direct,
-                (_, Verdict::Up) => Via::Peer,
+            let server_set = || self.servers.iter().chain(self.relay_for(heartbeat));
+            let reachability = server_set().map(|server| server.reachability()).max().unwrap_or(Reachability::Down);
+            let via = match (direct, reachability) {
+                (Reachability::Up, _) => Via::Direct,
+                (_, Reachability::Up) => Via::Peer,
                 _ => Via::None,
             };
-            let accepts_node = ways().any(|server| server.accepts_node());
+            let accepts_node = server_set().any(|server| server.accepts_node());
             state.send_if_modified(|state| {
                 let new = LinkState {
-                    verdict,
+                    reachability,
                     via,
-                    epoch: state.epoch + u64::from(reconnected && verdict == Verdict::Up),
+                    epoch: state.epoch + u64::from(reconnected && reachability == Reachability::Up),
                     accepts_node,
                 };
                 std::mem::replace(state, new) != new
@@ -215,24 +220,25 @@ impl Link {
         let server = |address: &Address| {
             Arc::new(Server::new(&config, address.to_string(), vec![address.clone()], round_trips, tasks))
         };
-        let unknown = LinkState { verdict: Verdict::Unknown, via: Via::None, epoch: 0, accepts_node: false };
-        let ways = Arc::new(Ways {
+        let unknown = LinkState { reachability: Reachability::Unknown, via: Via::None, epoch: 0, accepts_node: false };
+        let server_set = Arc::new(ServerSet {
             servers: config.addresses.iter().map(server).collect(),
             relay: OnceLock::new(),
             balancing: config.balancing,
             turn: AtomicUsize::new(0),
-            direct: watch::Sender::new(Verdict::Unknown),
+            direct: watch::Sender::new(Reachability::Unknown),
             states: [unknown; 2].map(watch::Sender::new),
         });
         let network_changes = netlink::changes(tasks);
-        for server in &ways.servers {
-            let ways = Arc::clone(&ways);
-            tasks.spawn(
-                Arc::clone(server)
-                    .monitor(server.patience(), network_changes.clone(), move |reconnected| ways.publish(reconnected)),
-            );
+        for server in &server_set.servers {
+            let server_set = Arc::clone(&server_set);
+            tasks.spawn(Arc::clone(server).monitor(
+                server.answer_deadline(),
+                network_changes.clone(),
+                move |reconnected| server_set.publish(reconnected),
+            ));
         }
-        Arc::new(Self { ways, for_heartbeat: false })
+        Arc::new(Self { server_set, for_heartbeat: false })
     }
 
     /// Goes through `tunnels` while no server is reached directly.
@@ -246,42 +252,42 @@ impl Link {
         let server =
             Arc::new(Server::new(config, "through a peer".into(), config.addresses.clone(), round_trips, tasks));
         server.rest();
-        if self.ways.relay.set(Relay { server, tunnels }).is_ok() {
-            tasks.spawn(Arc::clone(&self.ways).keep_relayed());
+        if self.server_set.relay.set(Relay { server, tunnels }).is_ok() {
+            tasks.spawn(Arc::clone(&self.server_set).keep_relayed());
         }
     }
 
     /// The same servers, for the node's Lease and Node: a peer may carry those and nothing else.
     pub fn heartbeat(&self) -> Arc<Self> {
-        Arc::new(Self { ways: Arc::clone(&self.ways), for_heartbeat: true })
+        Arc::new(Self { server_set: Arc::clone(&self.server_set), for_heartbeat: true })
     }
 
     pub fn leads_to(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.ways, &other.ways)
+        Arc::ptr_eq(&self.server_set, &other.server_set)
     }
 
     pub fn state(&self) -> LinkState {
-        *self.ways.states[usize::from(self.for_heartbeat)].borrow()
+        *self.server_set.states[usize::from(self.for_heartbeat)].borrow()
     }
 
     pub fn is_up(&self) -> bool {
-        self.state().verdict == Verdict::Up
+        self.state().reachability == Reachability::Up
     }
 
     pub fn watch(&self) -> watch::Receiver<LinkState> {
-        self.ways.states[usize::from(self.for_heartbeat)].subscribe()
+        self.server_set.states[usize::from(self.for_heartbeat)].subscribe()
     }
 
-    /// Whether a server is reachable, waiting for the first verdict after a start.
+    /// Whether a server is reachable, waiting for the first health check after a start.
     pub async fn judged_up(&self) -> bool {
         self.watch()
-            .wait_for(|state| state.verdict != Verdict::Unknown)
+            .wait_for(|state| state.reachability != Reachability::Unknown)
             .await
-            .is_ok_and(|state| state.verdict == Verdict::Up)
+            .is_ok_and(|state| state.reachability == Reachability::Up)
     }
 
     pub async fn until_up(&self) {
-        let _ = self.watch().wait_for(|state| state.verdict == Verdict::Up).await;
+        let _ = self.watch().wait_for(|state| state.reachability == Reachability::Up).await;
     }
 
     /// Waits until a server is up that takes the node's credential.
@@ -292,24 +298,24 @@ impl Link {
     /// After a failed request: whether the failure turns out to be an outage.
     pub async fn judged_down(&self) -> bool {
         let (mut state, epoch) = (self.watch(), self.state().epoch);
-        let judged = state.wait_for(|state| state.verdict == Verdict::Down || state.epoch != epoch);
-        tokio::time::timeout(self.patience(), judged)
+        let judged = state.wait_for(|state| state.reachability == Reachability::Down || state.epoch != epoch);
+        tokio::time::timeout(self.answer_deadline(), judged)
             .await
-            .is_ok_and(|state| state.is_ok_and(|state| state.verdict == Verdict::Down))
+            .is_ok_and(|state| state.is_ok_and(|state| state.reachability == Reachability::Down))
     }
 
     fn servers(&self) -> impl Iterator<Item = &Arc<Server>> {
-        self.ways.servers.iter().chain(self.ways.relay_for(self.for_heartbeat))
+        self.server_set.servers.iter().chain(self.server_set.relay_for(self.for_heartbeat))
     }
 
     /// How long a healthy server may stay silent before something held is served instead.
-    pub fn patience(&self) -> Duration {
-        self.servers().map(|server| server.patience()).max().unwrap_or_default()
+    pub fn answer_deadline(&self) -> Duration {
+        self.servers().map(|server| server.answer_deadline()).max().unwrap_or_default()
     }
 
     /// Waits for `work` until a deadline. While the link is busy the answer may only be waiting its
     /// turn, so the wait then goes on for up to `further`.
-    pub async fn wait_patiently<T>(
+    pub async fn wait_longer_if_busy<T>(
         &self,
         until: Instant,
         further: Duration,
@@ -321,7 +327,7 @@ impl Link {
             if let Ok(outcome) = tokio::time::timeout_at(deadline, &mut work).await {
                 return Some(outcome);
             }
-            deadline = Instant::now() + self.patience();
+            deadline = Instant::now() + self.answer_deadline();
             if !self.is_busy() || deadline > until + further {
                 return None;
             }
@@ -361,11 +367,11 @@ impl Link {
 
     /// Of the servers as they are reached directly.
     pub fn report(&self) -> Vec<ServerReport> {
-        self.ways.servers.iter().map(|server| server.report()).collect()
+        self.server_set.servers.iter().map(|server| server.report()).collect()
     }
 
     pub fn relay_report(&self) -> Option<ServerReport> {
-        self.ways.relay.get().map(|relay| relay.server.report())
+        self.server_set.relay.get().map(|relay| relay.server.report())
     }
 
     /// This node's address on its latest connection to a healthy server.
@@ -382,12 +388,12 @@ impl Link {
     /// In the order in which to try them.
     fn healthy(&self) -> Vec<&Server> {
         let mut healthy =
-            Vec::from_iter(self.servers().map(Arc::as_ref).filter(|server| server.verdict() == Verdict::Up));
-        if self.ways.balancing == Balancing::RoundRobin && !healthy.is_empty() {
-            let turn = self.ways.turn.fetch_add(1, Ordering::Relaxed) % healthy.len();
+            Vec::from_iter(self.servers().map(Arc::as_ref).filter(|server| server.reachability() == Reachability::Up));
+        if self.server_set.balancing == Balancing::RoundRobin && !healthy.is_empty() {
+            let turn = self.server_set.turn.fetch_add(1, Ordering::Relaxed) % healthy.len();
             healthy.rotate_left(turn);
         }
-        healthy.sort_by_key(|server| server.is_shunned());
+        healthy.sort_by_key(|server| server.is_demoted());
         healthy
     }
 
@@ -414,7 +420,7 @@ impl Link {
                     return Ok(response);
                 }
                 Ok(response) if response.status().is_server_error() && is_own => {
-                    server.shun();
+                    server.demote();
                     (outcome, request) = (Ok(response), repeat);
                 }
                 Ok(response) => return Ok(response),
@@ -460,12 +466,12 @@ impl Link {
 
     /// How long a reply that has begun may pause, on a connection that is otherwise alive.
     pub fn pause_limit(&self) -> Duration {
-        self.patience() * 8
+        self.answer_deadline() * 8
     }
 
     /// How long a reply may take to begin. The API server itself gives up after a minute.
     pub fn stall_limit(&self) -> Duration {
-        Duration::from_secs(60) + self.patience()
+        Duration::from_secs(60) + self.answer_deadline()
     }
 }
 

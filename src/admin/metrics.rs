@@ -7,7 +7,7 @@ use prometheus::{
     proto::{self, LabelPair, Metric, MetricFamily, MetricType},
 };
 
-use super::Admin;
+use super::Hub;
 use crate::{
     cache::Source,
     listener,
@@ -69,7 +69,7 @@ impl Families {
     }
 }
 
-pub fn render(hub: &Admin) -> String {
+pub fn render(hub: &Hub) -> String {
     let mut families = Families::default();
     state(hub, &mut families);
     requests(hub, &mut families);
@@ -80,7 +80,7 @@ pub fn render(hub: &Admin) -> String {
 }
 
 #[rustfmt::skip]
-fn state(hub: &Admin, out: &mut Families) {
+fn state(hub: &Hub, out: &mut Families) {
     let (pool, (collections, bytes)) = (hub.coordinator.status(), hub.cache.size());
     let (health, store) = (hub.store.watch_health().borrow().clone(), hub.store.figures());
     let works = health.problem.is_none();
@@ -138,7 +138,7 @@ fn last_latencies(meter: &Meter, kind: &str, out: &mut Families) {
 }
 
 #[rustfmt::skip]
-fn requests(hub: &Admin, out: &mut Families) {
+fn requests(hub: &Hub, out: &mut Families) {
     for (meter, each, total, help) in [
         (&hub.proxy.own_requests, "node_yurthub_in_flight_requests_collector", "node_yurthub_in_flight_requests_total",
          "Requests under way, other than lists and watches of pool-scoped resources."),
@@ -168,7 +168,7 @@ fn requests(hub: &Admin, out: &mut Families) {
 }
 
 #[rustfmt::skip]
-fn upstream(hub: &Admin, out: &mut Families) {
+fn upstream(hub: &Hub, out: &mut Families) {
     let servers = hub.cloud.report();
     for ServerReport { address, healthy, connections, bytes_received, bytes_sent, .. } in &servers {
         out.gauge("node_yurthub_server_healthy_status", "1 if the API server is healthy.", &[("server", address)], (*healthy).into());

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::atomic::Ordering::Relaxed};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::Admin;
+use super::Hub;
 use crate::{
     pool::Role,
     store::StoreKey,
@@ -13,7 +13,7 @@ use crate::{
     upstream::Via,
 };
 
-impl Admin {
+impl Hub {
     pub fn status(&self) -> Value {
         let store = self.store.watch_health().borrow().clone();
         let (pod_check, reason) = self.local_callers.pod_check();
@@ -24,7 +24,8 @@ impl Admin {
                    "roundTripMs": server.round_trip.as_millis() as u64})
         });
         let (source_age, place) = (self.cache.source_age(), self.store_config.as_ref());
-        let key_file = place.and_then(|place| if let StoreKey::Kept(file) = &place.key { file.to_str() } else { None });
+        let key_file =
+            place.and_then(|place| if let StoreKey::CachedResponse(file) = &place.key { file.to_str() } else { None });
         json!({
             "node": self.node,
             "pool": self.pool,

@@ -6,7 +6,7 @@ use http::{Method, Response, StatusCode};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::{Admin, Refusal};
+use super::{Hub, Refusal};
 use crate::{
     api::{
         Encoding, Resource, elements, is_subdomain,
@@ -48,10 +48,10 @@ fn wanted_revision<'a>(pod: &'a Value, node: &str) -> Result<&'a str, Refusal> {
     }
 }
 
-impl Admin {
+impl Hub {
     pub(super) async fn pod_list(&self) -> Result<Response<Body>, Refusal> {
         let unknown = || failed("this node's pods are not known here");
-        let pods = self.cache.hold(self.cache.own_pods(), &Credential::Node, None).map_err(|_| unknown())?;
+        let pods = self.cache.keep_fed(self.cache.own_pods(), &Credential::Node, None).map_err(|_| unknown())?;
         // Whatever is held after that will do, as when the node's certificate has expired.
         pods.settle(&self.cloud, false, || true).await;
         let list = pods.collection.list().ok_or_else(unknown)?.into_bytes().map_err(failed)?;

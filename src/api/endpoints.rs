@@ -10,13 +10,13 @@ use super::{Encoding, Malformed, Object, Resource, elements, proto, schema, tran
 
 /// What a pod's status says about reaching it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Reach {
+pub struct PodAddresses {
     /// Empty while it has no sandbox.
     pub ips: Vec<IpAddr>,
     pub ready: bool,
 }
 
-impl Reach {
+impl PodAddresses {
     pub fn of(pod: &Object) -> Result<Self, Malformed> {
         let status = &pod.read(schema::POD_REACH)?["status"];
         let listed = elements(&status["podIPs"]).map(|entry| &entry["ip"]);
@@ -42,7 +42,7 @@ pub fn resources() -> [Resource; 2] {
 
 pub struct Rewrite<'a> {
     /// By pod UID.
-    pub reach: &'a dyn Fn(&str) -> Option<Reach>,
+    pub reach: &'a dyn Fn(&str) -> Option<PodAddresses>,
     /// Whether the Service of that name publishes addresses that are not ready.
     pub publishes_unready: &'a dyn Fn(&str) -> bool,
 }
@@ -149,7 +149,7 @@ mod tests {
     use super::*;
 
     fn rewritten(resource: &Resource, object: &Object, ips: &[&str], ready: bool) -> Option<Object> {
-        let reach = Reach { ips: ips.iter().map(|ip| ip.parse().unwrap()).collect(), ready };
+        let reach = PodAddresses { ips: ips.iter().map(|ip| ip.parse().unwrap()).collect(), ready };
         let rewrite = Rewrite { reach: &|uid| (uid == "u").then(|| reach.clone()), publishes_unready: &|_| false };
         rewrite.apply(resource, object).unwrap()
     }

@@ -13,7 +13,7 @@ pub struct FieldRequirement {
 
 /// Where a selectable field lies.
 #[derive(Debug)]
-pub struct Place {
+pub struct SelectableField {
     /// As `plural.group`.
     resource: &'static str,
     field: &'static str,
@@ -21,23 +21,23 @@ pub struct Place {
     is_flag: bool,
 }
 
-const fn text(resource: &'static str, field: &'static str, protobuf: &'static [u64]) -> Place {
-    Place { resource, field, protobuf, is_flag: false }
+const fn text(resource: &'static str, field: &'static str, protobuf: &'static [u64]) -> SelectableField {
+    SelectableField { resource, field, protobuf, is_flag: false }
 }
 
 /// For version v1 of each resource.
-const PLACES: &[Place] = &[
+const SELECTABLE_FIELDS: &[SelectableField] = &[
     text("services", "spec.clusterIP", &[2, 3]),
     text("services", "spec.type", &[2, 4]),
     text("pods", "spec.nodeName", &[2, 10]),
     text("pods", "spec.restartPolicy", &[2, 3]),
     text("pods", "spec.schedulerName", &[2, 19]),
     text("pods", "spec.serviceAccountName", &[2, 8]),
-    Place { is_flag: true, ..text("pods", "spec.hostNetwork", &[2, 11]) },
+    SelectableField { is_flag: true, ..text("pods", "spec.hostNetwork", &[2, 11]) },
     text("pods", "status.phase", &[3, 1]),
     text("pods", "status.podIP", &[3, 6]),
     text("pods", "status.nominatedNodeName", &[3, 11]),
-    Place { is_flag: true, ..text("nodes", "spec.unschedulable", &[2, 4]) },
+    SelectableField { is_flag: true, ..text("nodes", "spec.unschedulable", &[2, 4]) },
     text("secrets", "type", &[3]),
     text("namespaces", "status.phase", &[3, 1]),
     text("events", "involvedObject.kind", &[2, 1]),
@@ -55,7 +55,7 @@ const PLACES: &[Place] = &[
     text("resourceslices.resource.k8s.io", "spec.nodeName", &[2, 3]),
 ];
 
-impl Place {
+impl SelectableField {
     fn read<'a>(&self, object: &'a Object) -> Option<Cow<'a, str>> {
         if object.encoding() == Encoding::Json {
             let json = object.to_json().ok()?;
@@ -111,14 +111,14 @@ impl FieldRequirement {
     }
 
     /// Where the field lies in a whole object, if the hub knows.
-    pub fn place_in(&self, resource: &Resource) -> Option<&'static Place> {
-        PLACES.iter().find(|place| {
+    pub fn place_in(&self, resource: &Resource) -> Option<&'static SelectableField> {
+        SELECTABLE_FIELDS.iter().find(|place| {
             resource.version == "v1" && place.resource == resource.qualified() && place.field == self.field
         })
     }
 
     /// `place` is absent for a field of the metadata.
-    pub fn matches(&self, object: &Object, place: Option<&Place>) -> bool {
+    pub fn matches(&self, object: &Object, place: Option<&SelectableField>) -> bool {
         let value = match place {
             Some(place) => place.read(object).unwrap_or_default(),
             None if self.field == "metadata.name" => object.name().into(),

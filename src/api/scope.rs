@@ -6,7 +6,7 @@ use http::Method;
 
 use super::{
     Malformed, Object, Resource, Shape, Target,
-    fields::{self, FieldRequirement, Place},
+    fields::{self, FieldRequirement, SelectableField},
     labels::{self, LabelRequirement},
     request::escape_segment,
 };
@@ -132,7 +132,7 @@ impl fmt::Display for Scope {
 #[derive(Debug, Clone, Default)]
 pub struct Filter {
     labels: Vec<LabelRequirement>,
-    fields: Vec<(FieldRequirement, Option<&'static Place>)>,
+    fields: Vec<(FieldRequirement, Option<&'static SelectableField>)>,
 }
 
 impl Filter {

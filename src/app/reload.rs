@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use tracing::{info, warn};
 
 use crate::{
-    admin::{Admin, Reloaded},
+    admin::{Hub, Reloaded},
     config,
     sys::logs,
     upstream::Tls,
@@ -24,7 +24,7 @@ const LIVE: [&str; 8] = [
 ];
 
 /// With any problem, nothing changes.
-pub async fn reload(hub: &Admin, at_start: &BTreeMap<&'static str, String>) {
+pub async fn reload(hub: &Hub, at_start: &BTreeMap<&'static str, String>) {
     let read = || {
         config::read(std::env::args_os(), |name| std::env::var_os(name)).map(Box::new).map_err(config::Stop::problems)
     };

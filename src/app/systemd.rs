@@ -7,7 +7,7 @@ use sd_notify::NotifyState;
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
-use crate::{admin::Admin, sys::tasks::beat, upstream};
+use crate::{admin::Hub, sys::tasks::beat, upstream};
 
 const STATUS_REVIEW: Duration = Duration::from_secs(2);
 
@@ -17,7 +17,7 @@ pub fn notify(state: NotifyState) {
     }
 }
 
-pub async fn keep_status(hub: Arc<Admin>) {
+pub async fn keep_status(hub: Arc<Hub>) {
     let (mut cloud, mut told) = (hub.cloud.watch(), String::new());
     while std::env::var_os("NOTIFY_SOCKET").is_some() {
         let summary = hub.summary();
@@ -31,7 +31,7 @@ pub async fn keep_status(hub: Arc<Admin>) {
 
 /// Feeds the watchdog only after a request to the hub's own port has been answered, and while the
 /// store's writer lives. A lost link or a failing disk does not count: a restart would cure neither.
-pub async fn feed_watchdog(hub: Arc<Admin>, port: SocketAddr) {
+pub async fn feed_watchdog(hub: Arc<Hub>, port: SocketAddr) {
     let Some(limit) = sd_notify::watchdog_enabled() else { return };
     // Any other address may be absent until the network is up.
     let is_local = port.ip().is_loopback() || port.ip().is_unspecified();

@@ -70,25 +70,26 @@ impl Cache {
     }
 
     /// A list of this resource was a 404. A client may ask for one that never was, again and again.
-    pub fn doubt_api(&self, resource: &Resource) {
+    pub fn recheck_api(&self, resource: &Resource) {
         if self.held_apis().contains(resource) {
-            self.doubted.lock().insert(resource.clone());
-            self.doubt_apis();
+            self.apis_to_recheck.lock().insert(resource.clone());
+            self.recheck_apis();
         }
     }
 
     /// There is a sign that some API has gone.
-    pub fn doubt_apis(&self) {
-        self.apis_in_doubt.notify_one();
+    pub fn recheck_apis(&self) {
+        self.api_recheck_wanted.notify_one();
     }
 
     /// Checks every held API after each such sign, and every `period`.
     pub(super) async fn follow_apis(self: Arc<Self>, period: Duration) {
         loop {
-            let _ = timeout(period, self.apis_in_doubt.notified()).await;
+            let _ = timeout(period, self.api_recheck_wanted.notified()).await;
             sleep(SETTLING).await;
             self.cloud.until_up().await;
-            let held = Vec::from_iter(self.held_apis().union(&std::mem::take(&mut self.doubted.lock())).cloned());
+            let held =
+                Vec::from_iter(self.held_apis().union(&std::mem::take(&mut self.apis_to_recheck.lock())).cloned());
             for resources in held.chunk_by(|a, b| a.root() == b.root()) {
                 let Ok(served) = self.discover(&Credential::Node, &resources[0].root()).await else { continue };
                 let is_served = |resource: &Resource| {

@@ -14,7 +14,7 @@ use super::{Cache, Entry, Source};
 use crate::{
     api::{
         Object, Resource, Shape,
-        endpoints::{self, Reach, Rewrite},
+        endpoints::{self, PodAddresses, Rewrite},
         watch::Change,
     },
     collection::{Batch, BatchKind, Rewriter},
@@ -29,11 +29,11 @@ const REVIEW: Duration = Duration::from_secs(1);
 const AGREEMENT_REUSE: Duration = Duration::from_secs(30);
 
 /// By pod UID.
-pub type Reaches = BTreeMap<String, Reach>;
+pub type AddressesByPod = BTreeMap<String, PodAddresses>;
 
 #[derive(Serialize, Deserialize)]
 struct Correction {
-    reach: Reach,
+    reach: PodAddresses,
     /// Of a pod of this node, rather than a peer's.
     own: bool,
 }
@@ -43,7 +43,7 @@ pub struct Corrections {
     /// Peers' corrections that they no longer vouch for, and since when the feeds have been current.
     withdrawn: Mutex<BTreeMap<String, Instant>>,
     agreements: Mutex<Agreements>,
-    own: watch::Sender<Reaches>,
+    own: watch::Sender<AddressesByPod>,
     changed: watch::Sender<()>,
 }
 
@@ -71,7 +71,7 @@ impl Corrections {
         }
     }
 
-    fn reaches(&self, wanted: impl Fn(&Correction) -> bool) -> Reaches {
+    fn reaches(&self, wanted: impl Fn(&Correction) -> bool) -> AddressesByPod {
         self.by_uid
             .scan("")
             .into_iter()
@@ -85,7 +85,7 @@ impl Corrections {
     }
 
     /// Says whether that is a change.
-    fn set(&self, uid: &str, reach: Reach, own: bool) -> bool {
+    fn set(&self, uid: &str, reach: PodAddresses, own: bool) -> bool {
         let changed = self.by_uid.get(uid).is_none_or(|known| known.reach != reach);
         if changed {
             self.agreements.lock().by_uid.remove(uid);
@@ -100,13 +100,13 @@ impl Cache {
         self.corrections.by_uid.count()
     }
 
-    pub fn own_corrections(&self) -> watch::Receiver<Reaches> {
+    pub fn own_corrections(&self) -> watch::Receiver<AddressesByPod> {
         self.corrections.own.subscribe()
     }
 
     /// kubelet has reported this pod offline.
     pub(super) fn correct(&self, pod: &Object) {
-        if Reach::of(pod).is_ok_and(|reach| self.corrections.set(pod.uid(), reach, true)) {
+        if PodAddresses::of(pod).is_ok_and(|reach| self.corrections.set(pod.uid(), reach, true)) {
             self.apply_corrections();
         }
     }
@@ -119,7 +119,7 @@ impl Cache {
     }
 
     /// Takes the corrections of the pool's other nodes.
-    pub fn set_peer_corrections(&self, reaches: &Reaches) {
+    pub fn set_peer_corrections(&self, reaches: &AddressesByPod) {
         let corrections = &self.corrections;
         let mut withdrawn = corrections.withdrawn.lock();
         let absent =
@@ -148,7 +148,7 @@ impl Cache {
         self.corrections.changed.send_replace(());
     }
 
-    fn endpoint_rewriter(&self, resource: &Resource, reaches: Reaches) -> Rewriter {
+    fn endpoint_rewriter(&self, resource: &Resource, reaches: AddressesByPod) -> Rewriter {
         let (resource, services) = (resource.clone(), self.readable(&Identity::node(), false, &Resource::services()));
         Arc::new(move |object| {
             let service = |name: &str| {
@@ -172,7 +172,7 @@ impl Cache {
                 // The cloud marks a lost node's pods unready, but only kubelet moves one. A move from
                 // before the reconnect is older than the correction.
                 let is_recent = event.object.version() > self.version_at_reconnect();
-                let ips = |pod: &Object| Reach::of(pod).ok().map(|reach| reach.ips);
+                let ips = |pod: &Object| PodAddresses::of(pod).ok().map(|reach| reach.ips);
                 if event.change == Change::Deleted {
                     self.corrections.by_uid.remove(event.object.uid());
                     self.apply_corrections();
@@ -222,7 +222,7 @@ impl Cache {
                 return false;
             }
             let pod = own_pods.as_ref().map(|pods| pods.items.iter().find(|pod| pod.uid() == uid));
-            let pod_agrees = pod.flatten().is_some_and(|pod| Reach::of(pod).as_ref() == Ok(&correction.reach));
+            let pod_agrees = pod.flatten().is_some_and(|pod| PodAddresses::of(pod).as_ref() == Ok(&correction.reach));
             match (self.agreement(&followed, uid, &correction.reach), withdrawn.get(uid)) {
                 (agrees, Some(since)) => agrees != Some(false) || since.elapsed() > PEER_LAG,
                 (agrees, None) => pod == Some(None) || agrees.unwrap_or(pod_agrees),
@@ -237,7 +237,7 @@ impl Cache {
     }
 
     /// Whether the source's endpoints for this pod need no rewriting. `None` if it has none.
-    fn agreement(&self, followed: &[Arc<Entry>], uid: &str, reach: &Reach) -> Option<bool> {
+    fn agreement(&self, followed: &[Arc<Entry>], uid: &str, reach: &PodAddresses) -> Option<bool> {
         let mut known = self.corrections.agreements.lock();
         if !known.searched.iter().eq(followed.iter().map(|entry| &entry.id)) {
             *known =
@@ -251,7 +251,7 @@ impl Cache {
             .1
     }
 
-    fn search_agreement(&self, followed: &[Arc<Entry>], uid: &str, reach: &Reach) -> Option<bool> {
+    fn search_agreement(&self, followed: &[Arc<Entry>], uid: &str, reach: &PodAddresses) -> Option<bool> {
         let verdicts = followed.iter().flat_map(|entry| {
             let rewrite = self.endpoint_rewriter(&entry.key.scope.resource, [(uid.to_owned(), reach.clone())].into());
             let items = entry.collection.source_list().into_iter().flat_map(|list| list.items);

@@ -71,7 +71,7 @@ pub(super) enum FeedState {
     /// The source is expected soon. Only readers for whom nothing is held wait.
     Awaiting,
     /// No source can be reached.
-    Stranded,
+    NoSource,
     /// The source can, but has been failing.
     Failing {
         at: Instant,
@@ -92,7 +92,7 @@ impl FeedState {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Settled {
     /// Caught up with this source; or, for `Source::Cache`, held while no source answers.
-    Held(Source),
+    Known(Source),
     Refused(StatusCode),
     /// Nothing is held, and the source has stopped making progress.
     Stalled,
@@ -105,7 +105,7 @@ pub struct Entry {
     pub(super) id: String,
     pub(super) feed: watch::Sender<FeedState>,
     /// Wakes the feed to try again, or to list again.
-    pub(super) poke: Notify,
+    pub(super) restart_wanted: Notify,
     pub(super) control: Mutex<Control>,
     pub(super) layout: Mutex<Layout>,
     charge: Mutex<Charge>,
@@ -118,7 +118,7 @@ pub(super) struct Control {
     pub client: Option<Arc<str>>,
     pub wanted: Option<u64>,
     /// The cloud's history has been rewritten: only its own list will do, and watchers must expire.
-    pub void: bool,
+    pub is_invalidated: bool,
     /// When the API server last accepted the feed's request.
     pub accepted_at: Option<Instant>,
     /// The `Warning` headers of its last answer, such as that the API is deprecated.
@@ -145,13 +145,13 @@ impl Entry {
             key,
             collection: Collection::default(),
             feed: watch::Sender::new(FeedState::Idle),
-            poke: Notify::new(),
+            restart_wanted: Notify::new(),
             layout: Mutex::default(),
             control: Mutex::new(Control {
                 credential: Credential::None,
                 client: None,
                 wanted: None,
-                void: false,
+                is_invalidated: false,
                 accepted_at: None,
                 warnings: Vec::new(),
                 has_no_room: false,
@@ -166,12 +166,12 @@ impl Entry {
     }
 
     /// Also says whether the feed is idle, in which case the caller must start it.
-    pub(super) fn hold(
+    pub(super) fn keep_fed(
         self: &Arc<Self>,
         credential: &Credential,
         wanted: Option<u64>,
-        patience: Duration,
-    ) -> (Hold, bool) {
+        answer_deadline: Duration,
+    ) -> (FeedGuard, bool) {
         let mut control = self.control.lock();
         control.users += 1;
         control.followed = true;
@@ -189,10 +189,10 @@ impl Entry {
             _ => false,
         };
         if retry {
-            self.feed.send_replace(FeedState::Syncing { until: Instant::now() + patience });
-            self.poke.notify_waiters();
+            self.feed.send_replace(FeedState::Syncing { until: Instant::now() + answer_deadline });
+            self.restart_wanted.notify_waiters();
         }
-        (Hold(Arc::clone(self)), state == FeedState::Idle)
+        (FeedGuard(Arc::clone(self)), state == FeedState::Idle)
     }
 
     pub(super) fn release_if_unused(&self, linger: Duration) -> bool {
@@ -256,11 +256,11 @@ impl Entry {
     }
 
     /// Makes the feed begin again. Readers wait for it, as after a change of source.
-    pub(super) fn restart_feed(&self, patience: Duration) {
+    pub(super) fn restart_feed(&self, answer_deadline: Duration) {
         if self.source() != Source::Cache {
-            self.set_state(FeedState::Syncing { until: Instant::now() + patience }, Duration::ZERO);
+            self.set_state(FeedState::Syncing { until: Instant::now() + answer_deadline }, Duration::ZERO);
         }
-        self.poke.notify_waiters();
+        self.restart_wanted.notify_waiters();
     }
 
     pub(super) fn is_refused(&self) -> bool {
@@ -305,33 +305,33 @@ impl Entry {
 }
 
 /// Keeps a collection's feed running.
-pub struct Hold(Arc<Entry>);
+pub struct FeedGuard(Arc<Entry>);
 
-impl Hold {
+impl FeedGuard {
     pub fn entry(&self) -> Arc<Entry> {
         Arc::clone(&self.0)
     }
 
-    /// Waits until the collection may be served, or cannot be. An `impatient` reader takes what is
+    /// Waits until the collection may be served, or cannot be. An `has_stalled` reader takes what is
     /// held without waiting for the feed to catch up. One that is `covered` by something else does not
     /// wait for a feed that has stalled.
-    pub async fn settle(&self, link: &Link, impatient: bool, covered: impl Fn() -> bool) -> Settled {
+    pub async fn settle(&self, link: &Link, has_stalled: bool, covered: impl Fn() -> bool) -> Settled {
         let mut feed = self.feed.subscribe();
         let mut is_overdue = false;
         loop {
             let (state, held) = (*feed.borrow_and_update(), self.collection.version().is_some());
             let deadline = match (state, held) {
-                (FeedState::Live(source), true) => return Settled::Held(source),
+                (FeedState::Live(source), true) => return Settled::Known(source),
                 (FeedState::Refused { code, .. }, _) => return Settled::Refused(code),
-                (FeedState::Syncing { until }, true) if !impatient && !is_overdue => Some(until),
-                (_, true) => return Settled::Held(Source::Cache),
-                (FeedState::Stranded | FeedState::Failing { .. } | FeedState::Idle, false) => return Settled::Unknown,
+                (FeedState::Syncing { until }, true) if !has_stalled && !is_overdue => Some(until),
+                (_, true) => return Settled::Known(Source::Cache),
+                (FeedState::NoSource | FeedState::Failing { .. } | FeedState::Idle, false) => return Settled::Unknown,
                 (FeedState::Syncing { until }, false) if !is_overdue => Some(until),
                 (FeedState::Syncing { .. }, false) if covered() => return Settled::Stalled,
                 (_, false) => None,
             };
             is_overdue = match deadline {
-                Some(until) => link.wait_patiently(until, BUSY_LINK_LIMIT, feed.changed()).await.is_none(),
+                Some(until) => link.wait_longer_if_busy(until, BUSY_LINK_LIMIT, feed.changed()).await.is_none(),
                 None => feed.changed().await.is_err(),
             };
         }
@@ -384,7 +384,7 @@ impl Hold {
     }
 }
 
-impl Deref for Hold {
+impl Deref for FeedGuard {
     type Target = Entry;
 
     fn deref(&self) -> &Entry {
@@ -392,7 +392,7 @@ impl Deref for Hold {
     }
 }
 
-impl Drop for Hold {
+impl Drop for FeedGuard {
     fn drop(&mut self) {
         let mut control = self.control.lock();
         (control.users, control.last_used) = (control.users - 1, Instant::now());

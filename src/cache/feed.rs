@@ -11,7 +11,7 @@ use tokio::{
 use tracing::{debug, warn};
 
 use super::{
-    Cache, Key, Offer, Source,
+    Cache, CoordinatorSource, Key, Source,
     entry::{Entry, FeedState},
     route::Route,
 };
@@ -33,7 +33,7 @@ const PAGE: &str = "500";
 /// A bookmark a minute, with its packets, for the length of a watch.
 const BOOKMARK_BYTES: usize = 4096;
 /// How long the cloud stands in for a coordinator that is ready but cannot serve this collection.
-const DETOUR: Duration = Duration::from_secs(10);
+const FALLBACK_FOR: Duration = Duration::from_secs(10);
 /// How long a refusal must last before what is held is dropped. An API server that has just started
 /// refuses a node the Secrets of its own pods.
 const REFUSAL_GRACE: Duration = Duration::from_secs(10);
@@ -58,13 +58,13 @@ pub async fn run(cache: Arc<Cache>, entry: Arc<Entry>) {
                 cache: &cache,
                 entry: &entry,
                 cloud: cache.link_for(&entry.key).watch(),
-                offer: cache.offer.subscribe(),
+                coordinator: cache.coordinator.subscribe(),
                 may_be_shared: entry.key == Key::shared(&entry.key.scope.resource),
-                detour_until: None,
+                fallback_until: None,
             };
             let _ = AssertUnwindSafe(feed.run(router)).catch_unwind().await;
             entry.set_state(FeedState::Failing { at: Instant::now() }, Duration::ZERO);
-            entry.control.lock().void = true;
+            entry.control.lock().is_invalidated = true;
             retry.failed(format_args!("follow {}", entry.key.scope), "the feed has panicked");
             sleep(AFTER_PANIC).await;
         }
@@ -82,7 +82,7 @@ impl Cache {
         entry.collection.size() > Some(BOOKMARK_BYTES)
             || self.is_shared(&entry.key)
             || entry.key.scope.resource.is_among("pods nodes")
-            || entry.collection.version() <= Some(self.void_up_to())
+            || entry.collection.version() <= Some(self.invalidated_up_to())
     }
 }
 
@@ -118,24 +118,31 @@ struct Router<'a> {
     cache: &'a Cache,
     entry: &'a Entry,
     cloud: watch::Receiver<LinkState>,
-    offer: watch::Receiver<Offer>,
+    coordinator: watch::Receiver<CoordinatorSource>,
     may_be_shared: bool,
-    detour_until: Option<Instant>,
+    fallback_until: Option<Instant>,
 }
 
 impl Router<'_> {
     fn route(&mut self) -> Route {
-        self.detour_until.take_if(|until| *until <= Instant::now());
-        let (cloud, offer) = (self.cloud.borrow_and_update().verdict, self.offer.borrow_and_update().clone());
-        let usable =
-            self.cache.is_shared(&self.entry.key) && self.detour_until.is_none() && !self.entry.control.lock().void;
-        Route::choose(cloud, usable.then_some(&offer), &self.entry.key.scope.resource, self.entry.collection.version())
+        self.fallback_until.take_if(|until| *until <= Instant::now());
+        let (cloud, coordinator) =
+            (self.cloud.borrow_and_update().reachability, self.coordinator.borrow_and_update().clone());
+        let usable = self.cache.is_shared(&self.entry.key)
+            && self.fallback_until.is_none()
+            && !self.entry.control.lock().is_invalidated;
+        Route::choose(
+            cloud,
+            usable.then_some(&coordinator),
+            &self.entry.key.scope.resource,
+            self.entry.collection.version(),
+        )
     }
 
     fn link(&self, route: Route) -> Option<Arc<Link>> {
         match route {
             Route::Cloud => Some(self.cache.link_for(&self.entry.key)),
-            Route::Coordinator => self.offer.borrow().link.clone(),
+            Route::Coordinator => self.coordinator.borrow().link.clone(),
             _ => None,
         }
     }
@@ -143,12 +150,12 @@ impl Router<'_> {
     /// Waits until the feed must leave `route`.
     async fn departure(&mut self, route: Route) {
         // With several coordinators, an open watch may be on one that nobody feeds any more.
-        let instance = self.offer.borrow().instance.clone();
-        while self.route() == route && (route != Route::Coordinator || self.offer.borrow().instance == instance) {
+        let instance = self.coordinator.borrow().instance.clone();
+        while self.route() == route && (route != Route::Coordinator || self.coordinator.borrow().instance == instance) {
             tokio::select! {
                 _ = self.cloud.changed() => {}
-                _ = self.offer.changed(), if self.may_be_shared => self.detour_until = None,
-                () = sleep_until(self.detour_until.unwrap_or_else(Instant::now)), if self.detour_until.is_some() => {}
+                _ = self.coordinator.changed(), if self.may_be_shared => self.fallback_until = None,
+                () = sleep_until(self.fallback_until.unwrap_or_else(Instant::now)), if self.fallback_until.is_some() => {}
             }
         }
     }
@@ -177,31 +184,31 @@ impl Feed<'_> {
                     self.confirm();
                 }
                 self.set(match route {
-                    Route::Nowhere => FeedState::Stranded,
+                    Route::Nowhere => FeedState::NoSource,
                     Route::AwaitingCoordinator => FeedState::Awaiting,
-                    _ => FeedState::Syncing { until: Instant::now() + self.cache.cloud.patience() },
+                    _ => FeedState::Syncing { until: Instant::now() + self.cache.cloud.answer_deadline() },
                 });
             }
             let link = router.link(route);
             let attempt = async {
                 let Some(link) = link else { return std::future::pending().await };
                 let Err(failure) = self.follow(&link, route.source()).await;
-                let detour =
+                let falls_back =
                     route == Route::Coordinator && (self.failures >= 2 || matches!(failure, Failure::Answered(_)));
-                if !detour {
+                if !falls_back {
                     let pause = Box::pin(self.handle(&link, failure)).await;
                     // A new connection may have a new credential, or lead to another server.
                     let _ = timeout(pause, link.watch().changed()).await;
                 }
-                detour
+                falls_back
             };
-            let detour = tokio::select! {
-                detour = attempt => detour,
+            let falls_back = tokio::select! {
+                falls_back = attempt => falls_back,
                 () = router.departure(route) => false,
-                () = entry.poke.notified() => false,
+                () = entry.restart_wanted.notified() => false,
             };
-            if detour {
-                router.detour_until = Some(Instant::now() + DETOUR);
+            if falls_back {
+                router.fallback_until = Some(Instant::now() + FALLBACK_FOR);
             }
         }
     }
@@ -233,7 +240,7 @@ impl Feed<'_> {
                 if self.failures > 1 && !matches!(failure, Failure::Expired) {
                     self.set(FeedState::Failing { at: Instant::now() });
                 } else if self.entry.source() != Source::Cache {
-                    self.set(FeedState::Syncing { until: Instant::now() + link.patience() });
+                    self.set(FeedState::Syncing { until: Instant::now() + link.answer_deadline() });
                 }
                 return if self.failures == 1 { Duration::ZERO } else { brief };
             }
@@ -248,11 +255,11 @@ impl Feed<'_> {
             _ => {}
         }
         if code == StatusCode::NOT_FOUND {
-            self.cache.doubt_api(&self.entry.key.scope.resource);
+            self.cache.recheck_api(&self.entry.key.scope.resource);
         }
         let is_owners_token = code == StatusCode::UNAUTHORIZED && !self.entry.key.owner.is_node();
-        let is_verdict = !matches!(code, StatusCode::UNAUTHORIZED | StatusCode::TOO_MANY_REQUESTS);
-        if is_owners_token || is_verdict {
+        let is_definite = !matches!(code, StatusCode::UNAUTHORIZED | StatusCode::TOO_MANY_REQUESTS);
+        if is_owners_token || is_definite {
             // They come back with a newer token, or hear the refusal from the API server.
             self.entry.collection.dismiss_watchers();
         }
@@ -263,15 +270,15 @@ impl Feed<'_> {
             );
             self.cache.drop_contents(self.entry);
         }
-        let in_doubt = is_verdict && self.entry.collection.version().is_some();
-        if in_doubt && self.is_revoked(link).await {
+        let needs_recheck = is_definite && self.entry.collection.version().is_some();
+        if needs_recheck && self.is_revoked(link).await {
             self.cache.forget(self.entry);
         }
         match code {
             // The whole list would be downloaded again.
             StatusCode::PAYLOAD_TOO_LARGE | StatusCode::NOT_ACCEPTABLE => Duration::from_secs(3600),
             StatusCode::TOO_MANY_REQUESTS => brief.max(Duration::from_secs(1)),
-            _ if in_doubt && self.failures < 12 => pause.clamp(Duration::from_secs(1), REFUSAL_GRACE / 2),
+            _ if needs_recheck && self.failures < 12 => pause.clamp(Duration::from_secs(1), REFUSAL_GRACE / 2),
             _ => pause.max(Duration::from_secs(1)),
         }
     }
@@ -322,7 +329,7 @@ impl Feed<'_> {
         if source == Source::Cloud && must_list && self.refused.is_none() {
             Box::pin(self.take_head_start()).await;
         }
-        if self.expired || self.entry.control.lock().void || self.entry.collection.version().is_none() {
+        if self.expired || self.entry.control.lock().is_invalidated || self.entry.collection.version().is_none() {
             Box::pin(self.relist(link, source)).await?;
         }
         // A resumed watch does not say when it has caught up. A short one does, by going quiet before
@@ -343,15 +350,15 @@ impl Feed<'_> {
 
     /// Lists from the coordinator if that is ahead, so that only the changes since cross the WAN.
     async fn take_head_start(&mut self) -> Option<()> {
-        let (offer, held) = (self.cache.offer.borrow().clone(), self.entry.collection.version());
-        let is_ahead = offer.head_starts.get(&self.entry.key.scope.resource).copied() > held;
-        let link = offer
-            .link
-            .filter(|_| is_ahead && self.cache.is_shared(&self.entry.key) && !self.entry.control.lock().void)?;
+        let (coordinator, held) = (self.cache.coordinator.borrow().clone(), self.entry.collection.version());
+        let is_ahead = coordinator.head_starts.get(&self.entry.key.scope.resource).copied() > held;
+        let link = coordinator.link.filter(|_| {
+            is_ahead && self.cache.is_shared(&self.entry.key) && !self.entry.control.lock().is_invalidated
+        })?;
         let list = self.list(&link, &[]).await.ok().filter(|list| Some(list.version) > held)?;
         // What is ahead of the cloud, or may be from before a restore, is of a history that is gone.
         let cloud = self.cache.cloud_version().await.ok()??;
-        (list.version <= cloud && list.version > self.cache.void_up_to()).then(|| {
+        (list.version <= cloud && list.version > self.cache.invalidated_up_to()).then(|| {
             self.cache.replace(self.entry, list);
             self.expired = false;
         })
@@ -373,7 +380,7 @@ impl Feed<'_> {
             return Err(Failure::Answered(StatusCode::CONFLICT));
         }
         // The cloud's list is consistent, so one behind what was held before it is a restored etcd's.
-        if std::mem::take(&mut self.entry.control.lock().void) || behind {
+        if std::mem::take(&mut self.entry.control.lock().is_invalidated) || behind {
             warn!(collection = self.entry.id, "the cloud's history has changed; starting this collection over");
             self.cache.changed(self.entry, &self.entry.collection.reset(Some(list)));
         } else {
@@ -575,7 +582,7 @@ impl Feed<'_> {
     /// The source is answering, and may now be silent for `quiet`. Readers go on waiting.
     fn progress(&self, link: &Link, quiet: Duration) {
         if self.entry.source() == Source::Cache {
-            self.set(FeedState::Syncing { until: Instant::now() + quiet + link.patience() });
+            self.set(FeedState::Syncing { until: Instant::now() + quiet + link.answer_deadline() });
         }
     }
 

@@ -43,7 +43,7 @@ impl Cache {
         // which for what the pool shares costs no WAN bytes.
         let is_cheaper_to_list = caller.identity.is_node() && self.is_shared(&entry.key);
         if !self.cloud.is_up()
-            || from <= self.void_up_to()
+            || from <= self.invalidated_up_to()
             || self.rewriter(&scope.resource).is_some()
             || is_cheaper_to_list
         {

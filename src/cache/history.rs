@@ -19,7 +19,7 @@ use crate::{
     upstream::{Call, Credential, Error},
 };
 
-const WITNESS: &str = "kubernetes-service-uid";
+const SERVICE_UID_KEY: &str = "kubernetes-service-uid";
 
 #[derive(Default)]
 struct LastCheck {
@@ -29,26 +29,26 @@ struct LastCheck {
     ended: Option<(Instant, Option<String>)>,
 }
 
-pub struct History {
+pub struct ClusterCheck {
     /// Held during a check: feeds must not go on before it has ended.
     checked: Mutex<LastCheck>,
-    void_up_to: AtomicU64,
+    invalidated_up_to: AtomicU64,
     at_reconnect: AtomicU64,
     cluster: Table<String>,
 }
 
-impl History {
+impl ClusterCheck {
     pub fn load(store: &Store) -> Self {
         Self {
             checked: Mutex::default(),
-            void_up_to: AtomicU64::default(),
+            invalidated_up_to: AtomicU64::default(),
             at_reconnect: AtomicU64::default(),
             cluster: Table::load(store, "cluster"),
         }
     }
 }
 
-fn witness() -> Scope {
+fn kubernetes_service() -> Scope {
     Scope::named(Resource::services(), "default", "kubernetes")
 }
 
@@ -69,21 +69,21 @@ impl Cache {
 
     /// The version of the cloud's etcd.
     pub async fn cloud_version(&self) -> Result<Option<u64>, Error> {
-        Ok(self.list_metadata(&witness()).await?.map(|list| list.version))
+        Ok(self.list_metadata(&kubernetes_service()).await?.map(|list| list.version))
     }
 
     /// The highest version of a history that the cloud has since abandoned.
-    pub fn void_up_to(&self) -> u64 {
-        self.history.void_up_to.load(Relaxed)
+    pub fn invalidated_up_to(&self) -> u64 {
+        self.history.invalidated_up_to.load(Relaxed)
     }
 
     pub(super) fn version_at_reconnect(&self) -> u64 {
         self.history.at_reconnect.load(Relaxed)
     }
 
-    /// Waits briefly for a check that is under way, which might void what is kept now.
+    /// Waits briefly for a check that is under way, which might invalidate what is kept now.
     pub async fn history_checked(&self) {
-        let _ = timeout(self.cloud.patience() / 2, self.history.checked.lock()).await;
+        let _ = timeout(self.cloud.answer_deadline() / 2, self.history.checked.lock()).await;
     }
 
     /// Those who wait for one check share its outcome, so a hundred feeds do not fail one after another.
@@ -106,20 +106,20 @@ impl Cache {
     /// False if the node may not ask.
     async fn compare_histories(&self) -> Result<bool, Error> {
         // Events and aggregated APIs may have an etcd of their own, whose versions prove nothing.
-        let witnesses = self.all().into_iter().filter(|entry| {
+        let of_this_cluster = self.all().into_iter().filter(|entry| {
             let resource = &entry.key.scope.resource;
             (resource.group.is_empty() && !resource.is_events()) || *resource == Resource::endpoint_slices()
         });
-        let held = witnesses.filter_map(|entry| entry.collection.version()).max().unwrap_or(0);
+        let held = of_this_cluster.filter_map(|entry| entry.collection.version()).max().unwrap_or(0);
         // After a refusal the next feed asks again.
-        if let Some(list) = self.list_metadata(&witness()).await? {
+        if let Some(list) = self.list_metadata(&kubernetes_service()).await? {
             self.history.at_reconnect.store(list.version, Relaxed);
             let uid = list.items.first().map(|service| service.uid().to_owned());
-            let known = self.history.cluster.get(WITNESS).map(|known| (*known).clone());
+            let known = self.history.cluster.get(SERVICE_UID_KEY).map(|known| (*known).clone());
             if uid.is_some() && known.is_some() && uid != known && !self.has_a_held_object().await? {
                 warn!("this is another cluster; setting the old one's data aside and starting afresh");
                 self.keeping_rules(|| self.store.start_afresh());
-                self.void_all(held, true);
+                self.invalidate_all(held, true);
             } else if list.version < held {
                 warn!(
                     cloud = list.version,
@@ -127,17 +127,17 @@ impl Cache {
                     "the cloud's resourceVersion has gone back, as after an etcd restore; listing everything again"
                 );
                 self.replies.forget_versions();
-                self.void_all(held, false);
+                self.invalidate_all(held, false);
             }
-            if let Some(uid) = uid.filter(|uid| self.history.cluster.get(WITNESS).as_deref() != Some(uid)) {
-                self.history.cluster.put(WITNESS, uid, Urgency::Second);
+            if let Some(uid) = uid.filter(|uid| self.history.cluster.get(SERVICE_UID_KEY).as_deref() != Some(uid)) {
+                self.history.cluster.put(SERVICE_UID_KEY, uid, Urgency::Second);
             }
             return Ok(true);
         }
         Ok(false)
     }
 
-    /// Further witnesses, since that Service can be deleted and made again: this Node, and its Pods.
+    /// Further evidence, since that Service can be deleted and made again: this Node, and its Pods.
     async fn has_a_held_object(&self) -> Result<bool, Error> {
         let node = Identity::node();
         for scope in [self.own_node().scope, self.own_pods().scope] {
@@ -162,12 +162,12 @@ impl Cache {
 
     /// After a restore, a followed collection stays until its new list has come: if the link failed
     /// first, it would still start the node's pods.
-    fn void_all(&self, held: u64, at_once: bool) {
-        self.history.void_up_to.fetch_max(held, Relaxed);
+    fn invalidate_all(&self, held: u64, at_once: bool) {
+        self.history.invalidated_up_to.fetch_max(held, Relaxed);
         for entry in self.all().iter().filter(|entry| entry.collection.version().is_some()) {
             if entry.is_fed() {
-                entry.control.lock().void = true;
-                entry.restart_feed(self.cloud.patience());
+                entry.control.lock().is_invalidated = true;
+                entry.restart_feed(self.cloud.answer_deadline());
             }
             if at_once || !entry.is_fed() {
                 self.forget(entry);

@@ -165,7 +165,7 @@ impl Cache {
         self.store.remove(&persist::name(&entry.id), Urgency::Second);
         if entry.is_fed() {
             entry.control.lock().has_no_room = true;
-            entry.restart_feed(self.cloud.patience());
+            entry.restart_feed(self.cloud.answer_deadline());
         } else {
             entries.remove(&entry.id);
         }

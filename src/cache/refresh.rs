@@ -6,7 +6,7 @@ use std::sync::Arc;
 use http::{StatusCode, header};
 use tokio::time::{Instant, sleep};
 
-use super::{Cache, Kept, needs::Needs, replies::Indexed};
+use super::{Cache, CachedResponse, needs::Needs, replies::Indexed};
 use crate::{
     api::{Encoding, Object, Scope, Shape},
     identity::{Caller, Identity},
@@ -26,7 +26,7 @@ impl Cache {
                 && !self.excludes_collection(&entry.key);
             entry.control.lock().is_needed = is_needed;
             if is_needed && !entry.is_fed() {
-                let _ = self.hold(entry.key.clone(), &Credential::Node, None);
+                let _ = self.keep_fed(entry.key.clone(), &Credential::Node, None);
             }
         }
     }
@@ -68,7 +68,7 @@ impl Cache {
     }
 
     /// Asks for the metadata only. A refusal changes nothing: kubelet would have to hear it first.
-    async fn has_changed(&self, uri: &str, kept: &Kept) -> Result<bool, Error> {
+    async fn has_changed(&self, uri: &str, kept: &CachedResponse) -> Result<bool, Error> {
         let accept = Shape::Metadata.accept(Encoding::Protobuf, false);
         let reply = self.cloud.call(&Credential::Node, Call { accept: &accept, ..Call::get(uri) }).await?;
         match reply.status {
@@ -96,11 +96,11 @@ impl Cache {
             _ => return Err(Error::Failed(reply.message())),
         };
         let content_type = reply.headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok());
-        let kept = Kept {
+        let kept = CachedResponse {
             accept: accept.into(),
             found: reply.status == StatusCode::OK,
             content_type: content_type.unwrap_or(Encoding::Json.media_type()).into(),
-            ..Kept::of_object(Encoding::Json, reply.body.clone(), version, asked)
+            ..CachedResponse::of_object(Encoding::Json, reply.body.clone(), version, asked)
         };
         if !read.is_overtaken() && !self.excludes(&caller.identity, scope.as_ref()) {
             self.keep_reply(&caller.identity, uri, kept, Urgency::Second);
@@ -115,7 +115,7 @@ impl Cache {
         for entry in self.readable(&caller.identity, false, &scope.resource) {
             let differs = entry.collection.get(&key).map_or(0, |held| held.version()) != version;
             if differs && entry.key.scope == *scope && !entry.is_fed() {
-                let _ = self.hold(entry.key.clone(), &caller.credential, None);
+                let _ = self.keep_fed(entry.key.clone(), &caller.credential, None);
             }
         }
     }

@@ -29,7 +29,7 @@ const MISSING_KEPT_FOR: u64 = 60;
 const OVERHEAD: usize = 2048;
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Kept {
+pub struct CachedResponse {
     /// The request's Accept header.
     pub accept: String,
     /// False for a 404.
@@ -51,18 +51,18 @@ pub struct Kept {
 pub struct Order {
     pub is_newest: bool,
     /// It crossed one that says otherwise, and no version tells which the API server gave last.
-    pub is_in_doubt: bool,
+    pub needs_recheck: bool,
 }
 
 /// Versions decide where both have one. Otherwise the one that was asked for later counts.
-fn order<'a>(new: &Kept, kept: impl Iterator<Item = &'a Kept>) -> Order {
-    let mut order = Order { is_newest: true, is_in_doubt: false };
+fn order<'a>(new: &CachedResponse, kept: impl Iterator<Item = &'a CachedResponse>) -> Order {
+    let mut order = Order { is_newest: true, needs_recheck: false };
     for old in kept {
         if old.found && new.found && old.version > 0 && new.version > 0 {
             order.is_newest &= new.version >= old.version;
         } else if let (Some((old_asked, old_came)), Some((new_asked, _))) = (old.span, new.span) {
             order.is_newest &= new_asked >= old_asked;
-            order.is_in_doubt |= old.found != new.found && old_came > new_asked;
+            order.needs_recheck |= old.found != new.found && old_came > new_asked;
         }
     }
     order
@@ -95,7 +95,7 @@ impl Drop for ReadUnderWay {
     }
 }
 
-impl Kept {
+impl CachedResponse {
     pub const BODY_LIMIT: usize = 8 << 20;
 
     /// One object as a get would return it.
@@ -138,24 +138,24 @@ impl Kept {
 pub struct Indexed {
     pub reader: Identity,
     pub uri: String,
-    pub kept: Arc<Kept>,
+    pub kept: Arc<CachedResponse>,
 }
 
 impl Indexed {
-    pub(super) fn new(key: &str, kept: Arc<Kept>) -> Option<Self> {
+    pub(super) fn new(key: &str, kept: Arc<CachedResponse>) -> Option<Self> {
         let mut words = key.split(' ');
         Some(Self { reader: Identity::from_key(words.next()?), uri: words.next()?.into(), kept })
     }
 }
 
-pub struct Replies {
-    table: Table<Kept>,
+pub struct ResponseCache {
+    table: Table<CachedResponse>,
     budget: Arc<Budget>,
     charges: Mutex<BTreeMap<Identity, Charge>>,
     under_way: UnderWay,
 }
 
-impl Replies {
+impl ResponseCache {
     pub(super) fn load(store: &Store, budget: &Arc<Budget>) -> Self {
         let table = Table::load(store, TABLE);
         let replies = Self { table, budget: Arc::clone(budget), charges: Mutex::default(), under_way: Arc::default() };
@@ -193,7 +193,7 @@ impl Replies {
     }
 
     /// Every form in which the answer to `uri` is kept, newest first.
-    pub fn find(&self, reader: &Identity, uri: &str) -> Vec<Arc<Kept>> {
+    pub fn find(&self, reader: &Identity, uri: &str) -> Vec<Arc<CachedResponse>> {
         let mut forms = Vec::from_iter(self.table.scan(&prefix(reader, uri)).into_iter().map(|(_, kept)| kept));
         forms.sort_by_key(|kept| std::cmp::Reverse((kept.version, kept.on)));
         forms
@@ -201,7 +201,7 @@ impl Replies {
 
     /// Keeps a reply, and drops the other forms that it shows to be out of date. A first reply is
     /// durable within a second; a later one as `refresh` says.
-    fn keep(&self, reader: &Identity, uri: &str, mut kept: Kept, refresh: Urgency) -> Order {
+    fn keep(&self, reader: &Identity, uri: &str, mut kept: CachedResponse, refresh: Urgency) -> Order {
         let prefix = prefix(reader, uri);
         let key = prefix.clone() + &digest(kept.accept.as_bytes());
         let forms = self.table.scan(&prefix);
@@ -212,13 +212,14 @@ impl Replies {
         if !kept.found {
             kept.version = forms.iter().map(|(_, old)| old.version).fold(kept.version, u64::max);
         }
-        let older = |old: &Kept| old.found != kept.found || (kept.found && (1..kept.version).contains(&old.version));
+        let older =
+            |old: &CachedResponse| old.found != kept.found || (kept.found && (1..kept.version).contains(&old.version));
         // The replies to a get and to a write take turns, as kubelet's Node does every few minutes.
-        let is_twin = |old: &Kept| {
+        let is_twin = |old: &CachedResponse| {
             old.content_type == kept.content_type && [&old.accept, &kept.accept].contains(&&kept.content_type)
         };
         let urgency = match forms.iter().find(|(of, old)| (*of == key || is_twin(old)) && old.found == kept.found) {
-            _ if kept.body.len() > Kept::BODY_LIMIT => {
+            _ if kept.body.len() > CachedResponse::BODY_LIMIT => {
                 self.forget(reader, uri);
                 return order;
             }
@@ -281,7 +282,7 @@ impl Replies {
             };
             let is_it = |item: &&Object| scope.resource.path_of(item.namespace(), item.name()) == uri;
             if let Some(item) = list.items.iter().find(is_it).filter(|item| item.version() > kept.version) {
-                self.table.put(&key, Kept { version: item.version(), ..(*kept).clone() }, Urgency::Second);
+                self.table.put(&key, CachedResponse { version: item.version(), ..(*kept).clone() }, Urgency::Second);
                 upheld.push((uri, kept.accept.clone()));
             }
         }
@@ -304,7 +305,7 @@ impl Replies {
 }
 
 /// The store has a reply's key in several places, and a caller chooses how long it and its Accept header are.
-fn size(key: &str, kept: &Kept) -> usize {
+fn size(key: &str, kept: &CachedResponse) -> usize {
     OVERHEAD + 5 * key.len() + kept.accept.len() + kept.body.len()
 }
 
@@ -314,7 +315,7 @@ fn prefix(reader: &Identity, uri: &str) -> String {
 
 impl Cache {
     /// Keeps a reply unless a newer one is kept. A reader that has too many loses its own.
-    pub fn keep_reply(&self, reader: &Identity, uri: &str, kept: Kept, refresh: Urgency) -> Order {
+    pub fn keep_reply(&self, reader: &Identity, uri: &str, kept: CachedResponse, refresh: Urgency) -> Order {
         if !kept.found && !self.make_room_for_missing(reader, uri) {
             return order(&kept, std::iter::empty());
         }
@@ -328,10 +329,10 @@ impl Cache {
 
     /// Says whether a 404 may be kept. One that replaces a reply, or is about what a pod names, always may.
     fn make_room_for_missing(&self, reader: &Identity, uri: &str) -> bool {
-        let size_if_missing = |key: &str, kept: &Kept| if kept.found { 0 } else { size(key, kept) };
+        let size_if_missing = |key: &str, kept: &CachedResponse| if kept.found { 0 } else { size(key, kept) };
         let taken = || self.replies.table.sum(&format!("{reader} "), size_if_missing);
         let now = clock::seconds();
-        let gives_way = |kept: &Kept| !kept.found && kept.on.abs_diff(now) > MISSING_KEPT_FOR;
+        let gives_way = |kept: &CachedResponse| !kept.found && kept.on.abs_diff(now) > MISSING_KEPT_FOR;
         self.trim_replies(reader, taken(), MISSING_LIMIT, gives_way);
         let is_named = |scope: Scope| self.needs(&self.all()).is_some_and(|needs| needs.name(&scope));
         taken() <= MISSING_LIMIT
@@ -341,7 +342,13 @@ impl Cache {
 
     /// Brings a reader's replies of some sort, which take `taken`, an eighth below their limit, so that the
     /// next ones find room. 404s go first, and then the oldest. What the node's pods name never does.
-    fn trim_replies(&self, reader: &Identity, taken: usize, limit: usize, is_of_the_sort: impl Fn(&Kept) -> bool) {
+    fn trim_replies(
+        &self,
+        reader: &Identity,
+        taken: usize,
+        limit: usize,
+        is_of_the_sort: impl Fn(&CachedResponse) -> bool,
+    ) {
         if taken <= limit {
             return;
         }
@@ -385,10 +392,10 @@ mod tests {
         let start = Instant::now();
         let reply = |found, version, asked, came| {
             let span = Some((start + Duration::from_secs(asked), start + Duration::from_secs(came)));
-            Kept { found, span, ..Kept::of_object(Encoding::Json, Bytes::new(), version, start) }
+            CachedResponse { found, span, ..CachedResponse::of_object(Encoding::Json, Bytes::new(), version, start) }
         };
         let (old, gone) = (reply(true, 5, 10, 20), reply(false, 0, 10, 20));
-        for (kept, new, is_newest, is_in_doubt) in [
+        for (kept, new, is_newest, needs_recheck) in [
             (&old, reply(true, 6, 0, 30), true, false),
             (&old, reply(true, 4, 25, 30), false, false),
             (&old, reply(false, 0, 25, 30), true, false),
@@ -396,15 +403,15 @@ mod tests {
             (&old, reply(false, 0, 0, 30), false, true),
             (&gone, reply(true, 9, 0, 30), false, true),
             (&gone, reply(true, 9, 25, 30), true, false),
-            (&Kept { span: None, ..old.clone() }, reply(false, 0, 0, 1), true, false),
+            (&CachedResponse { span: None, ..old.clone() }, reply(false, 0, 0, 1), true, false),
         ] {
-            assert_eq!(order(&new, [kept].into_iter()), Order { is_newest, is_in_doubt }, "{:?}", new.span);
+            assert_eq!(order(&new, [kept].into_iter()), Order { is_newest, needs_recheck }, "{:?}", new.span);
         }
     }
 
     #[test]
     fn it_is_stored_as_released() {
-        assert_spelled::<Kept>(json!({
+        assert_spelled::<CachedResponse>(json!({
             "accept": "*/*", "found": true, "content_type": "application/json", "gzip": false, "body": "e30=",
             "version": 7, "on": 9,
         }));

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use crate::{
     api::Resource,
-    upstream::{Link, Verdict, Via},
+    upstream::{Link, Reachability, Via},
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -35,7 +35,7 @@ impl Source {
 
 /// What the pool's coordinator has for this hub. The default, nothing, is the null coordinator's.
 #[derive(Clone, Default)]
-pub struct Offer {
+pub struct CoordinatorSource {
     pub link: Option<Arc<Link>>,
     /// Which run of which coordinator this is about.
     pub instance: Option<String>,
@@ -50,7 +50,7 @@ pub struct Offer {
 }
 
 /// A change of `head_starts` alone moves no feed.
-impl PartialEq for Offer {
+impl PartialEq for CoordinatorSource {
     fn eq(&self, other: &Self) -> bool {
         (&self.instance, self.awaited, &self.current, &self.versions)
             == (&other.instance, other.awaited, &other.current, &other.versions)
@@ -68,16 +68,23 @@ pub enum Route {
 }
 
 impl Route {
-    /// `offer` is given only for a pool-scoped collection; `held` is the version of the hub's copy.
-    pub fn choose(cloud: Verdict, offer: Option<&Offer>, resource: &Resource, held: Option<u64>) -> Self {
-        match (cloud, offer) {
-            (_, Some(offer)) if offer.current.contains(resource) => Self::Coordinator,
-            (Verdict::Up, Some(offer)) if offer.awaited => Self::AwaitingCoordinator,
-            (Verdict::Up, _) => Self::Cloud,
-            (Verdict::Unknown, _) => Self::Undecided,
-            (Verdict::Down, Some(offer)) if offer.versions.get(resource).copied() > held => Self::Coordinator,
-            (Verdict::Down, Some(offer)) if offer.awaited => Self::AwaitingCoordinator,
-            (Verdict::Down, _) => Self::Nowhere,
+    /// `coordinator` is given only for a pool-scoped collection; `held` is the version of the hub's copy.
+    pub fn choose(
+        cloud: Reachability,
+        coordinator: Option<&CoordinatorSource>,
+        resource: &Resource,
+        held: Option<u64>,
+    ) -> Self {
+        match (cloud, coordinator) {
+            (_, Some(coordinator)) if coordinator.current.contains(resource) => Self::Coordinator,
+            (Reachability::Up, Some(coordinator)) if coordinator.awaited => Self::AwaitingCoordinator,
+            (Reachability::Up, _) => Self::Cloud,
+            (Reachability::Unknown, _) => Self::Undecided,
+            (Reachability::Down, Some(coordinator)) if coordinator.versions.get(resource).copied() > held => {
+                Self::Coordinator
+            }
+            (Reachability::Down, Some(coordinator)) if coordinator.awaited => Self::AwaitingCoordinator,
+            (Reachability::Down, _) => Self::Nowhere,
         }
     }
 
@@ -97,16 +104,17 @@ mod tests {
     #[test]
     fn the_order_of_sources() {
         let services = Resource::services();
-        let routes = |offer: Option<&Offer>, held| {
-            [Verdict::Up, Verdict::Unknown, Verdict::Down].map(|cloud| Route::choose(cloud, offer, &services, held))
+        let routes = |coordinator: Option<&CoordinatorSource>, held| {
+            [Reachability::Up, Reachability::Unknown, Reachability::Down]
+                .map(|cloud| Route::choose(cloud, coordinator, &services, held))
         };
         assert_eq!(routes(None, Some(5)), [Cloud, Undecided, Nowhere]);
-        assert_eq!(routes(Some(&Offer::default()), None), [Cloud, Undecided, Nowhere]);
-        let ready = Offer { current: vec![services.clone()], ..Offer::default() };
+        assert_eq!(routes(Some(&CoordinatorSource::default()), None), [Cloud, Undecided, Nowhere]);
+        let ready = CoordinatorSource { current: vec![services.clone()], ..CoordinatorSource::default() };
         assert_eq!(routes(Some(&ready), Some(5)), [Coordinator; 3]);
-        let starting = Offer { awaited: true, ..Offer::default() };
+        let starting = CoordinatorSource { awaited: true, ..CoordinatorSource::default() };
         assert_eq!(routes(Some(&starting), None), [AwaitingCoordinator, Undecided, AwaitingCoordinator]);
-        let leaderless = Offer { versions: [(services.clone(), 6)].into(), ..Offer::default() };
+        let leaderless = CoordinatorSource { versions: [(services.clone(), 6)].into(), ..CoordinatorSource::default() };
         assert_eq!(routes(Some(&leaderless), Some(5)), [Cloud, Undecided, Coordinator]);
         assert_eq!(routes(Some(&leaderless), None)[2], Coordinator);
         assert_eq!(routes(Some(&leaderless), Some(6))[2], Nowhere);

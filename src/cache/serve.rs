@@ -9,7 +9,7 @@ use http::{Response, StatusCode};
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-use super::{Hold, Missed};
+use super::{FeedGuard, Missed};
 use crate::{
     api::{
         Filter, Form, Malformed, Object, ReadOptions, Status, VersionMatch,
@@ -18,7 +18,7 @@ use crate::{
         watch::{self, Change},
     },
     budget::{Account, Charge},
-    collection::{Batch, BatchKind, Collection, Event, Sight, Start, Subscription, Unwritten, Update},
+    collection::{Batch, BatchKind, ClientView, Collection, Event, Start, Subscription, Unwritten, Update},
 };
 
 /// Marks the watch of another hub's feed. Such a watch is told with a bookmark when it has caught
@@ -31,12 +31,12 @@ pub fn is_own_continue_token(options: &ReadOptions) -> bool {
 }
 
 /// One client's view of a collection.
-pub struct View<'a> {
+pub struct CollectionRead<'a> {
     pub collection: &'a Collection,
     pub filter: Filter,
     pub form: Form,
     pub options: &'a ReadOptions,
-    pub sight: Option<Sight>,
+    pub client_view: Option<ClientView>,
     /// Pays for what only the reply still holds.
     pub account: Option<&'a Arc<Account>>,
 }
@@ -49,10 +49,10 @@ pub struct WatchLife {
     /// Ends the watch so that its client is checked again.
     pub recheck: CancellationToken,
     /// Versions up to this that the collection has not reached are from a history that is gone.
-    pub void_up_to: u64,
+    pub invalidated_up_to: u64,
     pub is_feed: bool,
-    /// Keeps the collection fed. A watch with a sight needs it.
-    pub hold: Option<Hold>,
+    /// Keeps the collection fed. A watch with a transform needs it.
+    pub feed_guard: Option<FeedGuard>,
     pub missed: Option<Missed>,
 }
 
@@ -60,7 +60,7 @@ fn unknown() -> Status {
     Status::unavailable("this list is not known here")
 }
 
-impl View<'_> {
+impl CollectionRead<'_> {
     fn check_not_behind(&self, version: u64) -> Result<(), Status> {
         match self.options.least_version() {
             wanted if wanted > version => Err(Status::version_too_large(wanted, version)),
@@ -96,8 +96,8 @@ impl View<'_> {
             list.items.retain(|item| item.key() > &*after);
         }
         list.items.retain(|item| self.filter.matches(item));
-        if let Some(sight) = &self.sight {
-            list.items = list.items.iter().filter_map(|item| sight.lens.show(item)).collect();
+        if let Some(client_view) = &self.client_view {
+            list.items = list.items.iter().filter_map(|item| client_view.transform.show(item)).collect();
         }
         if let Some(limit) = self.options.limit.filter(|&limit| limit < list.items.len()) {
             list.remaining = self.options.counts_remaining.then(|| (list.items.len() - limit) as u64);
@@ -111,7 +111,9 @@ impl View<'_> {
     pub fn watch(self, mut life: WatchLife) -> Result<Response<Body>, Status> {
         let (missed, missed_charge) = life.missed.take().map(|missed| (missed.events, missed.charge)).unzip();
         let start = match missed.as_ref().map(|missed| missed.to).or(self.options.resumes_from()) {
-            Some(version) if version <= life.void_up_to && Some(version) > self.collection.version() => Start::Void,
+            Some(version) if version <= life.invalidated_up_to && Some(version) > self.collection.version() => {
+                Start::Invalidated
+            }
             Some(version) => Start::After(version),
             None if self.options.initial_events => Start::WithState,
             None => Start::Now,
@@ -135,7 +137,7 @@ impl View<'_> {
             subscription,
             batch: None,
             own_events: Vec::new().into_iter(),
-            sight: self.sight,
+            client_view: self.client_view,
             filter: self.filter,
             form: self.form,
             bookmarks: self.options.bookmarks,
@@ -159,8 +161,8 @@ struct Watcher {
     owes_caught_up: bool,
     /// The batch being written, and the index of its next event.
     batch: Option<(Arc<Batch>, usize)>,
-    sight: Option<Sight>,
-    /// What a change of lens has left to write.
+    client_view: Option<ClientView>,
+    /// What a change of transform has left to write.
     own_events: std::vec::IntoIter<Event>,
     filter: Filter,
     form: Form,
@@ -187,7 +189,7 @@ impl Watcher {
                 () = self.life.stopping.cancelled() => Update::Closed,
                 () = self.life.recheck.cancelled() => Update::Closed,
                 () = sleep_until(self.deadline) => Update::Closed,
-                Some(()) = OptionFuture::from(self.sight.as_mut().map(Sight::changed)) => continue,
+                Some(()) = OptionFuture::from(self.client_view.as_mut().map(ClientView::changed)) => continue,
                 update = self.subscription.next() => update,
             };
 
@@ -222,7 +224,9 @@ impl Watcher {
     }
 
     fn ready_frame(&mut self) -> Result<Option<Bytes>, Malformed> {
-        let show = |object: Object| self.sight.as_ref().map_or(Some(object.clone()), |sight| sight.lens.show(&object));
+        let show = |object: Object| {
+            self.client_view.as_ref().map_or(Some(object.clone()), |client_view| client_view.transform.show(&object))
+        };
         for object in self.initial.by_ref() {
             if let Some(object) = Some(object?).filter(|object| self.filter.matches(object)).and_then(show) {
                 let standalone = self.subscription.format.present(&object, self.form)?;
@@ -239,7 +243,7 @@ impl Watcher {
             if let Some(frame) = self.next_of_batch()? {
                 return Ok(Some(frame));
             }
-            if self.change_lens() {
+            if self.change_transform() {
                 continue;
             }
             if self.life.stopping.is_cancelled() || self.life.recheck.is_cancelled() || self.deadline <= Instant::now()
@@ -247,7 +251,7 @@ impl Watcher {
                 break;
             }
             let Some(update) = self.subscription.ready() else {
-                self.sight.iter_mut().for_each(|sight| sight.earlier.clear());
+                self.client_view.iter_mut().for_each(|client_view| client_view.earlier.clear());
                 self.catching_up = [None, None];
                 return Ok(std::mem::take(&mut self.owes_caught_up).then(|| self.bookmark(false)).flatten());
             };
@@ -260,11 +264,15 @@ impl Watcher {
 
     /// Before any later version is written: a watch that resumes from one is not told of the change.
     /// Says whether there are events to write; a bookmark follows them.
-    fn change_lens(&mut self) -> bool {
-        let (Some(sight), hold) = (&mut self.sight, self.life.hold.as_ref()) else { return false };
-        let Some(mut list) = sight.refresh().then(|| hold?.collection.list()).flatten() else { return false };
+    fn change_transform(&mut self) -> bool {
+        let (Some(client_view), feed_guard) = (&mut self.client_view, self.life.feed_guard.as_ref()) else {
+            return false;
+        };
+        let Some(mut list) = client_view.refresh().then(|| feed_guard?.collection.list()).flatten() else {
+            return false;
+        };
         list.items.retain(|item| item.version() <= self.subscription.version());
-        self.own_events = sight.catch_up(&list.items, &self.filter).into_iter();
+        self.own_events = client_view.catch_up(&list.items, &self.filter).into_iter();
         if self.own_events.len() > 0 {
             self.subscription.note_local_change(list.version);
             let end = Batch { kind: BatchKind::Local, from: list.version, to: list.version, events: Vec::new() };
@@ -278,7 +286,7 @@ impl Watcher {
         while let Some(event) = batch.events.get(*next) {
             *next += 1;
             let (format, form) = (&self.subscription.format, self.form);
-            let frame = match self.sight.as_ref().and_then(|sight| sight.adapt(event, &self.filter)) {
+            let frame = match self.client_view.as_ref().and_then(|client_view| client_view.adapt(event, &self.filter)) {
                 None => event.frame(&self.filter, format, form)?,
                 Some(Some(adapted)) => adapted.frame(&Filter::default(), format, form)?,
                 Some(None) => None,

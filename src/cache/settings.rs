@@ -10,7 +10,7 @@ use http::StatusCode;
 use tokio::sync::watch;
 use tracing::{info, warn};
 
-use super::{Cache, Hold, Key, Rule, Sharing};
+use super::{Cache, FeedGuard, Key, Rule, Sharing};
 use crate::{
     api::{Encoding, Resource, Scope, Shape},
     identity::Identity,
@@ -89,24 +89,24 @@ impl Cache {
     }
 
     pub(super) async fn follow_settings(self: Arc<Self>) {
-        let hold = self.pin(self.settings()).await;
+        let feed_guard = self.pin(self.settings()).await;
         loop {
-            let changed = hold.next_change();
+            let changed = feed_guard.next_change();
             self.apply_settings();
             tokio::select! {
                 () = changed => {}
                 // On a stock cluster a node may not read it, and there are no live rules.
-                () = self.until_settings_are_denied(&hold), if self.last_rules.get(RULES_KEY).is_none() => self.remember_rules(""),
+                () = self.until_settings_are_denied(&feed_guard), if self.last_rules.get(RULES_KEY).is_none() => self.remember_rules(""),
             }
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
     }
 
     /// One refusal may be a passing one, so it is asked again.
-    async fn until_settings_are_denied(&self, hold: &Hold) {
-        let uri = hold.key.scope.to_string();
+    async fn until_settings_are_denied(&self, feed_guard: &FeedGuard) {
+        let uri = feed_guard.key.scope.to_string();
         loop {
-            hold.denied().await;
+            feed_guard.denied().await;
             let reply = self.cloud.call(&Credential::Node, Call::get(&uri)).await;
             if reply.is_ok_and(|reply| matches!(reply.status, StatusCode::FORBIDDEN | StatusCode::NOT_FOUND)) {
                 return;
@@ -118,7 +118,7 @@ impl Cache {
     /// On a new hub the first reads wait briefly for the rules, so that what they bring can be stored.
     pub async fn wait_for_first_rules(&self) {
         if self.last_rules.get(RULES_KEY).is_none() && self.cloud.judged_up().await {
-            let _ = tokio::time::timeout(self.cloud.patience(), self.rules_awaited.cancelled()).await;
+            let _ = tokio::time::timeout(self.cloud.answer_deadline(), self.rules_awaited.cancelled()).await;
             self.rules_awaited.cancel();
         }
     }
@@ -156,7 +156,7 @@ impl Cache {
         );
         let all: Arc<[Resource]> = all.into_iter().collect();
         if self.pool_scoped.send_if_modified(|known| std::mem::replace(known, all.clone()) != all) {
-            self.offer.send_modify(|_| {});
+            self.coordinator.send_modify(|_| {});
         }
     }
 

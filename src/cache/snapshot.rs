@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tracing::info;
 
-use super::{Cache, Kept, persist, replies, tokens};
+use super::{Cache, CachedResponse, persist, replies, tokens};
 use crate::{
     api::{Scope, list::List},
     budget::Account,
@@ -12,7 +12,7 @@ use crate::{
     store::Stored,
 };
 
-pub struct Held {
+pub struct StoredAnswer {
     /// Its document's.
     pub name: String,
     pub reader: Identity,
@@ -23,12 +23,12 @@ pub struct Held {
 
 pub enum Content {
     Collection(Scope, List),
-    Reply(String, Arc<Kept>),
+    Reply(String, Arc<CachedResponse>),
     Token(tokens::Purpose),
 }
 
-impl Held {
-    /// `None` for the hub's own bookkeeping. The error is the name of a document that does not decode.
+impl StoredAnswer {
+    /// `None` for the hub's own state. The error is the name of a document that does not decode.
     pub fn read(stored: &Stored) -> Option<Result<Self, String>> {
         let (table, key) = stored.name.split_once('/')?;
         let read = match table {

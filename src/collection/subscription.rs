@@ -76,7 +76,7 @@ pub enum BatchKind {
     Difference,
     /// Changes that the hub originates. They keep their objects' resourceVersions.
     Local,
-    /// The collection begins here: what watchers know of it is void.
+    /// The collection begins here: what watchers know of it no longer holds.
     Reset,
 }
 
@@ -101,7 +101,7 @@ pub enum Start {
     Now,
     After(u64),
     /// From a version that means nothing any more.
-    Void,
+    Invalidated,
 }
 
 pub enum Update {

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     api::{Encoding, Field, Format, Object, Part, Scope, list::List, transcode},
-    cache::{Content, Held, Kept},
+    cache::{CachedResponse, Content, StoredAnswer},
     config::CacheAction,
     store::{Store, StoreConfig, Urgency},
 };
@@ -42,12 +42,12 @@ pub async fn run(hub: SocketAddr, store: &StoreConfig, action: CacheAction, json
     Ok(())
 }
 
-fn id(held: &Held) -> String {
+fn id(held: &StoredAnswer) -> String {
     let digest = ring::digest::digest(&ring::digest::SHA256, held.name.as_bytes());
     digest.as_ref()[..4].iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-fn find<'a>(held: &'a [Held], wanted: &str) -> Result<&'a Held, String> {
+fn find<'a>(held: &'a [StoredAnswer], wanted: &str) -> Result<&'a StoredAnswer, String> {
     match Vec::from_iter(held.iter().filter(|held| !wanted.is_empty() && id(held).starts_with(wanted)))[..] {
         [one] => Ok(one),
         [] => Err(format!("nothing on disk has the ID {wanted:?}; poolhub cache ls shows the IDs")),
@@ -56,7 +56,7 @@ fn find<'a>(held: &'a [Held], wanted: &str) -> Result<&'a Held, String> {
 }
 
 /// As short as says it: `secrets default/db`, `pods spec.nodeName=n1`.
-fn subject(held: &Held) -> String {
+fn subject(held: &StoredAnswer) -> String {
     let of_scope = |scope: &Scope| {
         let which = match scope.name() {
             Some(name) => Object::key_of(&scope.namespace, name),
@@ -74,10 +74,10 @@ fn subject(held: &Held) -> String {
     }
 }
 
-fn list(held: &[Held], text: &str, json: bool) {
+fn list(held: &[StoredAnswer], text: &str, json: bool) {
     // The store has only digests of callers' names, but the pods name their accounts.
     let pods = own_pods(held).map(|(_, pods)| pods).unwrap_or_default();
-    let reader = |held: &Held| {
+    let reader = |held: &StoredAnswer| {
         let account = |pod: &Value| {
             Some((
                 pod["metadata"]["namespace"].as_str()?.to_owned(),
@@ -118,7 +118,7 @@ fn list(held: &[Held], text: &str, json: bool) {
     table(&Vec::from_iter([head].into_iter().chain(rows))).iter().for_each(|line| say(line));
 }
 
-fn show(held: &Held, name: Option<&str>) -> Result<Value, String> {
+fn show(held: &StoredAnswer, name: Option<&str>) -> Result<Value, String> {
     let items = |list: &List, is_secret| match name {
         None => {
             let items = Vec::from_iter(list.items.iter().map(|item| object(&list.format, item, is_secret)));
@@ -155,7 +155,7 @@ fn show(held: &Held, name: Option<&str>) -> Result<Value, String> {
     }
 }
 
-fn decoded(kept: &Kept) -> Option<(Encoding, bytes::Bytes)> {
+fn decoded(kept: &CachedResponse) -> Option<(Encoding, bytes::Bytes)> {
     Encoding::from_media_type(&kept.content_type).zip(kept.plain_body())
 }
 
@@ -185,7 +185,7 @@ fn object(format: &Format, item: &Object, is_secret: bool) -> Value {
     shown
 }
 
-async fn remove(hub: SocketAddr, config: &StoreConfig, found: &[&Held]) -> Result<(), String> {
+async fn remove(hub: SocketAddr, config: &StoreConfig, found: &[&StoredAnswer]) -> Result<(), String> {
     if config.is_in_use() {
         for held in found {
             ask(hub, Method::POST, "/v1/cache/remove", &held.name).await?;
@@ -199,7 +199,7 @@ async fn remove(hub: SocketAddr, config: &StoreConfig, found: &[&Held]) -> Resul
     problem.map_or(Ok(()), |problem| Err(format!("cannot write the store: {problem}")))
 }
 
-fn verify(held: &[Held], damage: &[String], json: bool) -> Outcome {
+fn verify(held: &[StoredAnswer], damage: &[String], json: bool) -> Outcome {
     match damage {
         _ if json => text::print(&format!(
             "{:#}\n",

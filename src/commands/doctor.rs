@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     api::{Field, Object, Part, Resource, Scope},
-    cache::{Content, Held, NODE_GRACE},
+    cache::{Content, NODE_GRACE, StoredAnswer},
     config::installed,
     store::StoreConfig,
 };
@@ -39,7 +39,7 @@ struct Diagnosis {
 }
 
 /// The node's name and its pods, from the newest list of them that the node has read.
-pub fn own_pods(held: &[Held]) -> Option<(String, Vec<Value>)> {
+pub fn own_pods(held: &[StoredAnswer]) -> Option<(String, Vec<Value>)> {
     let lists = held.iter().filter(|held| held.reader.is_node()).filter_map(|held| {
         let Content::Collection(scope, list) = &held.content else { return None };
         let node = scope.field_selector().strip_prefix("spec.nodeName=")?.to_owned();
@@ -53,12 +53,12 @@ pub fn own_pods(held: &[Held]) -> Option<(String, Vec<Value>)> {
 
 /// What the node could read offline.
 #[derive(Clone, Copy)]
-struct Shelf<'a> {
-    held: &'a [Held],
+struct OfflineData<'a> {
+    held: &'a [StoredAnswer],
     with_replies: bool,
 }
 
-impl Shelf<'_> {
+impl OfflineData<'_> {
     fn contents(&self) -> impl Iterator<Item = &Content> {
         let counts = |content: &&Content| self.with_replies || !matches!(content, Content::Reply(..));
         self.held.iter().filter(|held| held.reader.is_node()).map(|held| &held.content).filter(counts)
@@ -247,10 +247,10 @@ fn diagnose(
     match snapshot {
         Err(cause) => node.missing.push(cause),
         Ok(Snapshot { held, damage }) => {
-            let shelf = Shelf { held: &held, with_replies: true };
+            let offline = OfflineData { held: &held, with_replies: true };
             node.warnings.extend(damage);
-            node.missing.extend((!shelf.has_list("services")).then(|| "the list of Services is not held".into()));
-            if !shelf.has_list("endpointslices.discovery.k8s.io") {
+            node.missing.extend((!offline.has_list("services")).then(|| "the list of Services is not held".into()));
+            if !offline.has_list("endpointslices.discovery.k8s.io") {
                 node.warnings.push(
                     "the node holds no EndpointSlices; unless kube-proxy has its own, Services would not answer".into(),
                 );
@@ -258,13 +258,13 @@ fn diagnose(
             match own_pods(&held) {
                 None => node.missing.push("the list of this node's pods is not held".into()),
                 Some((name, all)) => {
-                    node.missing.extend(shelf.for_informers().require("nodes", "", &name).err());
+                    node.missing.extend(offline.for_informers().require("nodes", "", &name).err());
                     node.name = name;
                     if status.is_some() && !is_enabled("poolhub") && !is_enabled("yurthub") && !all.iter().any(is_a_hub)
                     {
                         node.warnings.push("no enabled unit or static pod is seen to start the hub at boot".into());
                     }
-                    pods.extend(all.iter().filter(is_meant_to_run).map(|pod| shelf.examine(pod, site_registries)));
+                    pods.extend(all.iter().filter(is_meant_to_run).map(|pod| offline.examine(pod, site_registries)));
                 }
             }
         }

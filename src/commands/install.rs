@@ -51,7 +51,7 @@ trait Component {
 
 /// In the order of an install.
 const COMPONENTS: [&dyn Component; 5] =
-    [&files::Files, &credentials::Credentials, &unit::Unit, &coordinator::Coordinator, &kubelet::Redirect];
+    [&files::Files, &credentials::Credentials, &unit::Unit, &coordinator::PoolMembership, &kubelet::Redirect];
 
 #[derive(Default)]
 struct Checks {

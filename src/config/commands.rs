@@ -44,8 +44,8 @@ pub enum Operation {
     Status { watch: bool },
     LogLevel(Option<String>),
     Kubeconfig { valid_for: Duration },
-    Cache(Place, CacheAction),
-    Doctor { place: Place, site_registries: Vec<String> },
+    Cache(StoreLocation, CacheAction),
+    Doctor { place: StoreLocation, site_registries: Vec<String> },
 }
 
 pub enum CacheAction {
@@ -55,7 +55,7 @@ pub enum CacheAction {
     Verify,
 }
 
-pub struct Place {
+pub struct StoreLocation {
     pub store: StoreConfig,
     /// Whether the directory and the key were named. Otherwise a running hub knows better.
     pub is_given: [bool; 2],
@@ -118,11 +118,11 @@ fn cache_action(words: &[&str]) -> Option<CacheAction> {
     })
 }
 
-fn place(s: &mut Settings, variable: &impl Fn(&str) -> Option<OsString>) -> Option<Place> {
+fn place(s: &mut Settings, variable: &impl Fn(&str) -> Option<OsString>) -> Option<StoreLocation> {
     let is_given = |names: &[&str]| names.iter().any(|name| s.origin(name).is_some());
     let is_given = [is_given(&["disk-cache-path"]), is_given(&["root-dir", "store-key-file"])];
     let root = super::directory(s, "root-dir");
-    Some(Place { store: super::store(s, root.as_deref(), variable)?, is_given })
+    Some(StoreLocation { store: super::store(s, root.as_deref(), variable)?, is_given })
 }
 
 fn setup(s: &mut Settings) -> Option<Setup> {

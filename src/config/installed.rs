@@ -35,7 +35,7 @@ pub fn read_alone(settings: &[(&str, String)], variables: &Variables) -> Result<
 }
 
 /// Where the hub keeps what it has made.
-pub struct Belongings {
+pub struct OwnPaths {
     pub root: PathBuf,
     pub store: StoreConfig,
     /// The store's key, unless that is its user's file.
@@ -45,7 +45,7 @@ pub struct Belongings {
 }
 
 /// Opens no file that the settings name, so it works when the node's credential is gone.
-pub fn belongings(variables: &Variables) -> Result<Belongings, Vec<String>> {
+pub fn own_paths(variables: &Variables) -> Result<OwnPaths, Vec<String>> {
     let gather = |flags: &[&str]| {
         let file = Path::new(CONFIG_FILE).exists().then(|| format!("--config={CONFIG_FILE}"));
         let arguments = ["poolhub"].into_iter().chain(file.as_deref()).chain(flags.iter().copied());
@@ -61,10 +61,10 @@ pub fn belongings(variables: &Variables) -> Result<Belongings, Vec<String>> {
         return Err(s.problems);
     };
     let key = match &store.key {
-        StoreKey::Kept(file) if !is_key_given => Some(file.clone()),
+        StoreKey::CachedResponse(file) if !is_key_given => Some(file.clone()),
         _ => None,
     };
     let proxy = super::socket(&mut s, "bind-proxy-address", "proxy-port");
     let link = super::pods::listener(&mut s, Some(""), Some(&root), proxy).and_then(|pods| pods.link);
-    Ok(Belongings { root, store, key, link })
+    Ok(OwnPaths { root, store, key, link })
 }

@@ -11,7 +11,7 @@ use super::{settings::Settings, values};
 use crate::{
     api::{Resource, Scope},
     enrol::Layout,
-    pool::{Class, ElectionTiming, EtcdConfig, LeaseName, PoolConfig, Roster},
+    pool::{Class, ElectionTiming, EtcdConfig, LeaseName, MemberSource, PoolConfig},
     upstream::{Address, Timing},
 };
 
@@ -64,7 +64,7 @@ pub fn resolve(
         node: node?,
         name: name?,
         members,
-        rosters: Roster::all(node_pool?, buckets_first?),
+        member_sources: MemberSource::all(node_pool?, buckets_first?),
         coordinators: if joins { coordinators } else { Vec::new() },
         lease: LeaseName { namespace: namespace?, name: lease? },
         election,

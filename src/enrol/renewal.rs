@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 
-use crate::identity::Facts;
+use crate::identity::CertificateInfo;
 
 /// The wall clock may be stepped, and the file replaced.
 const RECHECK: Duration = Duration::from_secs(60);
@@ -36,12 +36,12 @@ impl Renewal {
         self.issued = Some((Instant::now(), issued));
     }
 
-    fn due_in(&self, held: Option<Facts>, wall: Timestamp, now: Instant) -> Duration {
+    fn due_in(&self, held: Option<CertificateInfo>, wall: Timestamp, now: Instant) -> Duration {
         match (self.issued, held) {
             (Some((at, issued)), Some(held)) if held.not_after == issued.not_after => {
                 issued.lifetime.max(LEAST_LIFE).mul_f64(self.share).saturating_sub(now - at)
             }
-            (_, Some(Facts { not_before, not_after, .. })) => {
+            (_, Some(CertificateInfo { not_before, not_after, .. })) => {
                 let since_start =
                     |time: Timestamp| time.duration_since(not_before).try_into().unwrap_or(Duration::ZERO);
                 since_start(not_after).mul_f64(self.share).saturating_sub(since_start(wall))
@@ -50,7 +50,7 @@ impl Renewal {
         }
     }
 
-    pub async fn until_due(&self, held: impl Fn() -> Option<Facts>) {
+    pub async fn until_due(&self, held: impl Fn() -> Option<CertificateInfo>) {
         loop {
             match self.due_in(held(), Timestamp::now(), Instant::now()) {
                 Duration::ZERO => return,
@@ -67,7 +67,7 @@ mod tests {
     #[test]
     fn a_wrong_clock_costs_at_most_one_early_renewal() {
         let (second, now) = (|second| Timestamp::from_second(second).unwrap(), Instant::now());
-        let held = Some(Facts { not_before: second(1000), not_after: second(2000), ips: Vec::new() });
+        let held = Some(CertificateInfo { not_before: second(1000), not_after: second(2000), ips: Vec::new() });
         let mut renewal = Renewal { share: 0.75, issued: None };
         for (wall, due_in) in [(0, 750), (1000, 750), (1700, 50), (1750, 0), (1 << 33, 0)] {
             assert_eq!(renewal.due_in(held.clone(), second(wall), now).as_secs(), due_in);

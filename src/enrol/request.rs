@@ -20,7 +20,7 @@ use crate::{
         Encoding, Malformed, Resource, Scope,
         watch::{Change, Decoder, Message},
     },
-    identity::{self, Facts, Pem},
+    identity::{self, CertificateInfo, Pem},
     sys::{files, netlink::octets},
     upstream::{self, Call, Credential, Link, Reply},
 };
@@ -139,9 +139,9 @@ impl Request {
         let chain = BASE64_STANDARD.decode(decided["status"]["certificate"].as_str().unwrap_or_default());
         let pem = [chain.unwrap_or_default().trim_ascii(), b"\n", key.serialize_pem().as_bytes()].concat();
         let pair = identity::certified_key(&Pem::Embedded(pem.clone()), &Pem::Embedded(pem.clone()));
-        let facts = pair.ok().and_then(|pair| Facts::of(&pair));
-        let facts =
-            facts.ok_or_else(|| Failure::Denied(format!("{name} has a certificate that is not for its key")))?;
+        let cert_info = pair.ok().and_then(|pair| CertificateInfo::of(&pair));
+        let cert_info =
+            cert_info.ok_or_else(|| Failure::Denied(format!("{name} has a certificate that is not for its key")))?;
 
         let current = Self::current_file(&self.directory, self.stem);
         let file = self.directory.join(format!("{}-{}.pem", self.stem, Timestamp::now().strftime("%Y-%m-%d-%H-%M-%S")));
@@ -156,12 +156,12 @@ impl Request {
         // By the cloud's clock. It may have been issued long ago, while the node was away.
         let approved =
             conditions(decided).filter_map(|condition| condition["lastUpdateTime"].as_str()?.parse().ok()).max();
-        let lasts = |from: Timestamp| facts.not_after.duration_since(from).try_into().unwrap_or(Duration::ZERO);
-        let lifetime = match (lasts(approved.unwrap_or(facts.not_before)), lasts(Timestamp::now())) {
+        let lasts = |from: Timestamp| cert_info.not_after.duration_since(from).try_into().unwrap_or(Duration::ZERO);
+        let lifetime = match (lasts(approved.unwrap_or(cert_info.not_before)), lasts(Timestamp::now())) {
             (by_cloud, Duration::ZERO) => by_cloud,
             (by_cloud, by_node) => by_cloud.min(by_node),
         };
-        Ok(Issued { not_after: facts.not_after, lifetime })
+        Ok(Issued { not_after: cert_info.not_after, lifetime })
     }
 
     /// The CertificationRequestInfo of RFC 2986. rcgen's subjects cannot hold several organizations.

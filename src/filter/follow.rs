@@ -12,11 +12,11 @@ use tokio::{sync::watch, time::timeout};
 
 use super::{
     Filters, Selector, names, node_port_isolation,
-    service_topology::{self, Reach},
+    service_topology::{self, Topology},
 };
 use crate::{
     api::{Object, Resource},
-    cache::{Hold, Key},
+    cache::{FeedGuard, Key},
     collection::{Start, Update},
 };
 
@@ -80,7 +80,7 @@ impl Filters {
 
     /// Waits briefly for inputs that are being fetched for the first time. If they come later, the
     /// client's watch is told.
-    pub async fn prepare(self: &Arc<Self>, selector: &Selector, patience: std::time::Duration) {
+    pub async fn prepare(self: &Arc<Self>, selector: &Selector, answer_deadline: std::time::Duration) {
         let following = &self.following;
         let asked = async {
             following.pool.until_asked().await;
@@ -90,7 +90,7 @@ impl Filters {
             }
         };
         if self.follow_inputs_of(selector) {
-            let _ = timeout(patience, asked).await;
+            let _ = timeout(answer_deadline, asked).await;
         }
     }
 
@@ -111,15 +111,15 @@ impl Filters {
 
     fn review_wanted_pool(&self) {
         let inputs = self.inputs();
-        let is_wanted = !inputs.pool.is_empty() && inputs.topology.values().any(|reach| *reach == Reach::Pool);
+        let is_wanted = !inputs.pool.is_empty() && inputs.topology.values().any(|reach| *reach == Topology::Pool);
         let wanted = is_wanted.then(|| inputs.pool.clone());
         self.following.wanted_pool.send_if_modified(|known| std::mem::replace(known, wanted.clone()) != wanted);
     }
 
-    async fn settled(&self, key: Key) -> Hold {
-        let hold = self.cache.pin(key).await;
-        hold.settle(self.cache.cloud(), false, || false).await;
-        hold
+    async fn settled(&self, key: Key) -> FeedGuard {
+        let feed_guard = self.cache.pin(key).await;
+        feed_guard.settle(self.cache.cloud(), false, || false).await;
+        feed_guard
     }
 
     async fn follow_pool(self: Arc<Self>) {
@@ -138,11 +138,11 @@ impl Filters {
 
     async fn follow_topology(self: Arc<Self>) {
         let services = self.settled(Key::shared(&Resource::services())).await;
-        let publish = |topology: BTreeMap<String, Reach>| {
+        let publish = |topology: BTreeMap<String, Topology>| {
             self.update(|inputs| inputs.topology = Arc::new(topology));
             self.review_wanted_pool();
         };
-        let entry = |service: &Object| Some((service.key().to_owned(), Reach::of(service)?));
+        let entry = |service: &Object| Some((service.key().to_owned(), Topology::of(service)?));
         loop {
             let Some(mut changes) = services.collection.subscribe(Start::WithState) else {
                 self.review_wanted_pool();
@@ -155,7 +155,8 @@ impl Filters {
             while let Update::Batch(batch, _) = changes.next().await {
                 let mut topology = self.inputs().topology.clone();
                 for event in &batch.events {
-                    let (key, reach) = (event.object.key(), Reach::of(&event.object).filter(|_| !event.is_deletion()));
+                    let (key, reach) =
+                        (event.object.key(), Topology::of(&event.object).filter(|_| !event.is_deletion()));
                     match reach {
                         _ if topology.get(key) == reach.as_ref() => None,
                         Some(reach) => Arc::make_mut(&mut topology).insert(key.into(), reach),

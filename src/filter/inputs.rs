@@ -9,7 +9,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{FilterConfig, Spec, local_ca, service_topology::Reach};
+use super::{FilterConfig, Spec, local_ca, service_topology::Topology};
 
 /// A watch that resumes from before this many changes is sent every object again.
 const PAST_LIMIT: usize = 8;
@@ -36,7 +36,7 @@ pub struct Inputs {
     /// The pool's other nodes.
     pub members: Arc<BTreeSet<String>>,
     /// By the key of each Service that restricts its endpoints.
-    pub topology: Arc<BTreeMap<String, Reach>>,
+    pub topology: Arc<BTreeMap<String, Topology>>,
     pub route: Option<PodRoute>,
     pub forward_kube_service: bool,
     pub direct_server: Option<(String, u16)>,
@@ -80,7 +80,7 @@ impl Inputs {
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct History {
+pub struct InputHistory {
     present: Arc<Inputs>,
     /// Each with the highest resourceVersion that a client may have had while it was in force.
     past: VecDeque<(u64, Arc<Inputs>)>,
@@ -88,7 +88,7 @@ pub struct History {
     forgotten_up_to: u64,
 }
 
-impl History {
+impl InputHistory {
     pub fn present(&self) -> &Arc<Inputs> {
         &self.present
     }
@@ -128,6 +128,6 @@ mod tests {
             "route": {"address": "169.254.2.1:10268", "local_ca": "ca", "is_local": true},
             "forward_kube_service": true, "direct_server": ["cloud", 6443],
         });
-        assert_spelled::<History>(json!({"present": inputs, "past": [[7, inputs]], "forgotten_up_to": 3}));
+        assert_spelled::<InputHistory>(json!({"present": inputs, "past": [[7, inputs]], "forgotten_up_to": 3}));
     }
 }

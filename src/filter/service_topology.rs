@@ -19,12 +19,12 @@ pub const SLICES: Spec = Spec {
 pub const ENDPOINTS: Spec = Spec { resource: "endpoints", apply: endpoints, ..SLICES };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Reach {
+pub enum Topology {
     Node,
     Pool,
 }
 
-impl Reach {
+impl Topology {
     pub fn of(service: &Object) -> Option<Self> {
         match &*Part::of(service).annotation("openyurt.io/topologyKeys").ok()?? {
             "kubernetes.io/hostname" => Some(Self::Node),
@@ -38,7 +38,7 @@ impl Reach {
     }
 }
 
-fn reach_of(inputs: &Inputs, namespace: &str, service: &str) -> Option<Reach> {
+fn reach_of(inputs: &Inputs, namespace: &str, service: &str) -> Option<Topology> {
     (!inputs.topology.is_empty()).then(|| inputs.topology.get(&Object::key_of(namespace, service)).copied())?
 }
 

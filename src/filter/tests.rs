@@ -2,7 +2,7 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::api::{Encoding, Format, Kind};
-use service_topology::Reach;
+use service_topology::Topology;
 
 const UNKNOWN_PROTOBUF: &[u8] = b"\xfa\x3e\x05newer";
 const UNKNOWN_JSON: &str = r#""newer":{"html":"\u003cb\u003e","exact":1.50}"#;
@@ -13,7 +13,7 @@ fn inputs() -> Inputs {
         node: "n1".into(),
         pool: "a".into(),
         members: Arc::new(["n2".into()].into()),
-        topology: Arc::new([("default/web".into(), Reach::Pool), ("default/local".into(), Reach::Node)].into()),
+        topology: Arc::new([("default/web".into(), Topology::Pool), ("default/local".into(), Topology::Node)].into()),
         route: Some(PodRoute { address: "169.254.2.1:10268".parse().unwrap(), local_ca: None, is_local: false }),
         ..Inputs::default()
     }
@@ -105,7 +105,7 @@ fn the_kubernetes_service_is_pointed_at_the_hub_only_while_pods_can_use_it() {
 
 #[test]
 fn a_resumed_watch_is_compared_with_every_input_that_it_may_have_seen() {
-    let mut history = History::default();
+    let mut history = InputHistory::default();
     for version in 1..=10 {
         history.advance(Inputs { pool: version.to_string(), ..inputs() }, version * 10);
     }

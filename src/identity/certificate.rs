@@ -43,13 +43,13 @@ pub fn timeless_params(common_name: &str) -> CertificateParams {
 
 /// What the hub reads from a certificate.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Facts {
+pub struct CertificateInfo {
     pub not_before: Timestamp,
     pub not_after: Timestamp,
     pub ips: Vec<IpAddr>,
 }
 
-impl Facts {
+impl CertificateInfo {
     pub fn of(pair: &CertifiedKey) -> Option<Self> {
         let (_, parsed) = X509Certificate::from_der(pair.cert.first()?).ok()?;
         let ip = |name: &GeneralName| match *name {

@@ -94,17 +94,17 @@ impl LocalCallers {
                 (0..4).map(|step| Holder { descriptor: last.descriptor + step, ..*last }).find(|next| next.has(socket))
             }
         };
-        self.verdict_on(recent.iter().find_map(find)?)
+        self.trusts(recent.iter().find_map(find)?)
     }
 
     /// A pod can hide a socket, in a message to itself. So one that no process is seen to hold is
     /// the node's only where the hub cannot see every process.
     fn search(&self, socket: &str) -> bool {
-        let anywhere = || self.verdict_on(numbered("/proc").into_iter().rev().find_map(|pid| held_by(pid, socket))?);
+        let anywhere = || self.trusts(numbered("/proc").into_iter().rev().find_map(|pid| held_by(pid, socket))?);
         self.ask_recent(socket, true).or_else(anywhere).unwrap_or_else(|| blindness().is_some())
     }
 
-    fn verdict_on(&self, holder: Holder) -> Option<bool> {
+    fn trusts(&self, holder: Holder) -> Option<bool> {
         let mut recent = self.recent.lock();
         recent.retain(|known| known.pid != holder.pid);
         recent.insert(0, holder);

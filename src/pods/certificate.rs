@@ -14,7 +14,7 @@ use super::{Issuer, Pods, local_ca};
 use crate::{
     api::Resource,
     enrol::{Failure, Renewal, Request},
-    identity::{self, FILE_CHECK, Facts},
+    identity::{self, CertificateInfo, FILE_CHECK},
     sys::{
         files::{self, Stamp},
         retries::Retry,
@@ -33,25 +33,25 @@ pub const LOCAL_FILES: [&str; 3] = [LOCAL_FILE, LOCAL_CA_FILE, "yurthub-server-p
 const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
 
 #[derive(Clone)]
-pub struct Shown {
+pub struct ServingCertificate {
     pub key: Arc<CertifiedKey>,
     pub local_ca: Option<String>,
-    facts: Facts,
+    cert_info: CertificateInfo,
 }
 
-impl Shown {
+impl ServingCertificate {
     pub fn issuer(&self) -> &'static str {
         if self.local_ca.is_some() { "local" } else { "cluster" }
     }
 
     /// Whether the cluster IPs that it names are all IPv6.
     pub fn is_of_ipv6_cluster(&self, own: &[IpAddr]) -> bool {
-        let mut others = self.facts.ips.iter().filter(|ip| !own.contains(ip) && !ip.is_loopback()).peekable();
+        let mut others = self.cert_info.ips.iter().filter(|ip| !own.contains(ip) && !ip.is_loopback()).peekable();
         others.peek().is_some() && others.all(IpAddr::is_ipv6)
     }
 
     pub fn expires(&self) -> Option<String> {
-        self.local_ca.is_none().then(|| self.facts.not_after.to_string())
+        self.local_ca.is_none().then(|| self.cert_info.not_after.to_string())
     }
 }
 
@@ -85,14 +85,17 @@ impl Pods {
                         .ok(),
                     self.read_local().or(local),
                 );
-                self.update(|state| state.local_ca = local.as_ref().and_then(|local: &Shown| local.local_ca.clone()));
+                self.update(|state| {
+                    state.local_ca = local.as_ref().and_then(|local: &ServingCertificate| local.local_ca.clone())
+                });
             }
-            let is_current =
-                |shown: &&Shown| (shown.facts.not_before..shown.facts.not_after).contains(&Timestamp::now());
+            let is_current = |shown: &&ServingCertificate| {
+                (shown.cert_info.not_before..shown.cert_info.not_after).contains(&Timestamp::now())
+            };
             let chosen = cluster.as_ref().filter(is_current).or(local.as_ref());
             let known = self.state.lock().shown.as_ref().map(|shown| shown.key.cert.clone());
             if known.as_ref() != chosen.map(|shown| &shown.key.cert) {
-                info!(issuer = chosen.map_or("none", Shown::issuer), "the certificate for pods changed");
+                info!(issuer = chosen.map_or("none", ServingCertificate::issuer), "the certificate for pods changed");
                 self.update(|state| state.shown = chosen.cloned());
             }
             tokio::select! { () = beat(FILE_CHECK) => {}, () = written.notified() => {} }
@@ -100,10 +103,10 @@ impl Pods {
     }
 
     /// The error is empty if there is none.
-    fn read_cluster(&self) -> Result<Shown, Option<String>> {
+    fn read_cluster(&self) -> Result<ServingCertificate, Option<String>> {
         let key =
             identity::read_pair(&self.cluster_file()).filter(|_| self.config.issuer != Issuer::Local).ok_or(None)?;
-        let ((leaf, chain), facts) = key.cert.split_first().zip(Facts::of(&key)).ok_or(None)?;
+        let ((leaf, chain), cert_info) = key.cert.split_first().zip(CertificateInfo::of(&key)).ok_or(None)?;
         let verifier = WebPkiServerVerifier::builder_with_provider(
             self.credential.authorities().ok_or(None)?,
             identity::provider(),
@@ -113,18 +116,18 @@ impl Pods {
             chain,
             &self.config.ip.into(),
             &[],
-            facts.midlife(),
+            cert_info.midlife(),
         );
         verified.map_err(|error| format!("pods would not accept the cluster's serving certificate: {error}"))?;
-        Ok(Shown { key, local_ca: None, facts })
+        Ok(ServingCertificate { key, local_ca: None, cert_info })
     }
 
-    fn read_local(&self) -> Option<Shown> {
+    fn read_local(&self) -> Option<ServingCertificate> {
         let file = self.config.pki.join(LOCAL_FILE);
         let key = identity::read_pair(&file).filter(|_| self.config.issuer != Issuer::Cluster)?;
-        let facts = Facts::of(&key).filter(|facts| facts.ips.contains(&self.config.ip))?;
+        let cert_info = CertificateInfo::of(&key).filter(|cert_info| cert_info.ips.contains(&self.config.ip))?;
         let authority = fs::read_to_string(file).ok()?.split_inclusive("-----END CERTIFICATE-----\n").nth(1)?.into();
-        Some(Shown { key, local_ca: Some(authority), facts })
+        Some(ServingCertificate { key, local_ca: Some(authority), cert_info })
     }
 
     async fn cluster_ips(&self) -> Vec<IpAddr> {
@@ -145,7 +148,7 @@ impl Pods {
     /// It names the cluster IP from the start, since running pods would not trust a second CA.
     async fn ensure_local(&self, cluster_ips: &[IpAddr], written: &Notify) {
         let ips = [&[self.config.ip], cluster_ips].concat();
-        let is_adequate = |local: Shown| ips.iter().all(|ip| local.facts.ips.contains(ip));
+        let is_adequate = |local: ServingCertificate| ips.iter().all(|ip| local.cert_info.ips.contains(ip));
         while self.config.issuer != Issuer::Cluster && !self.read_local().is_some_and(is_adequate) {
             let created = local_ca::create(&self.config.node, &NAMES, &ips).map_err(std::io::Error::other);
             let pki = self.config.pki.clone();
@@ -174,8 +177,8 @@ impl Pods {
         let (mut renewal, mut pause) = (Renewal::default(), Duration::from_secs(1));
         let retry = Retry::default();
         let held = || {
-            let facts = self.read_cluster().ok()?.facts;
-            [&[self.config.ip], cluster_ips].concat().iter().all(|ip| facts.ips.contains(ip)).then_some(facts)
+            let cert_info = self.read_cluster().ok()?.cert_info;
+            [&[self.config.ip], cluster_ips].concat().iter().all(|ip| cert_info.ips.contains(ip)).then_some(cert_info)
         };
         loop {
             renewal.until_due(held).await;

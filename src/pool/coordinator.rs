@@ -32,7 +32,7 @@ use crate::{
         Accept, Malformed, Object, Resource, Scope, Shape, Status, Target, Verb,
         response::{self, Body},
     },
-    cache::serve::{FEED_PARAMETER, View, WatchLife},
+    cache::serve::{CollectionRead, FEED_PARAMETER, WatchLife},
     collection::Collection,
     identity::PoolTrust,
     listener::{Handler, Peer},
@@ -41,7 +41,7 @@ use crate::{
 };
 use backend::{Backend, Change};
 pub use etcd::EtcdConfig;
-pub use readers::{AUTHORITY_FILE, LONGEST_LIFE, Pass, Readers, SERVER_NAME};
+pub use readers::{AUTHORITY_FILE, LONGEST_LIFE, ReaderCredential, Readers, SERVER_NAME};
 use state::State;
 
 const WATCH_TIMEOUT: Duration = Duration::from_secs(1800);
@@ -58,7 +58,7 @@ pub struct Server {
 }
 
 #[derive(Clone)]
-pub struct Visitor {
+pub struct CoordinatorClient {
     /// The node that the certificate names, or that asked for a reader's.
     node: Arc<str>,
     /// The expiry of a reader's certificate.
@@ -67,28 +67,28 @@ pub struct Visitor {
 }
 
 impl Handler for Server {
-    type Client = Option<Visitor>;
+    type Client = Option<CoordinatorClient>;
 
-    fn identify(&self, peer: &Peer) -> Option<Visitor> {
+    fn identify(&self, peer: &Peer) -> Option<CoordinatorClient> {
         let certificate = peer.certificate.as_ref()?;
         let reader = Readers::sponsor_of(certificate).map(|(node, expiry)| (node, Some(expiry)));
         let (node, reads_until) = reader.or_else(|| Some((PoolTrust::node_of(certificate)?, None)))?;
-        Some(Visitor { node: node.into(), reads_until, local: peer.local })
+        Some(CoordinatorClient { node: node.into(), reads_until, local: peer.local })
     }
 
-    async fn handle(self: Arc<Self>, visitor: Option<Visitor>, request: Request<Incoming>) -> Response<Body> {
+    async fn handle(self: Arc<Self>, client: Option<CoordinatorClient>, request: Request<Incoming>) -> Response<Body> {
         let (head, body) = request.into_parts();
-        let answer = match visitor.filter(|visitor| self.trust.admits(&visitor.node)) {
+        let answer = match client.filter(|client| self.trust.admits(&client.node)) {
             None => Err(Status::forbidden("this node is not a member of the pool")),
-            Some(Visitor { reads_until: Some(expiry), .. }) if expiry < Timestamp::now() => {
+            Some(CoordinatorClient { reads_until: Some(expiry), .. }) if expiry < Timestamp::now() => {
                 Err(Status::forbidden("this kubeconfig has expired; run poolhub kubeconfig again"))
             }
-            Some(Visitor { reads_until: Some(_), .. })
+            Some(CoordinatorClient { reads_until: Some(_), .. })
                 if head.method != Method::GET || head.uri.path() == STATE_PATH =>
             {
                 Err(Status::forbidden("this kubeconfig is read-only"))
             }
-            Some(visitor) => self.route(&visitor, &head, body).await,
+            Some(client) => self.route(&client, &head, body).await,
         };
         let mut response = answer.unwrap_or_else(|status| status.response(Accept::of(&head).status_encoding()));
         self.backend
@@ -142,8 +142,8 @@ impl Server {
         }
     }
 
-    async fn route(&self, visitor: &Visitor, head: &Parts, body: Incoming) -> Result<Response<Body>, Status> {
-        let (accept, node, State { leases, data }) = (Accept::of(head), &*visitor.node, &*self.state);
+    async fn route(&self, client: &CoordinatorClient, head: &Parts, body: Incoming) -> Result<Response<Body>, Status> {
+        let (accept, node, State { leases, data }) = (Accept::of(head), &*client.node, &*self.state);
         if head.method == Method::GET {
             self.backend.catch_up().await?;
         }
@@ -168,7 +168,7 @@ impl Server {
                 let life = Duration::from_secs(
                     parameter(head, "seconds").parse().map_err(|_| Status::bad_request("seconds must be a number"))?,
                 );
-                let pass = self.readers.issue(node, life, format!("https://{}", visitor.local));
+                let pass = self.readers.issue(node, life, format!("https://{}", client.local));
                 as_json(&pass.map_err(|error| Status::unavailable(error.to_string()))?)
             }
             (None, &Method::GET, STATE_PATH) => as_json(&self.report(node, head)),
@@ -216,16 +216,17 @@ impl Server {
                 default_timeout: WATCH_TIMEOUT,
                 stopping: self.stopping.clone(),
                 recheck: self.trust.next_removal(),
-                void_up_to: 0,
+                invalidated_up_to: 0,
                 is_feed,
-                hold: None,
+                feed_guard: None,
                 missed: None,
             };
-            return View { collection, filter, form, options: &options, sight: None, account: None }.watch(life);
+            return CollectionRead { collection, filter, form, options: &options, client_view: None, account: None }
+                .watch(life);
         }
         // Pages would expire under churn, and the site's network needs none.
         options.limit = None;
-        View { collection, filter, form, options: &options, sight: None, account: None }.list()
+        CollectionRead { collection, filter, form, options: &options, client_view: None, account: None }.list()
     }
 }
 

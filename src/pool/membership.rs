@@ -12,7 +12,7 @@ use tracing::{info, warn};
 use super::{PoolConfig, PoolStatus};
 use crate::{
     api::{Encoding, Object, Resource, Scope, Shape},
-    cache::{Cache, Hold, Key, Source},
+    cache::{Cache, FeedGuard, Key, Source},
     filter::{Filters, POOL_LABELS},
     identity::PoolTrust,
     upstream::Link,
@@ -26,19 +26,19 @@ const LEAST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(120);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Roster {
+pub enum MemberSource {
     NodePool,
     NodeBuckets,
     Label(&'static str),
 }
 
-impl Roster {
+impl MemberSource {
     /// In order of precedence.
     pub fn all(node_pool: bool, buckets_first: bool) -> Vec<Self> {
-        let mut rosters = Vec::from_iter(node_pool.then_some(Self::NodePool));
-        rosters.insert(if buckets_first { 0 } else { rosters.len() }, Self::NodeBuckets);
-        rosters.extend(POOL_LABELS.map(Self::Label));
-        rosters
+        let mut member_sources = Vec::from_iter(node_pool.then_some(Self::NodePool));
+        member_sources.insert(if buckets_first { 0 } else { member_sources.len() }, Self::NodeBuckets);
+        member_sources.extend(POOL_LABELS.map(Self::Label));
+        member_sources
     }
 
     fn name(self) -> &'static str {
@@ -141,14 +141,14 @@ impl Members {
     }
 
     async fn follow(&self, pool: &str, watches: bool) {
-        if self.config.rosters.iter().any(|roster| roster.held(&self.cache, pool).is_some()) {
+        if self.config.member_sources.iter().any(|member_source| member_source.held(&self.cache, pool).is_some()) {
             self.trust_held(pool);
             self.asked.send_replace(true);
         }
         let (mut pause, mut warned) = (LEAST_PAUSE, false);
         loop {
-            let mut holds = self.read(pool).await;
-            let changes = Vec::from_iter(holds.iter().map(|hold| Box::pin(hold.next_news())));
+            let mut feed_guards = self.read(pool).await;
+            let changes = Vec::from_iter(feed_guards.iter().map(|feed_guard| Box::pin(feed_guard.next_news())));
             let (is_known, has_changed) = self.publish_held(pool);
             self.asked.send_replace(true);
             if !is_known && !std::mem::replace(&mut warned, true) {
@@ -164,7 +164,7 @@ impl Members {
                 continue;
             }
             drop(changes);
-            holds.clear();
+            feed_guards.clear();
             // A stranger who keeps knocking must not cost a WAN request each time.
             pause = if has_changed { LEAST_PAUSE } else { (pause * 2).min(LONGEST_PAUSE) };
             sleep(pause).await;
@@ -177,37 +177,57 @@ impl Members {
     }
 
     /// Asks each source in turn, until one describes the pool.
-    async fn read(&self, pool: &str) -> Vec<Hold> {
-        let mut holds = Vec::new();
-        for (roster, key) in self.config.rosters.iter().filter_map(|roster| Some((roster, roster.key(pool)?))) {
-            let hold = self.cache.pin(key).await;
-            hold.settle(&self.cloud, false, || false).await;
-            holds.push(hold);
-            if roster.held(&self.cache, pool).is_some() {
+    async fn read(&self, pool: &str) -> Vec<FeedGuard> {
+        let mut feed_guards = Vec::new();
+        for (member_source, key) in self
+            .config
+            .member_sources
+            .iter()
+            .filter_map(|member_source| Some((member_source, member_source.key(pool)?)))
+        {
+            let feed_guard = self.cache.pin(key).await;
+            feed_guard.settle(&self.cloud, false, || false).await;
+            feed_guards.push(feed_guard);
+            if member_source.held(&self.cache, pool).is_some() {
                 break;
             }
         }
-        holds
+        feed_guards
     }
 
     fn trust_held(&self, pool: &str) {
         self.set_trusted(
-            self.config.rosters.iter().find_map(|roster| roster.held(&self.cache, pool)).unwrap_or_default(),
+            self.config
+                .member_sources
+                .iter()
+                .find_map(|member_source| member_source.held(&self.cache, pool))
+                .unwrap_or_default(),
         );
     }
 
     /// Says whether any source describes the pool, and whether the members have changed.
     fn publish_held(&self, pool: &str) -> (bool, bool) {
-        let entry =
-            |roster: &Roster| self.cache.entry(&roster.key(pool)?).filter(|entry| entry.collection.version().is_some());
-        let found = self.config.rosters.iter().find_map(|roster| Some((roster, roster.held(&self.cache, pool)?)));
+        let entry = |member_source: &MemberSource| {
+            self.cache.entry(&member_source.key(pool)?).filter(|entry| entry.collection.version().is_some())
+        };
+        let found = self
+            .config
+            .member_sources
+            .iter()
+            .find_map(|member_source| Some((member_source, member_source.held(&self.cache, pool)?)));
         let is_known = found.is_some();
         // If even the last source is held and empty, the pool has no other node.
-        let last = self.config.rosters.last().filter(|roster| entry(roster).is_some());
-        let (roster, members) = found.or(last.map(|roster| (roster, BTreeSet::new()))).unzip();
-        let is_current = roster.and_then(entry).is_some_and(|entry| entry.source() != Source::Cache);
+        let last = self.config.member_sources.last().filter(|member_source| entry(member_source).is_some());
+        let (member_source, members) = found.or(last.map(|member_source| (member_source, BTreeSet::new()))).unzip();
+        let is_current = member_source.and_then(entry).is_some_and(|entry| entry.source() != Source::Cache);
         let state = if is_current { "current" } else { "remembered" };
-        (is_known, self.publish(members.as_ref(), Membership { source: roster.map(|roster| roster.name()), state }))
+        (
+            is_known,
+            self.publish(
+                members.as_ref(),
+                Membership { source: member_source.map(|member_source| member_source.name()), state },
+            ),
+        )
     }
 
     /// With `None`, filters keep the members that they remember, and nobody else is trusted.

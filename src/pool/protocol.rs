@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::{api::Resource, cache::Reaches};
+use crate::{api::Resource, cache::AddressesByPod};
 
 pub const STATE_PATH: &str = "/poolhub/v1/state";
 pub const MIRROR_PATH: &str = "/poolhub/v1/mirror";
@@ -66,7 +66,7 @@ pub struct State {
     pub sync_age_ms: Option<u64>,
     pub synced: Vec<String>,
     /// The other nodes' corrections, unless the asker named their digest.
-    pub corrections: Option<Reaches>,
+    pub corrections: Option<AddressesByPod>,
     pub corrections_digest: u32,
     /// By node, unless the asker named their digest.
     #[serde(default)]
@@ -80,7 +80,7 @@ pub struct State {
 
 /// What a hub says of itself when it asks for the state.
 #[derive(Default)]
-pub struct Asker {
+pub struct StateQuery {
     pub online: bool,
     /// Of the corrections that it has.
     pub digest: Option<u32>,

@@ -42,7 +42,7 @@ const BETTER_PEER: Duration = Duration::from_secs(15);
 /// For a peer to answer. It includes the peer's own TCP handshake over its uplink.
 const OPEN_LIMIT: Duration = Duration::from_secs(10);
 
-pub struct Asker {
+pub struct TunnelDialer {
     pub class: Class,
     pub peers: Arc<Peers>,
     pub trust: PoolTrust,
@@ -51,7 +51,7 @@ pub struct Asker {
     pub last: Mutex<Option<(String, Class)>>,
 }
 
-impl Asker {
+impl TunnelDialer {
     /// Best first. What peers advertise may be out of date, so the rest are tried too, in random order.
     fn candidates(&self) -> Vec<Peer> {
         let (mut peers, last) = (self.peers.all(), self.last.lock().clone());
@@ -100,7 +100,7 @@ impl Asker {
     }
 }
 
-impl Dialer for Asker {
+impl Dialer for TunnelDialer {
     fn dial<'a>(&'a self, _: &'a Address) -> BoxFuture<'a, Result<Dialled, Error>> {
         let attempt = async |(index, peer): (usize, Peer)| {
             // A lesser peer must not win merely by being quicker.
@@ -123,7 +123,7 @@ impl Dialer for Asker {
     }
 }
 
-impl Tunnels for Asker {
+impl Tunnels for TunnelDialer {
     fn expects_a_peer(&self) -> bool {
         self.peers.all().iter().any(|peer| peer.advertisement.uplink && peer.advertisement.relay != Class::Off)
     }
@@ -137,7 +137,7 @@ impl Tunnels for Asker {
     }
 }
 
-impl Asker {
+impl TunnelDialer {
     /// Leaves a peer that carries only heartbeats when another can carry all.
     pub async fn seek_better(self: Arc<Self>, cloud: Arc<Link>) {
         let is_better =

@@ -5,7 +5,7 @@ use http::{HeaderMap, HeaderValue, header};
 use super::{Exchange, read::Read};
 use crate::{
     api::Status,
-    identity::{Caller, Question, claims_of},
+    identity::{AccessCheck, Caller, claims_of},
     upstream::{self, Credential},
 };
 
@@ -39,7 +39,7 @@ impl Exchange {
             }
             (remembered, _) => return Ok(remembered.map(|(caller, _)| caller)),
         };
-        match (self.patiently(remembered.is_some(), proxy.callers.review(token)).await, remembered) {
+        match (self.unless_overdue(remembered.is_some(), proxy.callers.review(token)).await, remembered) {
             (Ok(None), _) => {
                 proxy.heed_refused_token(token).await;
                 Ok(None)
@@ -64,23 +64,29 @@ impl Exchange {
     }
 
     /// The API server's verdict on a read: a recent one, a new one, or offline the one that stands.
-    pub(super) async fn may(&mut self, read: &Read, question: Question<'_>) -> Option<bool> {
+    pub(super) async fn may(&mut self, read: &Read, access_check: AccessCheck<'_>) -> Option<bool> {
         let proxy = self.proxy.clone();
-        if proxy.verdicts.recent(&read.caller.identity, question) == Some(true) {
+        if proxy.authorizations.recent(&read.caller.identity, access_check) == Some(true) {
             return Some(true);
         }
-        let standing = self.standing(&read.caller, question);
-        self.patiently(standing.is_some(), proxy.verdicts.ask(&read.caller, question)).await.unwrap_or(standing)
+        let standing = self.standing(&read.caller, access_check);
+        self.unless_overdue(standing.is_some(), proxy.authorizations.ask(&read.caller, access_check))
+            .await
+            .unwrap_or(standing)
     }
 
     /// What the node holds it may read: a confirmed refusal removes the data instead. The Node
     /// authorizer refuses briefly while it learns of a new pod, and that must not stand offline.
-    pub(super) fn standing(&self, caller: &Caller, question: Question) -> Option<bool> {
-        if caller.identity.is_node() { Some(true) } else { self.proxy.verdicts.standing(&caller.identity, question) }
+    pub(super) fn standing(&self, caller: &Caller, access_check: AccessCheck) -> Option<bool> {
+        if caller.identity.is_node() {
+            Some(true)
+        } else {
+            self.proxy.authorizations.standing(&caller.identity, access_check)
+        }
     }
 
-    /// Waits for the cloud, but with a fallback at hand only until the request's patience is spent.
-    async fn patiently<T>(
+    /// Waits for the cloud, but with a fallback at hand only until the request's deadline.
+    async fn unless_overdue<T>(
         &mut self,
         has_fallback: bool,
         call: impl Future<Output = Result<T, upstream::Error>>,
@@ -89,7 +95,7 @@ impl Exchange {
             return call.await;
         }
         if !self.stalled && self.cloud.judged_up().await {
-            match tokio::time::timeout(self.cloud.patience(), call).await {
+            match tokio::time::timeout(self.cloud.answer_deadline(), call).await {
                 Ok(outcome) => return outcome,
                 Err(_) => self.stalled = true,
             }

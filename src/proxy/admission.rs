@@ -14,7 +14,7 @@ use http_body_util::BodyExt;
 use parking_lot::Mutex;
 use tokio::{sync::Semaphore, time::Instant};
 
-use super::escort::Escorted;
+use super::paced_body::PacedBody;
 use crate::{
     api::{Status, response::Body},
     budget,
@@ -58,7 +58,7 @@ pub struct Admission {
 }
 
 /// One request's place, until it is dropped.
-pub struct Ticket {
+pub struct RequestPermit {
     admission: Arc<Admission>,
     caller: Account,
     /// What its buffers are charged to.
@@ -90,7 +90,7 @@ impl Admission {
         account: Account,
         budget: Arc<budget::Account>,
         is_long: bool,
-    ) -> Result<Ticket, Status> {
+    ) -> Result<RequestPermit, Status> {
         let (mut ledger, Limits { requests, caller_requests, caller_watches }) =
             (self.ledger.lock(), *self.limits.lock());
         let [own_requests, own_watches] = ledger.accounts.get(&account).copied().unwrap_or_default();
@@ -105,20 +105,20 @@ impl Admission {
             _ => {
                 ledger.requests += usize::from(!is_long);
                 ledger.accounts.entry(account.clone()).or_default()[usize::from(is_long)] += 1;
-                return Ok(Ticket { admission: Arc::clone(self), caller: account, account: budget, is_long });
+                return Ok(RequestPermit { admission: Arc::clone(self), caller: account, account: budget, is_long });
             }
         };
         Err(self.refuse(refusal))
     }
 
-    /// All callers with tickets take turns, one for each round of the scheduler. The node's tasks run in every round.
+    /// All callers with permits take turns, one for each round of the scheduler. The node's tasks run in every round.
     async fn turn(self: Arc<Self>) {
         let _turn = self.turns.acquire().await;
         tokio::task::yield_now().await;
     }
 }
 
-impl Ticket {
+impl RequestPermit {
     pub fn turn(&self) -> impl Future<Output = ()> + use<> {
         Arc::clone(&self.admission).turn()
     }
@@ -135,13 +135,13 @@ impl Ticket {
         }
     }
 
-    /// The body keeps the ticket, and is written in turns.
-    pub fn escort(self, body: Body) -> Body {
-        Escorted::new(self, body).boxed_unsync()
+    /// The body keeps the permit, and is written in turns.
+    pub fn pace(self, body: Body) -> Body {
+        PacedBody::new(self, body).boxed_unsync()
     }
 }
 
-impl Drop for Ticket {
+impl Drop for RequestPermit {
     fn drop(&mut self) {
         let mut ledger = self.admission.ledger.lock();
         ledger.requests -= usize::from(!self.is_long);

@@ -21,7 +21,7 @@ use crate::{
         response::{self, Body},
     },
     budget,
-    cache::{Kept, Key, ReadUnderWay},
+    cache::{CachedResponse, Key, ReadUnderWay},
     identity::{Caller, Identity},
     store::Urgency,
     sys::clock,
@@ -52,8 +52,8 @@ impl Exchange {
         let mut fetch = self.duplicate().fetch(Arc::clone(&read), Arc::clone(&progress)).boxed();
         let outcome = loop {
             let seen = *progress.lock();
-            let deadline = if self.stalled { seen } else { seen + cloud.patience() };
-            match cloud.wait_patiently(deadline, BUSY_LINK_LIMIT, &mut fetch).await {
+            let deadline = if self.stalled { seen } else { seen + cloud.answer_deadline() };
+            match cloud.wait_longer_if_busy(deadline, BUSY_LINK_LIMIT, &mut fetch).await {
                 Some(outcome) => break outcome,
                 None if *progress.lock() > seen => continue,
                 None => {}
@@ -62,7 +62,7 @@ impl Exchange {
                 break fetch.await;
             };
             // An answer that is always slow must still refresh what is held.
-            if let Ok(permit) = self.proxy.stragglers.clone().try_acquire_owned() {
+            if let Ok(permit) = self.proxy.background_reads.clone().try_acquire_owned() {
                 self.proxy.tasks.spawn_for_request(fetch.map(|_| drop(permit)));
             }
             return held;
@@ -83,9 +83,9 @@ impl Exchange {
             accept: self.accept.clone(),
             credential: self.credential.clone(),
             selector: None,
-            ticket: None,
+            permit: None,
             stalled: false,
-            holds: Vec::new(),
+            feed_guards: Vec::new(),
         }
     }
 
@@ -104,11 +104,11 @@ impl Exchange {
         let mut response =
             timeout(cloud.stall_limit(), cloud.send(&self.credential, request)).await.map_err(|_| Error::Stalled)??;
         // Confirming a refusal is progress: what is held must not answer in its place.
-        *progress.lock() = Instant::now() + cloud.patience() * 2;
+        *progress.lock() = Instant::now() + cloud.answer_deadline() * 2;
         self.received(&mut response).await;
         let asked = under_way.asked;
         let under_way = Some(under_way).filter(|_| response.status() != StatusCode::FORBIDDEN);
-        self.note_verdict(&read, response.status(), asked).await;
+        self.note_authorization(&read, response.status(), asked).await;
         let (mut head, mut body) = response.into_parts();
         let (mut buffer, must_inflate) = (BytesMut::new(), gzip::is_applied(&head.headers) && !self.takes_gzip());
         // The caller is charged for the reply until it has been sent.
@@ -169,7 +169,7 @@ impl Exchange {
 
     /// For when two answers have crossed, and only a third can say which of them still holds.
     pub(super) fn fetch_again(&self, caller: &Caller, uri: &str, accept: String) {
-        let Ok(permit) = self.proxy.stragglers.clone().try_acquire_owned() else { return };
+        let Ok(permit) = self.proxy.background_reads.clone().try_acquire_owned() else { return };
         let (cache, caller, uri) = (Arc::clone(&self.proxy.cache), caller.clone(), uri.to_owned());
         self.proxy.tasks.spawn_for_request(async move {
             let _ = cache.fetch_again(&caller, &uri, &accept).await;
@@ -217,7 +217,7 @@ impl Exchange {
         };
         let text =
             |value: Option<&HeaderValue>| value.and_then(|value| value.to_str().ok()).unwrap_or_default().to_owned();
-        let kept = Kept {
+        let kept = CachedResponse {
             accept: text(self.head.headers.get(header::ACCEPT)),
             found,
             content_type: text(head.headers.get(header::CONTENT_TYPE)),
@@ -227,13 +227,13 @@ impl Exchange {
             on: clock::seconds(),
             span: Some((under_way.asked, Instant::now())),
         };
-        let differs = |old: &Arc<Kept>| old.accept == kept.accept && old.body != kept.body;
+        let differs = |old: &Arc<CachedResponse>| old.accept == kept.accept && old.body != kept.body;
         let is_news = || {
             let old = cache.replies.find(&read.caller.identity, &read.uri);
             old.is_empty() || old.iter().any(differs)
         };
         if read.objects.is_none() && read.uri.starts_with("/apis") && is_news() {
-            cache.doubt_apis();
+            cache.recheck_apis();
         }
         let refresh =
             refresh_urgency(&read.caller.identity, read.objects.as_ref().map(|objects| &objects.scope.resource));
@@ -242,14 +242,14 @@ impl Exchange {
         let may_lag = got.is_some_and(|objects| objects.options.version != VersionMatch::Latest);
         let contradicts = || cache.replies.find(&read.caller.identity, &read.uri).iter().any(|old| old.found != found);
         let accept = kept.accept.clone();
-        let is_in_doubt = under_way.is_overtaken() || (may_lag && contradicts()) || {
+        let needs_recheck = under_way.is_overtaken() || (may_lag && contradicts()) || {
             let order = cache.keep_reply(&read.caller.identity, &read.uri, kept, refresh);
             if let Some(objects) = got.filter(|_| order.is_newest) {
                 cache.note_seen(&read.caller, &objects.scope, if found { version } else { 0 });
             }
-            order.is_in_doubt
+            order.needs_recheck
         };
-        if is_in_doubt && got.is_some() {
+        if needs_recheck && got.is_some() {
             self.fetch_again(&read.caller, &read.uri, accept);
         }
     }
@@ -271,7 +271,7 @@ impl Exchange {
 
     async fn seed(&self, read: &Read, objects: &Objects, mut page: List, head: &Parts, asked: Instant) {
         let named = self.proxy.cache.name_kind(&self.credential, &objects.scope.resource, &mut page);
-        if !timeout(self.cloud.patience() / 2, named).await.is_ok_and(|named| named.is_ok()) {
+        if !timeout(self.cloud.answer_deadline() / 2, named).await.is_ok_and(|named| named.is_ok()) {
             return;
         }
         let (Some((encoding, _)), Some(shape)) = (self.accept.preferred(), page.format.shape()) else { return };

@@ -15,7 +15,7 @@ use crate::{
         watch::{self, Decoder},
     },
     budget,
-    collection::{Lens, Sight},
+    collection::{ClientView, Transform},
     filter::Selector,
     upstream::{self, Reply},
 };
@@ -29,7 +29,7 @@ impl Exchange {
         self.selector = Selector::new(agent, &target.resource, target.verb)
             .filter(|_| matches!(&*target.subresource, "" | "status"));
         if let Some(selector) = &self.selector {
-            self.proxy.filters.prepare(selector, self.cloud.patience()).await;
+            self.proxy.filters.prepare(selector, self.cloud.answer_deadline()).await;
             if target.verb == Verb::Watch {
                 self.head.headers.remove(header::ACCEPT_ENCODING);
             }
@@ -43,13 +43,13 @@ impl Exchange {
         if verb == Verb::Watch {
             let (mut head, body) = response.into_parts();
             head.headers.remove(header::CONTENT_LENGTH);
-            return Ok(Response::from_parts(head, filter_watch(body, encoding, filters.sight(selector, None))));
+            return Ok(Response::from_parts(head, filter_watch(body, encoding, filters.client_view(selector, None))));
         }
         if filters.chain(selector).is_empty() {
             return Ok(response);
         }
         // A filter needs a list whole, so a caller has one at a time.
-        let account = self.ticket.as_ref().filter(|_| verb == Verb::List).map(|ticket| &ticket.account);
+        let account = self.permit.as_ref().filter(|_| verb == Verb::List).map(|permit| &permit.account);
         let turn = OptionFuture::from(account.map(|account| account.turn_for_whole_reply())).await;
         let limit =
             if account.is_some() { self.proxy.cache.budget.share().max(LEAST_LIST_LIMIT) } else { Reply::LIMIT };
@@ -76,25 +76,25 @@ impl Exchange {
 }
 
 /// The hub does not hold what such a watch has shown, so a change of its filters ends it with a 410.
-fn filter_watch(body: Body, encoding: Encoding, sight: Sight) -> Body {
-    let state = Some((BodyDataStream::new(body), Decoder::new(encoding), sight));
+fn filter_watch(body: Body, encoding: Encoding, client_view: ClientView) -> Body {
+    let state = Some((BodyDataStream::new(body), Decoder::new(encoding), client_view));
     response::streamed(stream::try_unfold(state, move |state| async move {
-        let Some((mut body, mut decoder, mut sight)) = state else { return io::Result::Ok(None) };
+        let Some((mut body, mut decoder, mut client_view)) = state else { return io::Result::Ok(None) };
         let mut frames = Vec::new();
         while frames.is_empty() {
-            if sight.refresh() {
+            if client_view.refresh() {
                 return Ok(Some((watch::error_frame(encoding, &Status::expired("the filters have changed")), None)));
             }
             let chunk = tokio::select! {
                 chunk = body.try_next() => chunk?,
-                () = sight.changed() => continue,
+                () = client_view.changed() => continue,
             };
             let Some(chunk) = chunk else { return Ok(None) };
             decoder.push(&chunk);
             while let Some(frame) = decoder.take_frame()? {
-                frames.extend(edit::frame(encoding, &frame, &|object| sight.lens.show(object))?);
+                frames.extend(edit::frame(encoding, &frame, &|object| client_view.transform.show(object))?);
             }
         }
-        Ok(Some((Bytes::from(frames.concat()), Some((body, decoder, sight)))))
+        Ok(Some((Bytes::from(frames.concat()), Some((body, decoder, client_view)))))
     }))
 }

@@ -104,9 +104,9 @@ impl Exchange {
             return Ok(Answer::cloud(response));
         }
         let server = hyper::upgrade::on(&mut response);
-        let ticket = self.ticket.take();
+        let permit = self.permit.take();
         self.proxy.tasks.spawn_for_request(async move {
-            let _ticket = ticket;
+            let _permit = permit;
             let spliced = async {
                 let (client, server) = tokio::try_join!(client, server).map_err(io::Error::other)?;
                 tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(server)).await

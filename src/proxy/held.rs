@@ -12,14 +12,14 @@ use super::{
 };
 use crate::{
     api::{Accept, Encoding, Filter, Form, Format, Object, Scope, Shape, Status, Target, Verb, VersionMatch, response},
-    cache::{Entry, Kept, Source, serve},
+    cache::{CachedResponse, Entry, Source, serve},
     identity::Identity,
     sys::clock,
 };
 
 /// The newest word on one object.
 enum Found {
-    Reply(Arc<Kept>),
+    Reply(Arc<CachedResponse>),
     Item(Arc<Entry>, Object),
     /// A collection that would hold it does not.
     Absent(Arc<Entry>),
@@ -49,7 +49,7 @@ impl Exchange {
         if cache.may_be_excluded(&objects.scope) {
             return None;
         }
-        let standing = self.standing(&read.caller, objects.question());
+        let standing = self.standing(&read.caller, objects.access_check());
         if standing == Some(false) {
             return Some(Err(Status::forbidden("the API server refused this request when it was last asked")));
         }
@@ -65,7 +65,7 @@ impl Exchange {
     }
 
     /// Whether a reply that was made for another Accept header will do.
-    fn suits(&self, kept: &Kept) -> bool {
+    fn suits(&self, kept: &CachedResponse) -> bool {
         let plain = Encoding::from_media_type(&kept.content_type).filter(|_| !kept.content_type.contains("as="));
         let made_plain = plain.is_some() && Accept::parse(&kept.accept).preferred().is_some();
         match kept.object() {
@@ -97,18 +97,18 @@ impl Exchange {
         &self,
         objects: &Objects,
         entries: &[Arc<Entry>],
-        kept: Option<Arc<Kept>>,
+        kept: Option<Arc<CachedResponse>>,
     ) -> Option<Result<Answer, Status>> {
         let covering = self.best_covering(&objects.scope, entries);
         let rewritten = self.proxy.cache.rewriter(&objects.scope.resource).is_some();
-        let unchanged_since = |kept: &Kept| {
+        let unchanged_since = |kept: &CachedResponse| {
             covering.as_ref().is_none_or(|(entry, filter, form)| {
                 let same_rows = || kept.table_rows().is_some_and(|rows| rows == contents(entry, filter));
                 !(rewritten && matches!(form, Form::Table(_)))
                     && (kept.version == 0 || entry.collection.changed_at() <= Some(kept.version) || same_rows())
             })
         };
-        let is_new_enough = |kept: &Kept| match objects.options.version {
+        let is_new_enough = |kept: &CachedResponse| match objects.options.version {
             VersionMatch::Exact(version) => kept.version == version,
             _ => !kept.found || kept.version >= objects.options.least_version(),
         };
@@ -122,10 +122,10 @@ impl Exchange {
             return self.replay(&kept).map(Ok);
         }
         let (entry, filter, form) = covering?;
-        let hold = (objects.target.verb == Verb::Watch)
-            .then(|| self.proxy.cache.hold(entry.key.clone(), &self.credential, None).ok())
+        let feed_guard = (objects.target.verb == Verb::Watch)
+            .then(|| self.proxy.cache.keep_fed(entry.key.clone(), &self.credential, None).ok())
             .flatten();
-        Some(self.serve_view(entry, filter, form, objects, Serving { hold, missed: None, source: Source::Cache }))
+        Some(self.serve_view(entry, filter, form, objects, Serving { feed_guard, missed: None, source: Source::Cache }))
     }
 
     fn held_get(
@@ -133,7 +133,7 @@ impl Exchange {
         reader: &Identity,
         objects: &Objects,
         entries: &[Arc<Entry>],
-        kept: Option<Arc<Kept>>,
+        kept: Option<Arc<CachedResponse>>,
     ) -> Option<Result<Answer, Status>> {
         let target = &objects.target;
         let found = find(&objects.scope, &target.key(), entries, kept, &self.accept);
@@ -187,7 +187,7 @@ impl Exchange {
             return Some(Ok(reported));
         }
         let json = Accept::parse(Encoding::Json.media_type());
-        let as_json = |kept: &Arc<Kept>| {
+        let as_json = |kept: &Arc<CachedResponse>| {
             !kept.found || kept.object().is_some_and(|(format, _)| format.negotiate(&json).is_some())
         };
         let kept = cache.replies.find(&node, &resource.path_of(&target.namespace, name)).into_iter().find(as_json);
@@ -199,7 +199,7 @@ impl Exchange {
         serde_json::from_slice(&format.standalone(&object, Encoding::Json).ok()?).ok().map(Ok)
     }
 
-    fn replay(&self, kept: &Kept) -> Option<Answer> {
+    fn replay(&self, kept: &CachedResponse) -> Option<Answer> {
         let compressed = kept.gzip && self.takes_gzip();
         let mut response =
             Response::new(response::body(if compressed { kept.body.clone() } else { kept.plain_body()? }));
@@ -227,14 +227,20 @@ fn contents(entry: &Entry, filter: &Filter) -> BTreeMap<String, u64> {
 
 /// `entries` are newest first. A collection with a selector can show that an object exists, but
 /// only one that covers its name can show that it does not.
-fn find(scope: &Scope, key: &str, entries: &[Arc<Entry>], kept: Option<Arc<Kept>>, accept: &Accept) -> Option<Found> {
+fn find(
+    scope: &Scope,
+    key: &str,
+    entries: &[Arc<Entry>],
+    kept: Option<Arc<CachedResponse>>,
+    accept: &Accept,
+) -> Option<Found> {
     let mut words = entries.iter().filter_map(|entry| match entry.collection.get(key) {
         Some(item) => Some((entry, Some(item))),
         None => entry.key.scope.contains(scope).then_some((entry, None)),
     });
     let servable = |entry: &Entry| entry.collection.format().is_some_and(|format| format.negotiate(accept).is_some());
     let word = words.find(|(entry, item)| item.is_none() || servable(entry));
-    let outranks = |kept: &Kept| match &word {
+    let outranks = |kept: &CachedResponse| match &word {
         None => true,
         Some((_, Some(item))) => (kept.found && kept.version == 0) || kept.version >= item.version(),
         Some((entry, None)) => kept.found && Some(kept.version) > entry.collection.version(),

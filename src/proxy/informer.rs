@@ -10,8 +10,8 @@ use super::{
 use crate::{
     api::{Encoding, Filter, Form, Resource, Shape, Status, Verb},
     cache::{
-        Entry, Gap, Hold, Key, Missed, Settled, Source,
-        serve::{View, WatchLife},
+        Entry, FeedGuard, Gap, Key, Missed, Settled, Source,
+        serve::{CollectionRead, WatchLife},
     },
     meter,
 };
@@ -25,7 +25,7 @@ enum Miss {
 /// What an answer from a collection needs beside the collection.
 pub(super) struct Serving {
     /// Keeps the collection fed while a watch lasts.
-    pub hold: Option<Hold>,
+    pub feed_guard: Option<FeedGuard>,
     pub missed: Option<Missed>,
     pub source: Source,
 }
@@ -64,29 +64,29 @@ impl Exchange {
         // For the node, resuming a watch is like keeping it open: a review each time would cost more
         // WAN bytes than the watch itself, and the feed's own renewal finds a revocation.
         if !(read.caller.identity.is_node() && (vouched || resumes_from.is_some())) {
-            match self.may(read, objects.question()).await {
+            match self.may(read, objects.access_check()).await {
                 Some(true) => {}
                 None if vouched || (own && read.caller.identity.is_node()) => {}
                 None if !own => return Err(Miss::NotShared),
                 _ => return Err(Miss::Other),
             }
         }
-        let hold = cache.hold(key, &self.credential, resumes_from).map_err(|_| Miss::Other)?;
-        hold.charge_to(&meter::client_of(&self.head.headers));
+        let feed_guard = cache.keep_fed(key, &self.credential, resumes_from).map_err(|_| Miss::Other)?;
+        feed_guard.charge_to(&meter::client_of(&self.head.headers));
         // A resumed watch shows nothing stale, so it need not wait for the feed to catch up.
         let covered = || self.held(read).is_some_and(|held| held.is_ok());
-        let source = match hold.settle(&self.cloud, self.stalled || resumes_from.is_some(), covered).await {
-            Settled::Held(Source::Cache) if cache.may_be_excluded(&objects.scope) => return Err(Miss::Other),
-            Settled::Held(source) => source,
+        let source = match feed_guard.settle(&self.cloud, self.stalled || resumes_from.is_some(), covered).await {
+            Settled::Known(Source::Cache) if cache.may_be_excluded(&objects.scope) => return Err(Miss::Other),
+            Settled::Known(source) => source,
             missed => {
                 self.stalled |= missed == Settled::Stalled;
-                self.holds.push(hold);
+                self.feed_guards.push(feed_guard);
                 let not_shared =
                     matches!(missed, Settled::Refused(StatusCode::FORBIDDEN | StatusCode::PAYLOAD_TOO_LARGE));
                 return Err(if not_shared { Miss::NotShared } else { Miss::Other });
             }
         };
-        let entry = hold.entry();
+        let entry = feed_guard.entry();
         let form =
             entry.collection.format().and_then(|format| format.negotiate(&self.accept)).ok_or(Miss::NotShared)?;
         let source =
@@ -99,11 +99,11 @@ impl Exchange {
             Gap::None => None,
             Gap::Filled(missed) => Some(missed),
             Gap::Unfilled => {
-                self.holds.push(hold);
+                self.feed_guards.push(feed_guard);
                 return Err(Miss::Other);
             }
         };
-        let serving = Serving { hold: Some(hold), missed, source };
+        let serving = Serving { feed_guard: Some(feed_guard), missed, source };
         self.serve_view(&entry, filter, form, objects, serving).map_err(|_| Miss::Other)
     }
 
@@ -114,14 +114,21 @@ impl Exchange {
         filter: Filter,
         form: Form,
         objects: &Objects,
-        Serving { hold, missed, source }: Serving,
+        Serving { feed_guard, missed, source }: Serving,
     ) -> Result<Answer, Status> {
         entry.touch();
         let selector = self.selector.as_ref().filter(|_| entry.key.shape == Shape::Whole);
         let resumes_from = objects.options.resumes_from().filter(|_| objects.target.verb == Verb::Watch);
-        let sight = selector.map(|selector| self.proxy.filters.sight(selector, resumes_from));
-        let account = self.ticket.as_ref().map(|ticket| &ticket.account);
-        let view = View { collection: &entry.collection, filter, form, options: &objects.options, sight, account };
+        let client_view = selector.map(|selector| self.proxy.filters.client_view(selector, resumes_from));
+        let account = self.permit.as_ref().map(|permit| &permit.account);
+        let view = CollectionRead {
+            collection: &entry.collection,
+            filter,
+            form,
+            options: &objects.options,
+            client_view,
+            account,
+        };
         let response = if objects.target.verb == Verb::Watch {
             let (default_timeout, stopping) =
                 (self.proxy.config.default_watch_timeout, self.proxy.tasks.stopping().clone());
@@ -129,9 +136,9 @@ impl Exchange {
                 default_timeout,
                 stopping,
                 recheck: Default::default(),
-                void_up_to: self.proxy.cache.void_up_to(),
+                invalidated_up_to: self.proxy.cache.invalidated_up_to(),
                 is_feed: false,
-                hold,
+                feed_guard,
                 missed,
             })
         } else {

@@ -8,7 +8,7 @@ use super::{Answer, Exchange};
 use crate::{
     api::{ReadOptions, Scope, Status, Target, Verb, VersionMatch, is_built_in, response},
     cache::serve,
-    identity::{Caller, Question},
+    identity::{AccessCheck, Caller},
 };
 
 #[derive(Clone)]
@@ -28,8 +28,8 @@ pub struct Objects {
 }
 
 impl Objects {
-    pub fn question(&self) -> Question<'_> {
-        Question { verb: self.target.verb, scope: &self.scope }
+    pub fn access_check(&self) -> AccessCheck<'_> {
+        AccessCheck { verb: self.target.verb, scope: &self.scope }
     }
 
     fn is_informer_read(&self) -> bool {
@@ -102,7 +102,7 @@ impl Exchange {
     pub(super) async fn read(&mut self, read: Read) -> Result<Answer, Status> {
         let Some(objects) = &read.objects else { return self.consistent_read(read).await };
         if serve::is_own_continue_token(&objects.options) {
-            let allowed = self.may(&read, objects.question()).await != Some(false);
+            let allowed = self.may(&read, objects.access_check()).await != Some(false);
             return self
                 .held(&read)
                 .filter(|_| allowed)
@@ -124,11 +124,11 @@ impl Exchange {
         let asked = Instant::now();
         match self.pass_through(response::body("")).await {
             Ok(answer) => {
-                self.note_verdict(&read, answer.response.status(), asked).await;
+                self.note_authorization(&read, answer.response.status(), asked).await;
                 let instead = self.cannot_serve(&read, answer.response.status()).then(|| self.held(&read)).flatten();
                 // A feed that was refused a moment ago goes on trying, so that changes still reach the disk.
-                let holds = std::mem::take(&mut self.holds);
-                let response = answer.response.map(|body| body.inspect_frame(move |_| _ = &holds).boxed_unsync());
+                let feed_guards = std::mem::take(&mut self.feed_guards);
+                let response = answer.response.map(|body| body.inspect_frame(move |_| _ = &feed_guards).boxed_unsync());
                 instead.unwrap_or(Ok(Answer::cloud(response)))
             }
             Err(unreachable) => self.held(&read).unwrap_or(Err(unreachable)),
@@ -156,7 +156,7 @@ impl Exchange {
         }
     }
 
-    pub(super) async fn note_verdict(&self, read: &Read, status: StatusCode, asked: Instant) {
+    pub(super) async fn note_authorization(&self, read: &Read, status: StatusCode, asked: Instant) {
         let (identity, cache) = (&read.caller.identity, &self.proxy.cache);
         if read.is_of_subresource() {
             return;
@@ -167,14 +167,14 @@ impl Exchange {
         let Some(objects) = &read.objects else { return };
         if status == StatusCode::NOT_FOUND && objects.target.verb != Verb::Get {
             // What is held goes once discovery agrees that the API is gone.
-            cache.doubt_api(&objects.scope.resource);
+            cache.recheck_api(&objects.scope.resource);
         }
         // Leave needs no record unless it opens the shared collection or ends a refusal.
         let matters = matches!(status, StatusCode::OK | StatusCode::NOT_FOUND)
             && (cache.pool_scoped().contains(&objects.scope.resource)
-                || self.standing(&read.caller, objects.question()) == Some(false));
+                || self.standing(&read.caller, objects.access_check()) == Some(false));
         if matters && !identity.is_node() && !self.proxy.refusals.has_revoked_since(read, asked) {
-            self.proxy.verdicts.record(identity, objects.question(), true);
+            self.proxy.authorizations.record(identity, objects.access_check(), true);
         }
     }
 }

@@ -93,7 +93,7 @@ impl Proxy {
         if self.refusals.is_rechecking(&recheck_of(read)) {
             return;
         }
-        match timeout(self.cloud.patience() * 2, Box::pin(self.weigh(read))).await {
+        match timeout(self.cloud.answer_deadline() * 2, Box::pin(self.weigh(read))).await {
             Ok(Ok(Evidence::Allowed)) => {}
             Ok(Ok(Evidence::Revoked)) => self.revoke(read),
             _ if self.refusals.begin_recheck(&recheck_of(read)) => {
@@ -131,7 +131,9 @@ impl Proxy {
     /// Forgets a token that a ready server refuses. False if no ready server has answered.
     async fn settle_token(&self, token: &HeaderValue) -> bool {
         let review = async { if self.cloud.is_ready().await { self.callers.review(token).await.ok() } else { None } };
-        let Ok(Some(reviewed)) = timeout(self.cloud.patience() * 2, Box::pin(review)).await else { return false };
+        let Ok(Some(reviewed)) = timeout(self.cloud.answer_deadline() * 2, Box::pin(review)).await else {
+            return false;
+        };
         if reviewed.is_none() {
             self.callers.forget(token);
             self.cache.tokens.note_refused(token);
@@ -147,7 +149,7 @@ impl Proxy {
                 !self.cache.covering(identity, &objects.scope).is_empty()
                     || (!identity.is_node()
                         && self.cache.readable(identity, false, &objects.scope.resource).iter().any(has_item))
-                    || self.verdicts.standing(identity, objects.question()) == Some(true)
+                    || self.authorizations.standing(identity, objects.access_check()) == Some(true)
             })
     }
 
@@ -210,7 +212,7 @@ impl Proxy {
         }
         if !identity.is_node() {
             self.refusals.note_revoked(identity, &objects.scope.resource);
-            self.verdicts.record(identity, objects.question(), false);
+            self.authorizations.record(identity, objects.access_check(), false);
         }
     }
 }

@@ -26,7 +26,7 @@ use tokio_tungstenite::{
 };
 use tracing::debug;
 
-use super::escort::{STALL, STALL_COST};
+use super::paced_body::{STALL, STALL_COST};
 use crate::{
     api::{
         Encoding,

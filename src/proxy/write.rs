@@ -6,7 +6,7 @@ use http::{Response, StatusCode};
 use hyper::body::{Body as _, Incoming};
 use tokio::time::Instant;
 
-use super::{Answer, Exchange, bookkeeping::Chore, consistent::refresh_urgency};
+use super::{Answer, Exchange, consistent::refresh_urgency, offline_writes::OfflineWrite};
 use crate::{
     api::{
         Encoding, Field, Object, Part, Resource, Scope, Status, Target, Verb,
@@ -14,14 +14,14 @@ use crate::{
         transcode,
     },
     budget::{self, Charge},
-    cache::{Kept, NoRoom},
-    identity::{Caller, Identity, Question},
+    cache::{CachedResponse, NoRoom},
+    identity::{AccessCheck, Caller, Identity},
     listener::read_whole,
     upstream::Reply,
 };
 
 /// Above the 3 MiB that the API server accepts. Other writes are streamed, and have its limit only.
-const CHORE_LIMIT: usize = 4 << 20;
+const OFFLINE_WRITE_LIMIT: usize = 4 << 20;
 /// Charged for a reply of unknown length: etcd stores no larger object.
 const OBJECT_BYTES: usize = 3 << 19;
 
@@ -42,7 +42,7 @@ impl Exchange {
             return self.pass_through(response::incoming(body)).await;
         }
         let asked = Instant::now();
-        let Some(chore) = self.chore(&target) else {
+        let Some(offline_write) = self.offline_write(&target) else {
             let (body, may_be_dry_run) = match target.verb {
                 Verb::Delete => read_delete_options(body).await?,
                 _ => (response::incoming(body), false),
@@ -58,17 +58,20 @@ impl Exchange {
             }
             return self.learn(writer, &target, None, response, asked).await;
         };
-        if chore == Chore::Lease {
+        if offline_write == OfflineWrite::Lease {
             self.proxy.cache.hear_kubelet();
         }
-        let length = body.size_hint().upper().map_or(CHORE_LIMIT, |length| length.min(CHORE_LIMIT as u64) as usize);
+        let length = body
+            .size_hint()
+            .upper()
+            .map_or(OFFLINE_WRITE_LIMIT, |length| length.min(OFFLINE_WRITE_LIMIT as u64) as usize);
         let Ok(_charge) = self.reserve(length) else { return self.pass_through(response::incoming(body)).await };
-        let body = read_whole(body, CHORE_LIMIT).await?;
+        let body = read_whole(body, OFFLINE_WRITE_LIMIT).await?;
         let Some(writer) = self.caller().await? else { return self.pass_through(response::body(body)).await };
         if self.is_excluded(&writer, &target) {
             return self.pass_through(response::body(body)).await;
         }
-        let sent = if chore == Chore::Lease && target.verb == Verb::Update {
+        let sent = if offline_write == OfflineWrite::Lease && target.verb == Verb::Update {
             self.send_renewal(&target, &body).await
         } else {
             self.send(response::body(body.clone())).await
@@ -76,30 +79,32 @@ impl Exchange {
         let error = match sent {
             // A pod must start even while the API server is failing or the node's certificate has expired.
             Ok(failed)
-                if chore == Chore::Token
+                if offline_write == OfflineWrite::Token
                     && (failed.status().is_server_error() || failed.status() == StatusCode::UNAUTHORIZED) =>
             {
-                let replayed = self.do_offline(chore, &writer, &target, body).ok().flatten();
+                let replayed = self.do_offline(offline_write, &writer, &target, body).ok().flatten();
                 return Ok(replayed.map_or(Answer::cloud(failed), Answer::local));
             }
-            Ok(response) => return self.learn(Some(writer), &target, Some((chore, body)), response, asked).await,
+            Ok(response) => {
+                return self.learn(Some(writer), &target, Some((offline_write, body)), response, asked).await;
+            }
             Err(error) => error,
         };
         if !self.cloud.judged_down().await {
             return Err(error.into());
         }
-        self.do_offline(chore, &writer, &target, body)?.map(Answer::local).ok_or_else(|| error.into())
+        self.do_offline(offline_write, &writer, &target, body)?.map(Answer::local).ok_or_else(|| error.into())
     }
 
     /// Room for a body in its caller's share. The node needs none.
     fn reserve(&self, bytes: usize) -> Result<Option<Charge>, NoRoom> {
-        let Some(mut charge) = self.ticket.as_ref().map(|ticket| ticket.account.buffer()) else { return Ok(None) };
+        let Some(mut charge) = self.permit.as_ref().map(|permit| permit.account.buffer()) else { return Ok(None) };
         charge.try_add(bytes).then_some(Some(charge)).ok_or(NoRoom)
     }
 
     fn is_excluded(&self, writer: &Caller, target: &Target) -> bool {
         let cache = &self.proxy.cache;
-        if self.chore(target) == Some(Chore::Status) && target.resource == Resource::pods() {
+        if self.offline_write(target) == Some(OfflineWrite::Status) && target.resource == Resource::pods() {
             return cache.excludes_collection(&cache.own_pods());
         }
         cache.excludes(&writer.identity, Some(&Scope::within(target.resource.clone(), &target.namespace)))
@@ -109,7 +114,7 @@ impl Exchange {
         &self,
         writer: Option<Caller>,
         target: &Target,
-        chore: Option<(Chore, Bytes)>,
+        offline_write: Option<(OfflineWrite, Bytes)>,
         response: Response<Body>,
         asked: Instant,
     ) -> Result<Answer, Status> {
@@ -117,41 +122,45 @@ impl Exchange {
             return Ok(Answer::cloud(response));
         };
         let (cache, status) = (&self.proxy.cache, response.status());
-        let (chore, request) = chore.unzip();
+        let (offline_write, request) = offline_write.unzip();
         // A heartbeat waits for nothing, and the next one replaces what is kept of it.
-        if chore != Some(Chore::Lease) {
+        if offline_write != Some(OfflineWrite::Lease) {
             cache.history_checked().await;
         }
         let about_the_object = matches!(&*target.subresource, "" | "status") && !target.resource.is_events();
-        match (chore, target.verb) {
-            (Some(Chore::Event | Chore::EventPatch), verb)
+        match (offline_write, target.verb) {
+            (Some(OfflineWrite::Event | OfflineWrite::EventPatch), verb)
                 if status.is_success() || status == StatusCode::FORBIDDEN =>
             {
                 let scope = self.event_scope(target);
                 // The node may create events anywhere; one refusal is about that event or namespace.
                 if status.is_success() || !writer.identity.is_node() {
-                    self.proxy.verdicts.record(&writer.identity, Question { verb, scope: &scope }, status.is_success());
+                    self.proxy.authorizations.record(
+                        &writer.identity,
+                        AccessCheck { verb, scope: &scope },
+                        status.is_success(),
+                    );
                 }
             }
             _ if !status.is_success() => {}
             (_, Verb::Delete) if target.name.is_empty() => self.forget_all_within(&writer, target),
-            _ if chore == Some(Chore::Token) || about_the_object => {
+            _ if offline_write == Some(OfflineWrite::Token) || about_the_object => {
                 let length = response.body().size_hint().upper().map_or(OBJECT_BYTES, |length| length as usize);
                 let Ok(mut charge) = self.reserve(length) else {
                     cache.replies.forget(&writer.identity, &target.object_path());
                     return Ok(Answer::cloud(response));
                 };
                 let mut reply = Reply::read(response, self.cloud.pause_limit(), || {}).await?;
-                match (chore, request.and_then(|request| self.decode(&request).ok())) {
-                    (Some(Chore::Token), Some(request)) => {
+                match (offline_write, request.and_then(|request| self.decode(&request).ok())) {
+                    (Some(OfflineWrite::Token), Some(request)) => {
                         let is_caller = |identity: &Identity| self.proxy.callers.knows(identity);
                         if let Ok(issued) = reply.json() {
                             cache.tokens.keep(&writer.identity, &target.key(), &request, issued, is_caller);
                         }
                     }
-                    (Some(Chore::Token), None) => {}
+                    (Some(OfflineWrite::Token), None) => {}
                     _ if target.verb == Verb::Delete => self.keep_deleted(&writer, target, &reply, asked),
-                    _ => self.keep_written(&writer, target, chore, &reply, asked),
+                    _ => self.keep_written(&writer, target, offline_write, &reply, asked),
                 }
                 charge.iter_mut().for_each(|charge| charge.set(reply.body.len()));
                 reply.body = budget::guarded(reply.body, charge);
@@ -191,16 +200,17 @@ impl Exchange {
         };
         let gone = Status::not_found(resource, &target.name).encode(Encoding::Json);
         let version = version.max(cache.version_of_object(&writer.identity, resource, &target.key()));
-        let kept = Kept { found: false, ..Kept::of_object(Encoding::Json, gone.into(), version, asked) };
+        let kept =
+            CachedResponse { found: false, ..CachedResponse::of_object(Encoding::Json, gone.into(), version, asked) };
         self.keep_outcome(writer, &path, &scope, kept);
     }
 
-    fn keep_outcome(&self, writer: &Caller, path: &str, scope: &Scope, kept: Kept) {
+    fn keep_outcome(&self, writer: &Caller, path: &str, scope: &Scope, kept: CachedResponse) {
         let (cache, accept, version) =
             (&self.proxy.cache, kept.accept.clone(), if kept.found { kept.version } else { 0 });
         let order =
             cache.keep_reply(&writer.identity, path, kept, refresh_urgency(&writer.identity, Some(&scope.resource)));
-        if order.is_in_doubt {
+        if order.needs_recheck {
             self.fetch_again(writer, path, accept);
         }
         if order.is_newest && !scope.resource.is_leases() {
@@ -209,7 +219,14 @@ impl Exchange {
     }
 
     /// Keeps a written object if an offline get would otherwise find an older one, or a 404.
-    fn keep_written(&self, writer: &Caller, target: &Target, chore: Option<Chore>, reply: &Reply, asked: Instant) {
+    fn keep_written(
+        &self,
+        writer: &Caller,
+        target: &Target,
+        offline_write: Option<OfflineWrite>,
+        reply: &Reply,
+        asked: Instant,
+    ) {
         let (cache, resource) = (&self.proxy.cache, &target.resource);
         let Ok(encoding) = reply.encoding() else { return };
         let Some((_, object)) = Object::from_standalone(encoding, &reply.body)
@@ -222,12 +239,14 @@ impl Exchange {
             resource.path_of(object.namespace(), object.name()),
             Scope::named(resource.clone(), object.namespace(), object.name()),
         );
-        if chore == Some(Chore::Status) && *resource == Resource::pods() {
+        if offline_write == Some(OfflineWrite::Status) && *resource == Resource::pods() {
             cache.follow_pod(&object);
         }
-        let is_always_kept = matches!(chore, Some(Chore::Lease | Chore::CsiNode | Chore::CreateNode));
+        let is_always_kept =
+            matches!(offline_write, Some(OfflineWrite::Lease | OfflineWrite::CsiNode | OfflineWrite::CreateNode));
         if is_always_kept || self.was_read(&writer.identity, &path, &scope) {
-            let kept = Kept::of_object(encoding, Bytes::copy_from_slice(&reply.body), object.version(), asked);
+            let kept =
+                CachedResponse::of_object(encoding, Bytes::copy_from_slice(&reply.body), object.version(), asked);
             self.keep_outcome(writer, &path, &scope, kept);
         }
     }

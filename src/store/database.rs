@@ -21,7 +21,7 @@ const EPOCHS_TO_FREE: usize = 8;
 const RESIDENT_BYTES: usize = 512 << 10;
 /// A larger commit goes to sled in batches of about this size, since sled keeps each in memory several times.
 const BATCH_BYTES: usize = 4 << 20;
-const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+const LOCK_DEADLINE: Duration = Duration::from_secs(2);
 const OPEN_DEADLINE: Duration = Duration::from_secs(30);
 /// Opens that may end with the process before the data is taken to be the cause.
 const OPEN_ATTEMPTS: u64 = 2;
@@ -142,7 +142,7 @@ impl Database {
         let db = loop {
             match sled::Config::new().path(directory).cache_capacity(1 << 20).flush_every_ms(None).open() {
                 // A handle that has just been dropped holds sled's own lock for a moment longer.
-                Err(sled::Error::Io(error)) if is_locked(&error) && started.elapsed() < LOCK_PATIENCE => {
+                Err(sled::Error::Io(error)) if is_locked(&error) && started.elapsed() < LOCK_DEADLINE => {
                     free_garbage();
                     thread::sleep(Duration::from_millis(10));
                 }

@@ -20,7 +20,7 @@ const REMOVED: u32 = u32::MAX;
 
 /// Where a value lies in the file.
 #[derive(Clone, Copy)]
-pub struct Place {
+pub struct ValueLocation {
     offset: u64,
     length: u32,
     checksum: u32,
@@ -29,7 +29,7 @@ pub struct Place {
 pub struct Log {
     path: PathBuf,
     file: File,
-    places: BTreeMap<Vec<u8>, Place>,
+    places: BTreeMap<Vec<u8>, ValueLocation>,
     /// The end of the last whole commit. Anything after it is torn or damaged.
     end: u64,
     pub commit: u64,
@@ -89,7 +89,7 @@ impl<T: Write> Summed<T> {
     }
 }
 
-type Changes = Vec<(Vec<u8>, Option<Place>)>;
+type Changes = Vec<(Vec<u8>, Option<ValueLocation>)>;
 
 /// A commit is its number and its count of records; each record's two lengths, key and value; and a CRC-32.
 fn read_commit(from: &mut Summed<impl Read>) -> io::Result<(u64, Changes)> {
@@ -102,7 +102,7 @@ fn read_commit(from: &mut Summed<impl Read>) -> io::Result<(u64, Changes)> {
         }
         let (key, offset) = (from.bytes(key_length)?, from.offset);
         let value = (length != REMOVED).then(|| from.bytes(length)).transpose()?;
-        changes.push((key, value.map(|value| Place { offset, length, checksum: crc32fast::hash(&value) })));
+        changes.push((key, value.map(|value| ValueLocation { offset, length, checksum: crc32fast::hash(&value) })));
     }
     let sum = from.sum.clone().finalize();
     let is_whole = u32::from_be_bytes(from.fixed()?) == sum;
@@ -125,7 +125,7 @@ fn write_commit(
         let (key, value) = record?;
         let value_length = value.as_ref().map_or(Ok(REMOVED), |value| length(value.len()))?;
         to.put(&[&length(key.len())?.to_be_bytes()[..], &value_length.to_be_bytes(), &key].concat())?;
-        let place = value.as_ref().map(|value| Place {
+        let place = value.as_ref().map(|value| ValueLocation {
             offset: to.offset,
             length: value_length,
             checksum: crc32fast::hash(value),

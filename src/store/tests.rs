@@ -28,7 +28,11 @@ impl Document for Noise {
 }
 
 fn config(home: &TempDir) -> StoreConfig {
-    StoreConfig { directory: home.path().join("store"), key: StoreKey::Kept(home.path().join("key")), free_floor: None }
+    StoreConfig {
+        directory: home.path().join("store"),
+        key: StoreKey::CachedResponse(home.path().join("key")),
+        free_floor: None,
+    }
 }
 
 fn open(home: &TempDir) -> Store {

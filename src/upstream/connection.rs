@@ -27,7 +27,7 @@ use tokio::{
 use tokio_rustls::client::TlsStream;
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 
-use super::{Error, Io, packets::Gathered, window::Windowed};
+use super::{Error, Io, packets::CoalescedWrites, window::Windowed};
 use crate::{api::response::Body, sys::tasks::Tasks};
 
 /// What the hub holds of one reply that its client does not read.
@@ -53,7 +53,7 @@ pub struct Traffic {
 const BLOCK_BYTES: u64 = 4096;
 
 /// What a socket shares with those who watch over it.
-pub struct Pulse {
+pub struct SocketActivity {
     last_read: Mutex<Instant>,
     /// When a reader last took data that had arrived earlier. hyper counts its pings from then.
     last_taken: Mutex<Instant>,
@@ -61,7 +61,7 @@ pub struct Pulse {
     pub ended: CancellationToken,
 }
 
-impl Pulse {
+impl SocketActivity {
     pub fn last_read(&self) -> Instant {
         *self.last_read.lock()
     }
@@ -76,7 +76,7 @@ impl Pulse {
 pub struct Socket {
     stream: Box<dyn Io>,
     traffic: Arc<Traffic>,
-    pub pulse: Arc<Pulse>,
+    pub activity: Arc<SocketActivity>,
     /// One for each direction, since each may be polled by another task.
     ended: [Pin<Box<WaitForCancellationFutureOwned>>; 2],
 }
@@ -85,8 +85,9 @@ impl Socket {
     pub fn new(stream: Box<dyn Io>, traffic: &Arc<Traffic>, ended: CancellationToken) -> Self {
         traffic.open.fetch_add(1, Relaxed);
         let waits = [(); 2].map(|()| Box::pin(ended.clone().cancelled_owned()));
-        let pulse = Arc::new(Pulse { last_read: Instant::now().into(), last_taken: Instant::now().into(), ended });
-        Self { stream, traffic: Arc::clone(traffic), pulse, ended: waits }
+        let activity =
+            Arc::new(SocketActivity { last_read: Instant::now().into(), last_taken: Instant::now().into(), ended });
+        Self { stream, traffic: Arc::clone(traffic), activity, ended: waits }
     }
 
     fn check(&mut self, direction: usize, cx: &mut Context<'_>) -> io::Result<()> {
@@ -100,7 +101,7 @@ impl Socket {
 impl Drop for Socket {
     fn drop(&mut self) {
         self.traffic.open.fetch_sub(1, Relaxed);
-        self.pulse.ended.cancel();
+        self.activity.ended.cancel();
     }
 }
 
@@ -116,7 +117,7 @@ impl AsyncRead for Socket {
             let mut blocks = self.traffic.blocks_read.lock();
             *blocks = [blocks[1], Some(now)];
         }
-        *self.pulse.last_read.lock() = now;
+        *self.activity.last_read.lock() = now;
         if buf.filled().len() > before {
             *self.traffic.last_read.lock() = Some(now);
         }
@@ -164,7 +165,7 @@ enum Sender {
 pub struct Connection {
     sender: Mutex<Sender>,
     pub multiplexed: bool,
-    pub pulse: Arc<Pulse>,
+    pub activity: Arc<SocketActivity>,
     /// Cancelled when it takes no new requests. Those under way may go on.
     pub retired: CancellationToken,
     pub last_used: Mutex<Instant>,
@@ -179,7 +180,7 @@ impl Connection {
         tasks: &Tasks,
     ) -> Result<Arc<Self>, Error> {
         let failed = |error: hyper::Error| Error::from_cause(&error);
-        let pulse = Arc::clone(&stream.get_ref().0.pulse);
+        let activity = Arc::clone(&stream.get_ref().0.activity);
         let multiplexed = stream.get_ref().1.alpn_protocol() == Some(b"h2");
         let retired = outdated.child_token();
         let retire = retired.clone().drop_guard();
@@ -191,7 +192,7 @@ impl Connection {
             builder.timer(TokioTimer::new()).keep_alive_interval(ping_after).keep_alive_while_idle(true);
             builder.keep_alive_timeout(Duration::from_secs(600)).max_header_list_size(HEADER_BYTES);
             let backlog = stream.get_ref().0.traffic.backlog.clone();
-            let stream = TokioIo::new(Windowed::new(Gathered::new(stream), backlog));
+            let stream = TokioIo::new(Windowed::new(CoalescedWrites::new(stream), backlog));
             let (sender, mut driver) = builder.handshake(stream).await.map_err(failed)?;
             let streams = Arc::new(AtomicUsize::new(driver.current_max_send_streams()));
             let allowed = Arc::clone(&streams);
@@ -210,7 +211,7 @@ impl Connection {
         Ok(Arc::new(Self {
             sender: Mutex::new(sender),
             multiplexed,
-            pulse,
+            activity,
             retired,
             last_used: Mutex::new(Instant::now()),
         }))
@@ -241,7 +242,7 @@ impl Connection {
         match sending.await {
             Ok(response) => Ok(response.map(|body| {
                 // The body holds the connection, and so counts towards its load.
-                body.inspect_frame(move |_| *self.pulse.last_taken.lock() = Instant::now())
+                body.inspect_frame(move |_| *self.activity.last_taken.lock() = Instant::now())
                     .map_err(io::Error::other)
                     .boxed_unsync()
             })),

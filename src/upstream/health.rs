@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 const FIRST_MINUTE: Duration = Duration::from_secs(60);
-/// How long a server that keeps sending may put the verdict off.
+/// How long a server that keeps sending may put off being judged down.
 const LONGEST_HANDSHAKE: Duration = Duration::from_secs(20);
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 /// With the time that an attempt takes, traffic returns within 5 s of a short outage's end.
@@ -15,21 +15,21 @@ const LEAST_PAUSE: Duration = Duration::from_millis(200);
 
 /// Ordered so that the best of several servers is the greatest.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Verdict {
+pub enum Reachability {
     Down,
     Unknown,
     Up,
 }
 
 pub struct Health {
-    verdict: Verdict,
+    reachability: Reachability,
     longest_pause: Duration,
     /// Absent while connected.
     search: Option<Search>,
     last_dial: Option<Instant>,
 }
 
-/// Attempts overlap: one that outlasts the verdict may still succeed on a slow link, and a new one
+/// Attempts overlap: one that outlasts the deadline may still succeed on a slow link, and a new one
 /// finds a healed link while an older one hangs.
 struct Search {
     since: Instant,
@@ -40,26 +40,26 @@ struct Search {
 
 impl Health {
     pub fn new(now: Instant, deadline: Duration, longest_pause: Duration) -> Self {
-        let mut health = Self { verdict: Verdict::Unknown, longest_pause, search: None, last_dial: None };
+        let mut health = Self { reachability: Reachability::Unknown, longest_pause, search: None, last_dial: None };
         health.handle_lost(now, deadline);
         health
     }
 
-    pub fn verdict(&self) -> Verdict {
-        self.verdict
+    pub fn reachability(&self) -> Reachability {
+        self.reachability
     }
 
     pub fn handle_connected(&mut self) {
-        (self.verdict, self.search) = (Verdict::Up, None);
+        (self.reachability, self.search) = (Reachability::Up, None);
     }
 
-    /// The connection has ended. The verdict stands until a new one fails or takes over `deadline`.
+    /// The connection has ended. The server stays up until a new one fails or takes over `deadline`.
     pub fn handle_lost(&mut self, now: Instant, deadline: Duration) {
         let next_dial = self.soonest_dial(now);
         self.search = Some(Search { since: now, down_at: next_dial + deadline, next_dial, pause: FIRST_PAUSE });
     }
 
-    /// Bytes have arrived, so the link is slow rather than down. The verdict waits until `until`.
+    /// Bytes have arrived, so the link is slow rather than down. It is not judged down before `until`.
     pub fn handle_progress(&mut self, until: Instant) {
         if let Some(search) = &mut self.search {
             search.down_at = search.down_at.max(until.min(search.since + LONGEST_HANDSHAKE));
@@ -68,7 +68,7 @@ impl Health {
 
     pub fn handle_failed(&mut self) {
         if let Some(search) = &mut self.search {
-            self.verdict = Verdict::Down;
+            self.reachability = Reachability::Down;
             // The next attempt has no handshake to make way for any more.
             search.next_dial =
                 self.last_dial.map_or(search.next_dial, |last| search.next_dial.min(last + search.pause));
@@ -90,7 +90,7 @@ impl Health {
     pub fn poll_dial(&mut self, now: Instant, jitter: f32) -> bool {
         let Some(search) = &mut self.search else { return false };
         if now >= search.down_at {
-            self.verdict = Verdict::Down;
+            self.reachability = Reachability::Down;
         }
         if now < search.next_dial {
             return false;
@@ -98,7 +98,7 @@ impl Health {
         let longest = if now < search.since + FIRST_MINUTE { EARLY_PAUSE } else { self.longest_pause };
         search.pause = (search.pause * 2).min(longest).min(self.longest_pause);
         search.next_dial = now + search.pause.mul_f32(0.5 + jitter / 2.0);
-        if self.verdict != Verdict::Down {
+        if self.reachability != Reachability::Down {
             // A second handshake would only compete with the first.
             search.next_dial = search.next_dial.max(now + (search.down_at - now) / 2);
         }
@@ -109,7 +109,11 @@ impl Health {
     /// When `poll_dial` must be called next.
     pub fn next_wake(&self) -> Option<Instant> {
         let search = self.search.as_ref()?;
-        Some(if self.verdict == Verdict::Down { search.next_dial } else { search.next_dial.min(search.down_at) })
+        Some(if self.reachability == Reachability::Down {
+            search.next_dial
+        } else {
+            search.next_dial.min(search.down_at)
+        })
     }
 }
 
@@ -130,11 +134,11 @@ mod tests {
         let start = Instant::now();
         let mut health = started(start);
         health.poll_dial(start + SECOND, 0.0);
-        assert_eq!(health.verdict(), Verdict::Unknown);
+        assert_eq!(health.reachability(), Reachability::Unknown);
         health.poll_dial(start + SECOND * 2, 0.0);
-        assert_eq!(health.verdict(), Verdict::Down);
+        assert_eq!(health.reachability(), Reachability::Down);
         health.handle_connected();
-        assert_eq!((health.verdict(), health.next_wake()), (Verdict::Up, None));
+        assert_eq!((health.reachability(), health.next_wake()), (Reachability::Up, None));
     }
 
     #[test]
@@ -144,9 +148,9 @@ mod tests {
         let verdicts = [5, 19, 20].map(|seconds| {
             health.handle_progress(start + SECOND * (seconds + 1));
             health.poll_dial(start + SECOND * seconds, 0.0);
-            health.verdict()
+            health.reachability()
         });
-        assert_eq!(verdicts, [Verdict::Unknown, Verdict::Unknown, Verdict::Down]);
+        assert_eq!(verdicts, [Reachability::Unknown, Reachability::Unknown, Reachability::Down]);
     }
 
     #[test]
@@ -156,9 +160,12 @@ mod tests {
         health.handle_connected();
         health.handle_lost(start + SECOND, SECOND * 2);
         assert!(health.poll_dial(start + SECOND, 0.0));
-        assert_eq!(health.verdict(), Verdict::Up);
+        assert_eq!(health.reachability(), Reachability::Up);
         health.handle_failed();
-        assert_eq!((health.verdict(), health.next_wake()), (Verdict::Down, Some(start + SECOND + FIRST_PAUSE * 2)));
+        assert_eq!(
+            (health.reachability(), health.next_wake()),
+            (Reachability::Down, Some(start + SECOND + FIRST_PAUSE * 2))
+        );
     }
 
     #[test]

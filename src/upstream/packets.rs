@@ -15,13 +15,13 @@ const GATHER_BYTES: usize = 4096;
 
 /// Holds small writes back for one round of the scheduler. HTTP/2 flushes a request's head before its
 /// body has had a turn; here they leave as one TLS record.
-pub struct Gathered<S> {
+pub struct CoalescedWrites<S> {
     stream: S,
     waiting: Vec<u8>,
     has_yielded: bool,
 }
 
-impl<S: AsyncWrite + Unpin> Gathered<S> {
+impl<S: AsyncWrite + Unpin> CoalescedWrites<S> {
     pub fn new(stream: S) -> Self {
         Self { stream, waiting: Vec::new(), has_yielded: false }
     }
@@ -38,13 +38,13 @@ impl<S: AsyncWrite + Unpin> Gathered<S> {
     }
 }
 
-impl<S: AsyncRead + Unpin> AsyncRead for Gathered<S> {
+impl<S: AsyncRead + Unpin> AsyncRead for CoalescedWrites<S> {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         Pin::new(&mut self.stream).poll_read(cx, buf)
     }
 }
 
-impl<S: AsyncWrite + Unpin> AsyncWrite for Gathered<S> {
+impl<S: AsyncWrite + Unpin> AsyncWrite for CoalescedWrites<S> {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
         if self.waiting.len() + buf.len() > GATHER_BYTES {
             ready!(self.poll_drain(cx))?;
@@ -117,7 +117,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_flush_waits_one_turn_for_more() {
-        let mut gathered = Gathered::new(Vec::new());
+        let mut gathered = CoalescedWrites::new(Vec::new());
         gathered.write_all(b"head").await.unwrap();
         assert!(gathered.flush().now_or_never().is_none() && gathered.stream.is_empty());
         gathered.write_all(b"body").await.unwrap();
@@ -131,7 +131,7 @@ mod tests {
             (fastrand::Rng::with_seed(1), tokio::io::duplex(700), Vec::new());
         let writes = Vec::from_iter((0..200).map(|index| vec![index; rng.usize(..GATHER_BYTES * 2) >> rng.u8(..8)]));
         let send = async {
-            let mut gathered = Gathered::new(near);
+            let mut gathered = CoalescedWrites::new(near);
             for write in &writes {
                 gathered.write_all(write).await.unwrap();
                 if rng.bool() {

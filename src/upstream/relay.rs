@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::{sync::watch, time::sleep};
 
-use super::{Dialer, Verdict, Ways, server::Server};
+use super::{Dialer, Reachability, ServerSet, server::Server};
 
 /// How long requests wait for a peer before the offline table answers them. Without it kubelet's
 /// heartbeat would be answered locally, and the next one come 10 s later.
@@ -26,25 +26,25 @@ pub(super) struct Relay {
     pub tunnels: Arc<dyn Tunnels>,
 }
 
-impl Ways {
+impl ServerSet {
     pub(super) async fn keep_relayed(self: Arc<Self>) {
         let Some(Relay { server, tunnels }) = self.relay.get() else { return };
         let mut direct = self.direct.subscribe();
-        while direct.wait_for(|verdict| *verdict == Verdict::Down).await.is_ok() {
-            let is_awaited = server.verdict() == Verdict::Unknown;
+        while direct.wait_for(|reachability| *reachability == Reachability::Down).await.is_ok() {
+            let is_awaited = server.reachability() == Reachability::Unknown;
             let deadline = self.servers.iter().map(|server| server.stretch(GRACE)).max().filter(|_| is_awaited);
             let monitor = Arc::clone(server)
                 .monitor(deadline.unwrap_or_default(), tunnels.changes(), |reconnected| self.publish(reconnected));
             tokio::select! {
                 () = monitor => {}
-                _ = direct.wait_for(|verdict| *verdict == Verdict::Up) => {}
+                _ = direct.wait_for(|reachability| *reachability == Reachability::Up) => {}
             }
             server.rest();
             self.publish(false);
             // Requests under way may finish. Watches then move to the node's own uplink.
             tokio::select! {
-                () = sleep(server.patience()) => {}
-                _ = direct.wait_for(|verdict| *verdict == Verdict::Down) => {}
+                () = sleep(server.answer_deadline()) => {}
+                _ = direct.wait_for(|reachability| *reachability == Reachability::Down) => {}
             }
             server.disconnect();
         }

@@ -22,7 +22,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Address, Credential, Dialer, Error, LinkConfig, ServerReport, Timing, Tls, Verdict,
+    Address, Credential, Dialer, Error, LinkConfig, Reachability, ServerReport, Timing, Tls,
     connection::{Connection, Socket, Traffic},
     dial,
     origin::{self, Expectation},
@@ -35,13 +35,13 @@ use crate::{
     sys::{clock, tasks::Tasks},
 };
 
-/// How long one attempt to connect may go on after the verdict, so that a slow link is found at all.
+/// How long one attempt to connect may go on after the server is judged down, so that a slow link is found at all.
 const ATTEMPT_LIMIT: Duration = Duration::from_secs(20);
 const IDLE_LIMIT: Duration = Duration::from_secs(90);
 const CONNECTIONS_PER_CREDENTIAL: usize = 256;
 
 /// How long a server that has answered 5xx is tried last.
-const SHUN: Duration = Duration::from_secs(30);
+const DEMOTED_FOR: Duration = Duration::from_secs(30);
 /// How long requests keep to their lanes after a backlog, or after a connection to a healthy server has fallen silent.
 const LANES_FOR: Duration = Duration::from_secs(600);
 
@@ -82,7 +82,7 @@ pub struct Server {
     tls: Arc<dyn Tls>,
     timing: Timing,
     tasks: Tasks,
-    verdict: Mutex<Verdict>,
+    reachability: Mutex<Reachability>,
     round_trip: Arc<Mutex<RoundTrip>>,
     remembered: Arc<Table<Duration>>,
     traffic: Arc<Traffic>,
@@ -105,7 +105,7 @@ pub struct Server {
     /// Its last probe had an `Audit-Id`, so a reply without one is another server's.
     sets_audit_id: AtomicBool,
     /// Another server has answered in its place, and no probe has cleared it since.
-    is_doubted: AtomicBool,
+    needs_recheck: AtomicBool,
     /// Asks for a probe now.
     suspicion: Notify,
 }
@@ -134,7 +134,7 @@ impl Server {
             dialer: Arc::clone(&config.dialer),
             timing: config.timing,
             tasks: tasks.clone(),
-            verdict: Mutex::new(Verdict::Unknown),
+            reachability: Mutex::new(Reachability::Unknown),
             round_trip: Arc::new(Mutex::new(round_trip)),
             remembered: Arc::clone(remembered),
             traffic: Arc::default(),
@@ -149,23 +149,23 @@ impl Server {
             problem: Mutex::default(),
             refused_node_at: Mutex::default(),
             sets_audit_id: AtomicBool::default(),
-            is_doubted: AtomicBool::default(),
+            needs_recheck: AtomicBool::default(),
             suspicion: Notify::new(),
         }
     }
 
-    pub fn verdict(&self) -> Verdict {
-        *self.verdict.lock()
+    pub fn reachability(&self) -> Reachability {
+        *self.reachability.lock()
     }
 
     /// While no monitor runs, it counts as down.
     pub fn rest(&self) {
-        (*self.verdict.lock(), *self.problem.lock()) = (Verdict::Down, None);
+        (*self.reachability.lock(), *self.problem.lock()) = (Reachability::Down, None);
     }
 
     /// A monitor is about to run.
     pub fn expect(&self) {
-        *self.verdict.lock() = Verdict::Unknown;
+        *self.reachability.lock() = Reachability::Unknown;
     }
 
     pub fn local_address(&self) -> Option<IpAddr> {
@@ -185,22 +185,22 @@ impl Server {
     }
 
     pub fn accepts_node(&self) -> bool {
-        self.verdict() == Verdict::Up && !*self.refuses_node.lock()
+        self.reachability() == Reachability::Up && !*self.refuses_node.lock()
     }
 
-    pub fn shun(&self) {
+    pub fn demote(&self) {
         *self.last_server_error.lock() = Some(Instant::now());
     }
 
-    pub fn is_shunned(&self) -> bool {
-        self.last_server_error.lock().is_some_and(|at| at.elapsed() < SHUN)
+    pub fn is_demoted(&self) -> bool {
+        self.last_server_error.lock().is_some_and(|at| at.elapsed() < DEMOTED_FOR)
     }
 
     /// Whether it is sending much more than pings and heartbeats bring.
     pub fn is_busy(&self) -> bool {
         let is_within = |at: Option<Instant>, time| at.is_some_and(|at| at.elapsed() < time);
         let [earlier, later] = *self.traffic.blocks_read.lock();
-        is_within(later, self.patience()) && is_within(earlier, self.patience() * 2)
+        is_within(later, self.answer_deadline()) && is_within(earlier, self.answer_deadline() * 2)
     }
 
     /// Whether the node's bulk is kept apart from its heartbeats.
@@ -219,7 +219,7 @@ impl Server {
     }
 
     fn lane_of(&self, credential: &Credential, request: &Request<Body>) -> Lane {
-        let was_refused = self.refused_node_at.lock().is_some_and(|at| at.elapsed() < SHUN);
+        let was_refused = self.refused_node_at.lock().is_some_and(|at| at.elapsed() < DEMOTED_FOR);
         if *credential == Credential::Node && (was_refused || *self.refuses_node.lock()) {
             return Lane::Alone;
         }
@@ -232,14 +232,14 @@ impl Server {
         }
     }
 
-    pub fn patience(&self) -> Duration {
+    pub fn answer_deadline(&self) -> Duration {
         self.stretch(self.timing.timeout)
     }
 
     pub fn report(&self) -> ServerReport {
         ServerReport {
             address: self.label.clone(),
-            healthy: self.verdict() == Verdict::Up,
+            healthy: self.reachability() == Reachability::Up,
             problem: self.problem.lock().clone(),
             silent_for: self.silence(),
             round_trip: self.round_trip.lock().estimate(),
@@ -283,7 +283,7 @@ impl Server {
         let expected = Expectation { audit_id: self.sets_audit_id.load(Relaxed), object };
         let checked = origin::check(response, expected).await;
         if let Err(Error::Foreign(_)) = checked {
-            self.is_doubted.store(true, Relaxed);
+            self.needs_recheck.store(true, Relaxed);
             self.suspicion.notify_one();
         }
         checked
@@ -364,10 +364,11 @@ impl Server {
     }
 
     async fn until_outage<T>(&self, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-        if self.verdict() != Verdict::Up {
+        if self.reachability() != Reachability::Up {
             return Err(Error::Unreachable);
         }
-        let work = self.current_outage().run_until_cancelled_owned(timeout(ATTEMPT_LIMIT + self.patience(), work));
+        let work =
+            self.current_outage().run_until_cancelled_owned(timeout(ATTEMPT_LIMIT + self.answer_deadline(), work));
         work.await.ok_or(Error::Unreachable)?.map_err(|_| Error::Stalled)?
     }
 
@@ -436,8 +437,8 @@ impl Server {
         let pool = Arc::clone(&self.pools_of(credential)[lane as usize].0);
         let last_silence = Arc::clone(&self.last_silence);
         pool.lock().push(Arc::clone(connection));
-        let (pulse, retired, multiplexed) =
-            (Arc::clone(&connection.pulse), connection.retired.clone(), connection.multiplexed);
+        let (activity, retired, multiplexed) =
+            (Arc::clone(&connection.activity), connection.retired.clone(), connection.multiplexed);
         let (timing, round_trip, outage) = (self.timing, Arc::clone(&self.round_trip), self.current_outage());
         self.tasks.spawn(async move {
             let is_wanted = |connection: &Arc<Connection>| {
@@ -447,8 +448,8 @@ impl Server {
             loop {
                 pool.lock().retain(is_wanted);
                 let allowed = timing.ping_after() + round_trip.lock().stretch(timing.timeout);
-                let silent_at = if multiplexed { pulse.last_sign_of_life() } else { Instant::now() } + allowed;
-                if outage.is_cancelled() || pulse.ended.is_cancelled() {
+                let silent_at = if multiplexed { activity.last_sign_of_life() } else { Instant::now() } + allowed;
+                if outage.is_cancelled() || activity.ended.is_cancelled() {
                     break;
                 }
                 if silent_at <= Instant::now() {
@@ -458,10 +459,10 @@ impl Server {
                 tokio::select! {
                     () = sleep_until(silent_at) => {}
                     () = outage.cancelled() => {}
-                    () = pulse.ended.cancelled() => {}
+                    () = activity.ended.cancelled() => {}
                 }
             }
-            pulse.ended.cancel();
+            activity.ended.cancel();
             retired.cancel();
             pool.lock().retain(is_wanted);
         });

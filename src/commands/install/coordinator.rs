@@ -2,9 +2,9 @@
 
 use super::{Action, Checks, Component, Direction, Survey};
 
-pub struct Coordinator;
+pub struct PoolMembership;
 
-impl Component for Coordinator {
+impl Component for PoolMembership {
     fn name(&self) -> &'static str {
         "coordinator"
     }

@@ -63,7 +63,7 @@ impl Component for Files {
 
     fn check(&self, node: &Survey, checks: &mut Checks) {
         if node.direction == Direction::Uninstall {
-            let unknown = node.belongings.as_ref().and_then(|own| own.as_ref().err()).filter(|_| node.setup.purge);
+            let unknown = node.own_paths.as_ref().and_then(|own| own.as_ref().err()).filter(|_| node.setup.purge);
             let advice = "the settings do not say what to purge; uninstall without --purge, and remove the cache and --root-dir yourself";
             checks
                 .problems

@@ -31,7 +31,7 @@ pub struct Survey {
     pub hub_access: Option<Result<(), String>>,
     pub may_list_slices: bool,
     /// The way to the cloud that kubelet has without the hub.
-    pub witness: Result<Witness, String>,
+    pub cloud_reader: Result<CloudReader, String>,
     /// Whether the Node is Ready, by that way.
     pub is_ready: Result<bool, String>,
     /// This node's, as the cloud had them.
@@ -39,7 +39,7 @@ pub struct Survey {
     /// What the config file gives as it is now.
     pub earlier: Result<Config, Vec<String>>,
     /// For an uninstall. `None` if no settings say that a hub was installed.
-    pub belongings: Option<Result<installed::Belongings, Vec<String>>>,
+    pub own_paths: Option<Result<installed::OwnPaths, Vec<String>>>,
     /// Whether an uninstall finds that `kubeadm reset` has taken the node out of its cluster.
     pub is_reset: bool,
     pub is_hub_active: bool,
@@ -49,12 +49,12 @@ pub struct Survey {
     hub_ports: BTreeSet<u16>,
 }
 
-pub struct Witness {
+pub struct CloudReader {
     link: Arc<Link>,
     node: String,
 }
 
-impl Witness {
+impl CloudReader {
     fn of(config: &Config) -> Self {
         let link = LinkConfig {
             sets_clock: false,
@@ -72,7 +72,7 @@ impl Witness {
     /// `None` for a 404.
     async fn get(&self, uri: &str) -> Result<Option<Value>, String> {
         // Nothing is known of the link yet, and it may be a slow one.
-        if tokio::time::timeout(self.link.patience() * 5, self.link.until_up()).await.is_err() {
+        if tokio::time::timeout(self.link.answer_deadline() * 5, self.link.until_up()).await.is_err() {
             let causes = self
                 .link
                 .report()
@@ -130,11 +130,11 @@ impl Survey {
         };
         let is_set_up =
             direction == Direction::Uninstall && (config.is_some() || Path::new(installed::CONFIG_FILE).exists());
-        let belongings = is_set_up.then(|| installed::belongings(saved.as_ref().unwrap_or(&kubelets)));
+        let own_paths = is_set_up.then(|| installed::own_paths(saved.as_ref().unwrap_or(&kubelets)));
         let is_stopped = matches!(kubelet, Some(Err(_)));
         let is_reset =
             direction == Direction::Uninstall && is_stopped && has_lost_kubeadms_kubeconfig(&setup.kubelet_unit);
-        let as_hub = config.as_ref().filter(|config| config.credential.is_complete()).map(Witness::of);
+        let as_hub = config.as_ref().filter(|config| config.credential.is_complete()).map(CloudReader::of);
         let (mut hub_access, mut may_list_slices) = (None, true);
         if let Some(hub) = as_hub.as_ref().filter(|_| direction == Direction::Install) {
             let access = hub.is_ready().await.map(drop);
@@ -142,28 +142,28 @@ impl Survey {
             may_list_slices = access.is_err() || hub.get(&slices).await.is_ok();
             hub_access = Some(access);
         }
-        let witness = match own_kubeconfig {
+        let cloud_reader = match own_kubeconfig {
             Some(file) => {
                 let name = config.as_ref().map(|config| ("node-name", config.proxy.node.clone()));
                 let own = Vec::from_iter([("kubeconfig", file)].into_iter().chain(name));
                 installed::read_alone(&own, &kubelets)
-                    .map(|own| Witness::of(&own))
+                    .map(|own| CloudReader::of(&own))
                     .map_err(|problems| problems.join("; "))
             }
             None => as_hub
                 .filter(|_| direction == Direction::Install || yurthub::is_replaced())
                 .ok_or("kubelet has no kubeconfig that leads to the cloud".into()),
         };
-        let is_ready = match &witness {
+        let is_ready = match &cloud_reader {
             Ok(_) if kubelet.is_none() || setup.force => Ok(true),
-            Ok(witness) => witness.is_ready().await,
+            Ok(cloud_reader) => cloud_reader.is_ready().await,
             Err(cause) => Err(cause.clone()),
         };
-        let pods = match &witness {
-            Ok(witness) if kubelet.is_some() && !setup.force && is_ready.is_ok() => witness.pods().await,
+        let pods = match &cloud_reader {
+            Ok(cloud_reader) if kubelet.is_some() && !setup.force && is_ready.is_ok() => cloud_reader.pods().await,
             _ => None,
         };
-        let is = |question| systemctl(question).is_ok();
+        let is = |access_check| systemctl(access_check).is_ok();
         let (is_hub_active, is_socket_active) = (is("is-active poolhub.service"), is("is-active poolhub.socket"));
         let runs_yurthub = is("is-active yurthub.service");
         let earlier = installed::read(&[], saved.as_ref().unwrap_or(&kubelets));
@@ -178,27 +178,27 @@ impl Survey {
             kubelet,
             hub_access,
             may_list_slices,
-            witness,
+            cloud_reader,
             is_ready,
             pods,
             is_hub_active,
             is_hub_enabled: is("is-enabled poolhub.service") && is("is-enabled poolhub.socket"),
             runs_yurthub,
             earlier,
-            belongings,
+            own_paths,
             is_reset,
             is_socket_active,
             hub_ports,
         })
     }
 
-    pub fn belongings(&self) -> Option<&installed::Belongings> {
-        self.belongings.as_ref()?.as_ref().ok()
+    pub fn own_paths(&self) -> Option<&installed::OwnPaths> {
+        self.own_paths.as_ref()?.as_ref().ok()
     }
 
     /// What is to be purged, if anything.
-    pub fn purged(&self) -> Option<&installed::Belongings> {
-        self.belongings().filter(|_| self.setup.purge)
+    pub fn purged(&self) -> Option<&installed::OwnPaths> {
+        self.own_paths().filter(|_| self.setup.purge)
     }
 
     /// Whether the node has to be Ready afterwards.

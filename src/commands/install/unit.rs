@@ -144,7 +144,7 @@ impl Component for Unit {
         actions.push(Action::OnRollback("daemon-reload".into()));
         actions.extend(files);
         actions.push(Action::reload());
-        let link = node.belongings().and_then(|own| own.link.clone());
+        let link = node.own_paths().and_then(|own| own.link.clone());
         actions.extend(link.filter(|_| !yurthub::is_replaced()).map(Action::RemoveLink));
         actions
     }

@@ -59,7 +59,7 @@ pub async fn listener(address: SocketAddr) -> Result<(), String> {
     until(HUB_LIMIT, async || TcpStream::connect(address).await.map(drop).map_err(|error| error.to_string())).await
 }
 
-struct Sighting {
+struct NodeSample {
     kubelet: u32,
     is_ready: bool,
     lease: Value,
@@ -77,9 +77,9 @@ struct Steadiness {
 
 impl Steadiness {
     /// `Ok` once all has been well for `span`; until then, what is lacking.
-    fn judge(&mut self, now: Instant, seen: Result<Sighting, String>, span: Duration) -> Result<(), String> {
+    fn judge(&mut self, now: Instant, seen: Result<NodeSample, String>, span: Duration) -> Result<(), String> {
         let well = self.well.take();
-        let Sighting { kubelet, is_ready, lease } = seen?;
+        let NodeSample { kubelet, is_ready, lease } = seen?;
         let last = self.last.replace((kubelet, lease["spec"]["renewTime"].clone()));
         if last.as_ref().is_some_and(|(before, _)| *before != kubelet) {
             self.renewed_at = None;
@@ -102,13 +102,17 @@ impl Steadiness {
 }
 
 pub async fn node(node: &Survey) -> Result<(), String> {
-    let (witness, unit, span) = (node.witness.as_ref()?, &node.setup.kubelet_unit, node.setup.ready_for);
+    let (cloud_reader, unit, span) = (node.cloud_reader.as_ref()?, &node.setup.kubelet_unit, node.setup.ready_for);
     let look = async || {
         let kubelet = Kubelet::find(unit).map_err(|_| "kubelet is not running")?;
         if kubelet.uses_the_hub() != (node.direction == Direction::Install) {
             return Err("kubelet runs with the wrong kubeconfig: another drop-in may override poolhub's".into());
         }
-        Ok(Sighting { kubelet: kubelet.pid, lease: witness.lease().await?, is_ready: witness.is_ready().await? })
+        Ok(NodeSample {
+            kubelet: kubelet.pid,
+            lease: cloud_reader.lease().await?,
+            is_ready: cloud_reader.is_ready().await?,
+        })
     };
     // Time for a start, a first renewal and one setback.
     let (mut steadiness, deadline) = (Steadiness::default(), Instant::now() + span * 2 + Duration::from_secs(30));
@@ -134,7 +138,7 @@ mod tests {
         let (start, mut steadiness) = (Instant::now(), Steadiness::default());
         (0..90).find(|&second| {
             let (kubelet, is_ready, renewal) = at(second);
-            let seen = Sighting { kubelet, is_ready, lease: json!({"spec": {"renewTime": renewal}}) };
+            let seen = NodeSample { kubelet, is_ready, lease: json!({"spec": {"renewTime": renewal}}) };
             steadiness.judge(start + Duration::from_secs(second), Ok(seen), Duration::from_secs(20)).is_ok()
         })
     }

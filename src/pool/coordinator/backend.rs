@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use crate::{
     api::{Format, Object, Resource, Status, list::List, watch},
-    cache::Reaches,
+    cache::AddressesByPod,
 };
 
 /// Already validated: applying one cannot fail.
@@ -38,7 +38,7 @@ pub enum Change {
     },
     Correct {
         node: String,
-        reaches: Reaches,
+        reaches: AddressesByPod,
     },
     Forget {
         node: String,

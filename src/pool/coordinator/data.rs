@@ -12,9 +12,10 @@ use tokio::time::Instant;
 
 use crate::{
     api::{
-        Encoding, Format, Kind, Object, Resource, Scope, Shape, Status, endpoints::Reach, list::List, watch::Change,
+        Encoding, Format, Kind, Object, Resource, Scope, Shape, Status, endpoints::PodAddresses, list::List,
+        watch::Change,
     },
-    cache::Reaches,
+    cache::AddressesByPod,
     collection::Collection,
 };
 
@@ -31,7 +32,7 @@ pub struct Data {
 #[derive(Default)]
 struct Node {
     uploads: BTreeMap<Resource, List>,
-    corrections: Option<Reaches>,
+    corrections: Option<AddressesByPod>,
     heard: Option<Instant>,
     /// Why it counts as dead, and its uploads as they are then shown.
     dead: Option<(&'static str, BTreeMap<Resource, Vec<Object>>)>,
@@ -179,11 +180,11 @@ impl Data {
         self.gathered.get(resource).inspect(|(collection, _)| collection.gather(gathered, version));
     }
 
-    pub fn correct(&self, node: &str, reaches: Reaches) {
+    pub fn correct(&self, node: &str, reaches: AddressesByPod) {
         self.nodes.lock().entry(node.into()).or_default().corrections = Some(reaches);
     }
 
-    pub fn corrections_of(&self, node: &str) -> Option<Reaches> {
+    pub fn corrections_of(&self, node: &str) -> Option<AddressesByPod> {
         self.nodes.lock().get(node)?.corrections.clone()
     }
 
@@ -226,8 +227,8 @@ impl Data {
 
     /// The other nodes' corrections of their own pods. On a silent node's pods, an asker that is
     /// online has the cloud's word instead.
-    pub fn corrections_for(&self, asker: &str, online: bool) -> Reaches {
-        let mut found = Reaches::new();
+    pub fn corrections_for(&self, asker: &str, online: bool) -> AddressesByPod {
+        let mut found = AddressesByPod::new();
         for (_, node) in self.nodes.lock().iter().filter(|(name, node)| *name != asker && !(online && node.is_silent()))
         {
             let Some((reaches, pods)) = node
@@ -239,7 +240,10 @@ impl Data {
                 continue;
             };
             for (uid, reach) in pods.items.iter().filter_map(|pod| reaches.get_key_value(pod.uid())) {
-                found.insert(uid.clone(), Reach { ready: reach.ready && !node.is_silent(), ips: reach.ips.clone() });
+                found.insert(
+                    uid.clone(),
+                    PodAddresses { ready: reach.ready && !node.is_silent(), ips: reach.ips.clone() },
+                );
             }
         }
         found

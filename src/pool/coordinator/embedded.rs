@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     api::{Format, Object, Resource, Status, list::List},
-    cache::{Layout, Reaches, Superseded},
+    cache::{AddressesByPod, Layout, Superseded},
     store::{Document, Rendered, Store, Stored, Urgency},
 };
 
@@ -52,9 +52,9 @@ struct Head {
 }
 
 /// One slot as the state has it when it is committed.
-struct Kept(Arc<State>, Slot, Mutex<Layout>);
+struct StoredSlot(Arc<State>, Slot, Mutex<Layout>);
 
-impl Document for Kept {
+impl Document for StoredSlot {
     fn render(&self, on_disk: &[u64]) -> Option<Rendered> {
         let Self(state, slot, layout) = self;
         let (list, value, version) = match slot {
@@ -88,7 +88,9 @@ fn read(stored: &Stored) -> Option<(Slot, u64, Change, Layout)> {
         Slot::Lease { key } => Change::Lease { key, lease: Some(value) },
         Slot::Mirror { resource } => Change::Replace { resource: resource.parse().ok()?, list: list()?, rewind: true },
         Slot::Upload { node, resource } => Change::Upload { node, resource: resource.parse().ok()?, list: list()? },
-        Slot::Corrections { node } => Change::Correct { node, reaches: serde_json::from_value::<Reaches>(value).ok()? },
+        Slot::Corrections { node } => {
+            Change::Correct { node, reaches: serde_json::from_value::<AddressesByPod>(value).ok()? }
+        }
     };
     Some((slot, version, change, layout))
 }
@@ -112,7 +114,7 @@ impl Embedded {
                 revision = (revision + 1).max(version.saturating_add(REVISION_GAP));
             }
             state.apply(change, revision, true);
-            let document: Arc<dyn Document> = Arc::new(Kept(Arc::clone(state), slot.clone(), layout.into()));
+            let document: Arc<dyn Document> = Arc::new(StoredSlot(Arc::clone(state), slot.clone(), layout.into()));
             store.track(&slot.name(), &document);
             kept.insert(slot.name(), document);
         }
@@ -180,7 +182,7 @@ impl Backend for Embedded {
                 } else {
                     let document = kept
                         .entry(name.clone())
-                        .or_insert_with(|| Arc::new(Kept(Arc::clone(&self.state), slot, Mutex::default())));
+                        .or_insert_with(|| Arc::new(StoredSlot(Arc::clone(&self.state), slot, Mutex::default())));
                     self.store.save(&name, urgency, Arc::clone(document));
                 }
             }

@@ -31,7 +31,7 @@ const NAME_PREFIX: &str = "poolhub:reader:";
 
 /// What a reader needs, in PEM.
 #[derive(Serialize, Deserialize)]
-pub struct Pass {
+pub struct ReaderCredential {
     pub server: String,
     pub authority: String,
     pub certificate: String,
@@ -78,13 +78,13 @@ impl Readers {
     }
 
     /// Its dates are by this server's clock, which is also the one that judges them.
-    pub fn issue(&self, node: &str, life: Duration, server: String) -> Result<Pass, rcgen::Error> {
+    pub fn issue(&self, node: &str, life: Duration, server: String) -> Result<ReaderCredential, rcgen::Error> {
         let mut params = timeless_params(&format!("{NAME_PREFIX}{node}"));
         let now = Duration::from_secs(Timestamp::now().as_second().max(0).cast_unsigned());
         (params.not_before, params.not_after) =
             (params.not_before + now, params.not_before + now + life.min(LONGEST_LIFE));
         let (certificate, key) = sign(params, ExtendedKeyUsagePurpose::ClientAuth, &self.issuer)?;
-        Ok(Pass { server, authority: self.authority.clone(), certificate, key })
+        Ok(ReaderCredential { server, authority: self.authority.clone(), certificate, key })
     }
 
     /// For a certificate that passed the handshake: the node that asked for it, and its expiry.
@@ -150,6 +150,6 @@ mod tests {
 
     #[test]
     fn it_is_sent_as_released() {
-        assert_spelled::<Pass>(json!({"server": "s", "authority": "a", "certificate": "c", "key": "k"}));
+        assert_spelled::<ReaderCredential>(json!({"server": "s", "authority": "a", "certificate": "c", "key": "k"}));
     }
 }

@@ -8,7 +8,7 @@ use tokio::{sync::watch, time::timeout};
 
 use crate::{
     api::{Malformed, Resource, Scope},
-    pool::protocol::{Asker, INSTANCE_HEADER, LeaseName, Record, STATE_PATH, State},
+    pool::protocol::{INSTANCE_HEADER, LeaseName, Record, STATE_PATH, State, StateQuery},
     upstream::{Call, Credential, Error, Link, Reply},
 };
 
@@ -39,10 +39,10 @@ impl Client {
     }
 
     async fn promptly<T>(&self, call: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-        timeout(self.link.patience(), call).await.map_err(|_| Error::Stalled)?
+        timeout(self.link.answer_deadline(), call).await.map_err(|_| Error::Stalled)?
     }
 
-    pub async fn state(&self, asker: &Asker) -> Result<State, Error> {
+    pub async fn state(&self, asker: &StateQuery) -> Result<State, Error> {
         let [digest, peers] = [asker.digest, asker.peers_digest]
             .map(|digest| digest.map(|digest| digest.to_string()).unwrap_or_default());
         let uri = format!("{STATE_PATH}?online={}&digest={digest}&peers={peers}", asker.online);

@@ -38,7 +38,7 @@ pub async fn run(
         }
         let uplink = *cloud.borrow_and_update();
         elector.handle_eligible(now, config.campaigns && uplink.is_direct() && uplink.accepts_node);
-        elector.handle_link(now, link.borrow_and_update().verdict);
+        elector.handle_link(now, link.borrow_and_update().reachability);
         let action = elector.poll(now);
         publish(&mut elector, &status, now);
         let reply = match action {

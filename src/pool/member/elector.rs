@@ -13,7 +13,7 @@ use std::{collections::VecDeque, time::Duration};
 
 use tokio::time::Instant;
 
-use crate::{pool::protocol::Record, upstream::Verdict};
+use crate::{pool::protocol::Record, upstream::Reachability};
 
 /// The discriminants are the values of the role gauge.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
@@ -66,7 +66,7 @@ pub struct HubElector {
     transitions: VecDeque<Role>,
     eligible: bool,
     stopping: bool,
-    link: Verdict,
+    link: Reachability,
     /// The Lease, and when this hub first saw it so. Expiry counts from then, never from its own times.
     observed: Option<(Record, Instant)>,
     knowledge: Knowledge,
@@ -88,7 +88,7 @@ impl HubElector {
             transitions: VecDeque::new(),
             eligible: false,
             stopping: false,
-            link: Verdict::Unknown,
+            link: Reachability::Unknown,
             observed: None,
             knowledge: Knowledge::Stale,
             asked: None,
@@ -124,10 +124,10 @@ impl HubElector {
     }
 
     /// Whether the coordinator can be reached.
-    pub fn handle_link(&mut self, now: Instant, link: Verdict) {
+    pub fn handle_link(&mut self, now: Instant, link: Reachability) {
         if std::mem::replace(&mut self.link, link) != link {
             (self.next_try, self.knowledge) = (now, Knowledge::Stale);
-            self.answered &= link == Verdict::Up;
+            self.answered &= link == Reachability::Up;
         }
         self.judge(now);
     }
@@ -176,7 +176,7 @@ impl HubElector {
 
     pub fn poll(&mut self, now: Instant) -> Action {
         self.judge(now);
-        if self.stopping && !(self.holds() && self.link == Verdict::Up) {
+        if self.stopping && !(self.holds() && self.link == Reachability::Up) {
             return Action::Stopped;
         }
         let lapse = self
@@ -185,8 +185,8 @@ impl HubElector {
         let due = lapse
             .filter(|_| matches!(self.knowledge, Knowledge::Current))
             .map_or(self.next_try, |lapse| lapse.min(self.next_try));
-        if self.link != Verdict::Up || now < due {
-            let due = if self.link == Verdict::Up { due } else { now + self.timing.retry_period };
+        if self.link != Reachability::Up || now < due {
+            let due = if self.link == Reachability::Up { due } else { now + self.timing.retry_period };
             return Action::Wait(self.leads_until.filter(|&until| until > now).map_or(due, |until| until.min(due)));
         }
         let write = self.wanted_write(now);
@@ -231,7 +231,7 @@ impl HubElector {
     fn judge(&mut self, now: Instant) {
         let silent = now >= self.unanswered_since + self.timing.renew_deadline;
         let role = match self.role {
-            _ if self.link == Verdict::Down || silent => Role::Pending,
+            _ if self.link == Reachability::Down || silent => Role::Pending,
             role if !self.answered => role,
             _ if self.eligible && !self.stopping && self.leads_until > Some(now) => Role::Leader,
             _ => Role::Follower,

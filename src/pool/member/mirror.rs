@@ -15,11 +15,11 @@ use tracing::warn;
 use super::client::Client;
 use crate::{
     api::{Resource, list::List, transcode::micro_time, watch::change_frame},
-    cache::{Cache, Hold, Key, Source},
+    cache::{Cache, FeedGuard, Key, Source},
     collection::{BatchKind, Start, Subscription, Update},
     pool::{
         PoolStatus, Role,
-        protocol::{self, Asker, MIRROR_PATH, SYNC_LEASE, SYNC_RENEWAL, SYNC_RESOURCES, SYNC_STALE_AFTER},
+        protocol::{self, MIRROR_PATH, SYNC_LEASE, SYNC_RENEWAL, SYNC_RESOURCES, SYNC_STALE_AFTER, StateQuery},
     },
     sys::retries::Retry,
     upstream::{Call, Error},
@@ -38,21 +38,22 @@ pub async fn run(node: String, client: Client, cache: Arc<Cache>, mut status: wa
     let (mut instance, mut pool_scoped) = (client.instance.subscribe(), cache.watch_pool_scoped());
     loop {
         let resources = pool_scoped.borrow_and_update().clone();
-        let holds = join_all(resources.iter().map(|resource| cache.pin(Key::shared(resource)))).await;
+        let feed_guards = join_all(resources.iter().map(|resource| cache.pin(Key::shared(resource)))).await;
         // A server that names no instance is not poolhub's, and holds only the election's Lease.
         let is_known = instance.borrow_and_update().is_some();
         let leads = is_known && status.borrow().role == Role::Leader;
         let progress = Progress::default();
         let tidy = async {
             let retry = Retry::default();
-            while retry.check("drop what the pool no longer shares", drop_stale(&client, &holds).await).is_none() {
+            while retry.check("drop what the pool no longer shares", drop_stale(&client, &feed_guards).await).is_none()
+            {
                 sleep(RETRY).await;
             }
         };
         let lead = async {
             tokio::join!(
-                join_all(holds.iter().map(|hold| keep_mirrored(&client, &cache, hold, &progress))),
-                vouch(&node, &client, &holds, &progress),
+                join_all(feed_guards.iter().map(|feed_guard| keep_mirrored(&client, &cache, feed_guard, &progress))),
+                vouch(&node, &client, &feed_guards, &progress),
                 tidy
             )
         };
@@ -65,8 +66,8 @@ pub async fn run(node: String, client: Client, cache: Arc<Cache>, mut status: wa
     }
 }
 
-async fn keep_mirrored(client: &Client, cache: &Cache, hold: &Hold, progress: &Progress) -> Infallible {
-    let resource = &hold.key.scope.resource;
+async fn keep_mirrored(client: &Client, cache: &Cache, feed_guard: &FeedGuard, progress: &Progress) -> Infallible {
+    let resource = &feed_guard.key.scope.resource;
     let set = |state: Option<bool>| {
         progress.send_if_modified(|progress| match state {
             Some(mirrored) => progress.insert(resource.clone(), mirrored) != state,
@@ -76,9 +77,9 @@ async fn keep_mirrored(client: &Client, cache: &Cache, hold: &Hold, progress: &P
     let mut was_mirrored = false;
     let retry = Retry::default();
     loop {
-        if hold.caught_up(|source| source == Source::Cloud).await {
+        if feed_guard.caught_up(|source| source == Source::Cloud).await {
             was_mirrored = true;
-            let Err(error) = mirror(client, cache, hold, || _ = set(Some(true)), &retry).await;
+            let Err(error) = mirror(client, cache, feed_guard, || _ = set(Some(true)), &retry).await;
             retry.failed(format_args!("mirror {} into the coordinator", resource.qualified()), error);
             set(None);
         } else {
@@ -86,7 +87,7 @@ async fn keep_mirrored(client: &Client, cache: &Cache, hold: &Hold, progress: &P
                 warn!(%resource, "the cloud refuses this node the resource, so the pool cannot share it; see configs/rbac.yaml");
             }
             // The refusal has lasted, and the hub has dropped its own copy.
-            if hold.collection.version().is_none() && std::mem::take(&mut was_mirrored) {
+            if feed_guard.collection.version().is_none() && std::mem::take(&mut was_mirrored) {
                 was_mirrored = drop_mirror(client, resource).await.is_err();
             }
         }
@@ -98,12 +99,12 @@ async fn keep_mirrored(client: &Client, cache: &Cache, hold: &Hold, progress: &P
 async fn mirror(
     client: &Client,
     cache: &Cache,
-    hold: &Hold,
+    feed_guard: &FeedGuard,
     in_step: impl Fn(),
     retry: &Retry,
 ) -> Result<Infallible, Error> {
-    let (resource, collection) = (&hold.key.scope.resource, &hold.collection);
-    let mut theirs = client.state(&Asker::default()).await?.versions.get(&resource.to_string()).copied();
+    let (resource, collection) = (&feed_guard.key.scope.resource, &feed_guard.collection);
+    let mut theirs = client.state(&StateQuery::default()).await?.versions.get(&resource.to_string()).copied();
     // Ahead of this hub is normal for a moment. Ahead of the cloud means that etcd was restored.
     let rewind =
         theirs > collection.version() && cache.cloud_version().await?.is_some_and(|cloud| Some(cloud) < theirs);
@@ -118,7 +119,7 @@ async fn mirror(
                 in_step();
             };
             while send_events(client, resource, &mut subscription, &in_step).await? {}
-            if hold.source() == Source::Cache {
+            if feed_guard.source() == Source::Cache {
                 return Err(Error::Failed("the feed has left the cloud".into()));
             }
         }
@@ -176,24 +177,25 @@ async fn send_events(
 }
 
 /// Renews the sync Lease for the mirrors that are in step with the cloud. It waits a little for the others.
-async fn vouch(node: &str, client: &Client, holds: &[Hold], progress: &Progress) -> Infallible {
+async fn vouch(node: &str, client: &Client, feed_guards: &[FeedGuard], progress: &Progress) -> Infallible {
     let (mut changes, mut whole_at) = (progress.subscribe(), Instant::now());
     let retry = Retry::default();
     loop {
         let settled = changes.borrow_and_update().clone();
-        let state = |hold: &Hold| {
+        let state = |feed_guard: &FeedGuard| {
             settled
-                .get(&hold.key.scope.resource)
+                .get(&feed_guard.key.scope.resource)
                 .copied()
-                .filter(|&mirrored| !mirrored || hold.source() == Source::Cloud)
+                .filter(|&mirrored| !mirrored || feed_guard.source() == Source::Cloud)
         };
-        let mirrored = Vec::from_iter(holds.iter().filter(|hold| state(hold) == Some(true)));
-        let is_whole = holds.iter().all(|hold| state(hold).is_some());
+        let mirrored = Vec::from_iter(feed_guards.iter().filter(|feed_guard| state(feed_guard) == Some(true)));
+        let is_whole = feed_guards.iter().all(|feed_guard| state(feed_guard).is_some());
         if is_whole {
             whole_at = Instant::now();
         }
         let in_step = !mirrored.is_empty() && (is_whole || whole_at.elapsed() > STRAGGLING);
-        let resources = Vec::from_iter(mirrored.iter().map(|hold| hold.key.scope.resource.to_string())).join(",");
+        let resources =
+            Vec::from_iter(mirrored.iter().map(|feed_guard| feed_guard.key.scope.resource.to_string())).join(",");
         let renewed = in_step && retry.check("renew the sync Lease", renew(node, client, &resources).await).is_some();
         let _ = timeout(if renewed { SYNC_RENEWAL } else { RETRY }, changes.changed()).await;
     }
@@ -209,10 +211,11 @@ async fn drop_mirror(client: &Client, resource: &Resource) -> Result<(), Error> 
 }
 
 /// Removes what an earlier leader mirrored and is not pool-scoped any more.
-async fn drop_stale(client: &Client, holds: &[Hold]) -> Result<(), Error> {
-    for resource in client.state(&Asker::default()).await?.versions.keys().filter_map(|resource| resource.parse().ok())
+async fn drop_stale(client: &Client, feed_guards: &[FeedGuard]) -> Result<(), Error> {
+    for resource in
+        client.state(&StateQuery::default()).await?.versions.keys().filter_map(|resource| resource.parse().ok())
     {
-        if !holds.iter().any(|hold| hold.key.scope.resource == resource) {
+        if !feed_guards.iter().any(|feed_guard| feed_guard.key.scope.resource == resource) {
             drop_mirror(client, &resource).await?;
         }
     }

@@ -98,7 +98,8 @@ impl Advertiser {
         if self.client.link.is_up() && self.client.instance.borrow().is_some() {
             let path = Resource::leases().path_of(lease.namespace, lease.name);
             let _ =
-                timeout(self.client.link.patience(), self.client.call(Call::write(Method::DELETE, &path, ""))).await;
+                timeout(self.client.link.answer_deadline(), self.client.call(Call::write(Method::DELETE, &path, "")))
+                    .await;
         }
     }
 

@@ -11,10 +11,10 @@ use tracing::info;
 use super::{client::Client, peers::Peers};
 use crate::{
     api::Resource,
-    cache::{Cache, Offer, Reaches},
+    cache::{AddressesByPod, Cache, CoordinatorSource},
     pool::{
         PoolStatus, Role,
-        protocol::{Asker, SYNC_STALE_AFTER, State},
+        protocol::{SYNC_STALE_AFTER, State, StateQuery},
     },
     sys::retries::Retry,
     upstream::Link,
@@ -25,8 +25,8 @@ const START_WAIT: Duration = Duration::from_secs(10);
 const POLL_WHEN_READY: Duration = Duration::from_secs(2);
 const POLL_OTHERWISE: Duration = Duration::from_millis(500);
 
-pub fn starting_offer() -> Offer {
-    Offer { awaited: true, ..Offer::default() }
+pub fn starting_source() -> CoordinatorSource {
+    CoordinatorSource { awaited: true, ..CoordinatorSource::default() }
 }
 
 /// A state machine without I/O.
@@ -56,21 +56,22 @@ impl Readiness {
             state.versions.iter().filter_map(|(resource, &version)| Some((resource.parse().ok()?, version))).collect();
     }
 
-    /// Returns Ready, and the offer without its link.
-    fn judge(&mut self, now: Instant, role: Role, uploaded: bool, cloud_up: bool) -> (bool, Offer) {
+    /// Returns Ready, and the source without its link.
+    fn judge(&mut self, now: Instant, role: Role, uploaded: bool, cloud_up: bool) -> (bool, CoordinatorSource) {
         let healthy = matches!(role, Role::Leader | Role::Follower);
         let ready = healthy && uploaded && self.fresh_until > Some(now);
         self.awaited_until.take_if(|until| ready || matches!(role, Role::Leader | Role::Pending) || *until <= now);
-        let mut offer = Offer { awaited: self.awaited_until.is_some(), ..Offer::default() };
+        let mut coordinator =
+            CoordinatorSource { awaited: self.awaited_until.is_some(), ..CoordinatorSource::default() };
         if healthy {
-            offer.head_starts.clone_from(&self.versions);
+            coordinator.head_starts.clone_from(&self.versions);
         }
         if role == Role::Follower && ready {
-            offer.current.clone_from(&self.synced);
+            coordinator.current.clone_from(&self.synced);
         } else if role == Role::Follower && !cloud_up {
-            offer.versions.clone_from(&self.versions);
+            coordinator.versions.clone_from(&self.versions);
         }
-        (ready, offer)
+        (ready, coordinator)
     }
 }
 
@@ -91,11 +92,11 @@ pub async fn run(
         let had_uploaded = *uploaded.borrow() == *client.instance.borrow();
         if !changes.borrow().is_healthy() || client.instance.borrow().is_none() {
             (digest, peers_digest) = (None, None);
-            cache.set_peer_corrections(&Reaches::new());
+            cache.set_peer_corrections(&AddressesByPod::new());
             retry.clear();
         } else if let Some(state) = retry.check(
             "read the coordinator's state",
-            client.state(&Asker { online: cloud.is_up(), digest, peers_digest }).await,
+            client.state(&StateQuery { online: cloud.is_up(), digest, peers_digest }).await,
         ) {
             peers_digest = Some(state.peers_digest);
             if state.lacks_uploads && had_uploaded {
@@ -113,11 +114,11 @@ pub async fn run(
         if role != asked_as {
             continue;
         }
-        let (ready, offer) = readiness.judge(Instant::now(), role, is_uploaded, cloud.is_up());
-        cache.set_offer(Offer {
+        let (ready, coordinator) = readiness.judge(Instant::now(), role, is_uploaded, cloud.is_up());
+        cache.set_coordinator_source(CoordinatorSource {
             link: Some(Arc::clone(&client.link)),
             instance: client.instance.borrow().clone(),
-            ..offer
+            ..coordinator
         });
         let is_news = status.send_if_modified(|status| {
             (status.synced, status.uploaded) = (readiness.fresh_until > Some(Instant::now()), is_uploaded);
@@ -156,8 +157,8 @@ mod tests {
         let mut readiness = Readiness::new(start);
         readiness.handle_state(start, synced(20_000));
         let mut judge = |seconds, role, uploaded| {
-            let (ready, offer) = readiness.judge(start + SECOND * seconds, role, uploaded, false);
-            (ready, offer.current.len(), offer.versions.len())
+            let (ready, coordinator) = readiness.judge(start + SECOND * seconds, role, uploaded, false);
+            (ready, coordinator.current.len(), coordinator.versions.len())
         };
         assert_eq!(judge(9, Role::Follower, true), (true, 1, 0));
         assert_eq!(judge(9, Role::Leader, true), (true, 0, 0));

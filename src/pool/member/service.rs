@@ -39,7 +39,7 @@ impl ServiceDialer {
     pub async fn leave_failing_endpoints(self: Arc<Self>, link: Arc<Link>) {
         let mut status = self.status.clone();
         while status.wait_for(|status| status.role == Role::Pending).await.is_ok() {
-            sleep(link.patience() * 2).await;
+            sleep(link.answer_deadline() * 2).await;
             if status.borrow().role == Role::Pending && self.last.lock().is_some() {
                 link.disconnect();
             }

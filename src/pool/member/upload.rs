@@ -8,7 +8,7 @@ use tokio::{sync::watch, time::sleep};
 
 use super::{client::Client, mirror::put_list};
 use crate::{
-    cache::{Cache, Hold},
+    cache::{Cache, FeedGuard},
     collection::Start,
     pool::protocol::{self, CORRECTIONS_PATH, UPLOAD_PATH},
     sys::retries::Retry,
@@ -23,7 +23,7 @@ const RETRY: Duration = Duration::from_secs(1);
 
 /// Sets `uploaded` to the coordinator instance that has both lists. A missing Node is an empty one.
 pub async fn run(client: Client, cache: Arc<Cache>, uploaded: watch::Sender<Option<String>>) {
-    let holds = join_all([cache.own_node(), cache.own_pods()].map(|key| cache.pin(key))).await;
+    let feed_guards = join_all([cache.own_node(), cache.own_pods()].map(|key| cache.pin(key))).await;
     let mut instance = client.instance.subscribe();
     while let Ok(current) = instance.wait_for(Option::is_some).await.map(|current| current.clone()) {
         let done = watch::Sender::new([false; 2]);
@@ -33,7 +33,10 @@ pub async fn run(client: Client, cache: Arc<Cache>, uploaded: watch::Sender<Opti
                 uploaded.send_replace(current.clone());
             }
         };
-        let uploads = holds.iter().enumerate().map(|(index, hold)| keep_uploaded(&client, hold, move || mark(index)));
+        let uploads = feed_guards
+            .iter()
+            .enumerate()
+            .map(|(index, feed_guard)| keep_uploaded(&client, feed_guard, move || mark(index)));
         tokio::select! {
             _ = join_all(uploads) => {}
             _ = keep_corrections_uploaded(&client, &cache) => {}
@@ -57,14 +60,16 @@ async fn keep_corrections_uploaded(client: &Client, cache: &Cache) -> Infallible
     }
 }
 
-async fn keep_uploaded(client: &Client, hold: &Hold, done: impl Fn()) -> Infallible {
-    let uri = protocol::uri(UPLOAD_PATH, &hold.key.scope.resource, &[]);
-    let what = format!("upload this node's {} to the coordinator", hold.key.scope.resource.plural);
+async fn keep_uploaded(client: &Client, feed_guard: &FeedGuard, done: impl Fn()) -> Infallible {
+    let uri = protocol::uri(UPLOAD_PATH, &feed_guard.key.scope.resource, &[]);
+    let what = format!("upload this node's {} to the coordinator", feed_guard.key.scope.resource.plural);
     let retry = Retry::default();
     loop {
-        hold.known().await;
+        feed_guard.known().await;
         client.link.until_up().await;
-        let (Some(mut changes), Some(list)) = (hold.collection.subscribe(Start::Now), hold.collection.list()) else {
+        let (Some(mut changes), Some(list)) =
+            (feed_guard.collection.subscribe(Start::Now), feed_guard.collection.list())
+        else {
             continue;
         };
         let pause = GATHER.max(Duration::from_secs(list.size() as u64) / BYTES_PER_SECOND);

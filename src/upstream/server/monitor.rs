@@ -1,4 +1,4 @@
-//! Drives a server's health. It keeps one connection as the node, whose life is the verdict.
+//! Drives a server's health. It keeps one connection as the node, and the server is up while that lives.
 
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
@@ -17,14 +17,16 @@ use super::{ATTEMPT_LIMIT, Lane, Server};
 use crate::{
     api::response,
     meter::OnBehalfOf,
-    upstream::{Credential, Error, Reply, Verdict, connection::Connection, health::Health, origin, timing::RoundTrip},
+    upstream::{
+        Credential, Error, Reachability, Reply, connection::Connection, health::Health, origin, timing::RoundTrip,
+    },
 };
 
 const ATTEMPTS_AT_ONCE: usize = 16;
 /// Every cluster has it, and every node may read it.
 const PROBED_OBJECT: &str = "/api/v1/namespaces/default/services/kubernetes";
 /// The least time between the probes that other servers' replies cause.
-const DOUBT_PAUSE: Duration = Duration::from_secs(1);
+const RECHECK_PAUSE: Duration = Duration::from_secs(1);
 /// A starting API server refuses what it will soon allow, so its readiness is awaited. One that
 /// stays unready is used all the same: it may be the last.
 const UNREADY_LIMIT: Duration = Duration::from_secs(20);
@@ -34,7 +36,7 @@ const KEEP_IN_USE: Duration = Duration::from_secs(40);
 
 impl Server {
     /// Calls `publish` after every change, saying whether the server has been reached anew.
-    /// The first verdict comes within `deadline`.
+    /// The first result comes within `deadline`.
     pub async fn monitor(
         self: Arc<Self>,
         deadline: Duration,
@@ -46,7 +48,7 @@ impl Server {
         let mut cause = Error::Stalled;
         loop {
             if let Some(heard) = *self.traffic.last_read.lock() {
-                health.handle_progress(heard + self.patience());
+                health.handle_progress(heard + self.answer_deadline());
             }
             if health.poll_dial(Instant::now(), fastrand::f32()) {
                 by_age.retain(|attempt| !attempt.is_finished());
@@ -54,11 +56,13 @@ impl Server {
                     // The oldest may be finding a slow link, and the newest a healed one.
                     by_age.remove(ATTEMPTS_AT_ONCE / 2).abort();
                 }
-                let answers = if health.verdict() == Verdict::Down { self.timing.healthy_threshold } else { 1 };
-                by_age
-                    .push(attempts.spawn(timeout(ATTEMPT_LIMIT + self.patience(), Arc::clone(&self).attempt(answers))));
+                let answers =
+                    if health.reachability() == Reachability::Down { self.timing.healthy_threshold } else { 1 };
+                by_age.push(
+                    attempts.spawn(timeout(ATTEMPT_LIMIT + self.answer_deadline(), Arc::clone(&self).attempt(answers))),
+                );
             }
-            self.set_verdict(health.verdict(), &cause);
+            self.set_reachability(health.reachability(), &cause);
             publish(false);
             let outcome = tokio::select! {
                 Some(outcome) = attempts.join_next() => outcome.ok().and_then(Result::ok).unwrap_or(Err(Error::Stalled)),
@@ -86,7 +90,7 @@ impl Server {
             health.handle_connected();
             let refuses = answer == StatusCode::UNAUTHORIZED;
             *self.refuses_node.lock() = refuses;
-            self.set_verdict(Verdict::Up, &cause);
+            self.set_reachability(Reachability::Up, &cause);
             publish(true);
             let fell_silent = if connection.multiplexed && !refuses {
                 self.until_closed(connection).await
@@ -94,19 +98,19 @@ impl Server {
                 drop(connection);
                 self.tls.next_change().run_until_cancelled(self.until_probe_differs(refuses)).await.unwrap_or(false)
             };
-            // After silence most of the time for a verdict is spent.
+            // After silence most of the time to decide is spent.
             let deadline = if fell_silent { self.timing.timeout / 2 } else { self.timing.timeout };
             health.handle_lost(Instant::now(), self.round_trip.lock().stretch(deadline));
             cause = Error::Stalled;
         }
     }
 
-    fn set_verdict(&self, verdict: Verdict, cause: &Error) {
-        *self.problem.lock() = (verdict == Verdict::Down).then(|| cause.to_string());
-        if std::mem::replace(&mut *self.verdict.lock(), verdict) == verdict {
+    fn set_reachability(&self, reachability: Reachability, cause: &Error) {
+        *self.problem.lock() = (reachability == Reachability::Down).then(|| cause.to_string());
+        if std::mem::replace(&mut *self.reachability.lock(), reachability) == reachability {
             return;
         }
-        if verdict == Verdict::Up {
+        if reachability == Reachability::Up {
             info!(server = %self.label, "{} is reachable", self.name);
         } else {
             warn!(server = %self.label, %cause, "{} is unreachable", self.name);
@@ -122,10 +126,10 @@ impl Server {
         let mut connection = dial().await.inspect_err(|_| *self.unready_since.lock() = None)?;
         let sent = Instant::now();
         let mut answer = self.probe(Arc::clone(&connection)).await?;
-        // The way to the server may have changed, so earlier samples are void.
+        // The way to the server may have changed, so earlier samples no longer count.
         *self.round_trip.lock() = RoundTrip::default();
         self.record_round_trip(sent.elapsed());
-        if self.is_doubted.load(Relaxed) || !self.sets_audit_id.load(Relaxed) {
+        if self.needs_recheck.load(Relaxed) || !self.sets_audit_id.load(Relaxed) {
             if !connection.multiplexed || answer == StatusCode::UNAUTHORIZED {
                 connection = dial().await?;
             }
@@ -152,7 +156,7 @@ impl Server {
         let reply = self.get(connection, PROBED_OBJECT).await?;
         origin::check_object(&reply)?;
         self.sets_audit_id.store(origin::has_audit_id(&reply.headers), Relaxed);
-        self.is_doubted.store(false, Relaxed);
+        self.needs_recheck.store(false, Relaxed);
         Ok(())
     }
 
@@ -162,7 +166,7 @@ impl Server {
         if origin::has_audit_id(&reply.headers) {
             self.sets_audit_id.store(true, Relaxed);
         } else if self.sets_audit_id.load(Relaxed) {
-            self.is_doubted.store(true, Relaxed);
+            self.needs_recheck.store(true, Relaxed);
         }
         let status = reply.status;
         let mut unready_since = self.unready_since.lock();
@@ -176,7 +180,7 @@ impl Server {
 
     async fn probe_as_needed(&self, given: Option<&Arc<Connection>>) -> Result<StatusCode, Error> {
         let answer = self.probe(self.given_or_pooled(given).await?).await?;
-        if self.is_doubted.load(Relaxed) {
+        if self.needs_recheck.load(Relaxed) {
             self.probe_object(self.given_or_pooled(given).await?).await?;
         }
         Ok(answer)
@@ -195,17 +199,17 @@ impl Server {
             loop {
                 let _ = timeout(KEEP_IN_USE, self.suspicion.notified()).await;
                 let is_idle = connection.load() == 1 && connection.last_used.lock().elapsed() > KEEP_IN_USE;
-                if is_idle || self.is_doubted.load(Relaxed) {
+                if is_idle || self.needs_recheck.load(Relaxed) {
                     let probed = timeout(ATTEMPT_LIMIT, Box::pin(self.probe_as_needed(Some(&connection))));
                     if let Ok(Err(Error::Foreign(_))) = probed.await {
                         return connection.retired.cancel();
                     }
-                    sleep(DOUBT_PAUSE).await;
+                    sleep(RECHECK_PAUSE).await;
                 }
             }
         };
         connection.retired.run_until_cancelled(keep_in_use).await;
-        connection.pulse.last_read().elapsed() > self.timing.ping_after()
+        connection.activity.last_read().elapsed() > self.timing.ping_after()
     }
 
     /// For where there are no pings: HTTP/1.1, and after a 401, with which the API server closes the
@@ -217,7 +221,7 @@ impl Server {
             let _ = tokio::time::timeout_at(due, self.suspicion.notified()).await;
             self.tls.reload().await;
             let probe = Box::pin(self.probe_as_needed(None));
-            match timeout(self.patience(), probe).await {
+            match timeout(self.answer_deadline(), probe).await {
                 Ok(Ok(answer)) if (answer == StatusCode::UNAUTHORIZED) == refuses => {}
                 outcome => return outcome.is_err(),
             }

@@ -72,7 +72,7 @@ fn name(index: usize) -> String {
 impl Hub {
     fn start(index: usize, timing: ElectionTiming, now: Instant) -> Self {
         let mut elector = HubElector::new(&name(index), timing, now);
-        elector.handle_link(now, Verdict::Up);
+        elector.handle_link(now, Reachability::Up);
         Self { elector, now, call: None, stray: None, writing: false, uplink: true }
     }
 

@@ -23,7 +23,7 @@ impl Site {
         let now = Instant::now();
         let hub = |index| {
             let mut hub = HubElector::new(&format!("n{index}"), TIMING, now);
-            hub.handle_link(now, Verdict::Up);
+            hub.handle_link(now, Reachability::Up);
             hub.handle_eligible(now, true);
             hub
         };
@@ -84,7 +84,7 @@ fn one_leads_and_every_change_is_reported() {
     assert_eq!(site.hubs[0].role, Init);
     assert_eq!(site.run(SECOND * 60), [Leader, Follower, Follower]);
     assert_eq!(site.hubs[2].leader(site.now), Some("n0"));
-    site.hubs[0].handle_link(site.now, Verdict::Down);
+    site.hubs[0].handle_link(site.now, Reachability::Down);
     assert_eq!(Vec::from_iter(std::iter::from_fn(|| site.hubs[0].poll_transition())), [Follower, Leader, Pending]);
 }
 
@@ -144,14 +144,14 @@ fn random_faults_never_give_two_leaders_and_one_returns_after_them() {
                 0 => site.dead[index] = !well,
                 1 => site.failing[index] = !well,
                 2 => site.hubs[index].handle_eligible(now, well),
-                _ => site.hubs[index].handle_link(now, if well { Verdict::Up } else { Verdict::Down }),
+                _ => site.hubs[index].handle_link(now, if well { Reachability::Up } else { Reachability::Down }),
             }
             site.run(SECOND / 10 * rng.u32(..120));
         }
         (site.dead, site.failing) = (vec![false; 3], vec![false; 3]);
         for hub in &mut site.hubs {
             hub.handle_eligible(site.now, true);
-            hub.handle_link(site.now, Verdict::Up);
+            hub.handle_link(site.now, Reachability::Up);
         }
         assert!(site.run(SECOND * 20).contains(&Leader));
     }

@@ -17,7 +17,7 @@ use futures_util::{FutureExt, future::BoxFuture, task::AtomicWaker};
 use hyper::body::{Frame, SizeHint};
 use tokio::time::{Sleep, sleep};
 
-use super::admission::Ticket;
+use super::admission::RequestPermit;
 use crate::{
     api::response::Body,
     budget::{self, Charge},
@@ -49,8 +49,8 @@ impl Drop for Written {
     }
 }
 
-pub struct Escorted {
-    ticket: Ticket,
+pub struct PacedBody {
+    permit: RequestPermit,
     body: Body,
     /// A task of its own: a body that is not polled, as when its client stalls, must not hold the turn.
     waiting: Option<BoxFuture<'static, ()>>,
@@ -59,9 +59,9 @@ pub struct Escorted {
     stall: Option<(Pin<Box<Sleep>>, Charge)>,
 }
 
-impl Escorted {
-    pub fn new(ticket: Ticket, body: Body) -> Self {
-        Self { ticket, body, waiting: None, written: 0, unwritten: Arc::default(), stall: None }
+impl PacedBody {
+    pub fn new(permit: RequestPermit, body: Body) -> Self {
+        Self { permit, body, waiting: None, written: 0, unwritten: Arc::default(), stall: None }
     }
 
     /// A stalled watch for which its caller has no room is ended, and may resume.
@@ -71,16 +71,16 @@ impl Escorted {
             self.stall = None;
             return Poll::Ready(Ok(()));
         }
-        let (timer, charge) = self.stall.get_or_insert_with(|| (Box::pin(sleep(STALL)), self.ticket.account.buffer()));
+        let (timer, charge) = self.stall.get_or_insert_with(|| (Box::pin(sleep(STALL)), self.permit.account.buffer()));
         ready!(timer.poll_unpin(cx));
-        if charge.bytes() == 0 && !charge.try_add(STALL_COST) && self.ticket.is_long {
+        if charge.bytes() == 0 && !charge.try_add(STALL_COST) && self.permit.is_long {
             return Poll::Ready(Err(io::Error::other("this caller has too many watches that it does not read")));
         }
         Poll::Pending
     }
 }
 
-impl hyper::body::Body for Escorted {
+impl hyper::body::Body for PacedBody {
     type Data = Bytes;
     type Error = io::Error;
 
@@ -88,7 +88,7 @@ impl hyper::body::Body for Escorted {
         ready!(self.poll_client(cx))?;
         if self.written >= TURN_BYTES {
             self.written = 0;
-            self.waiting = Some(tokio::spawn(self.ticket.turn()).map(drop).boxed());
+            self.waiting = Some(tokio::spawn(self.permit.turn()).map(drop).boxed());
         }
         if let Some(waiting) = &mut self.waiting {
             ready!(waiting.poll_unpin(cx));

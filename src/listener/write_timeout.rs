@@ -15,25 +15,25 @@ use tokio::{
 
 const WRITE_LIMIT: Duration = Duration::from_secs(30);
 
-pub struct Impatient {
+pub struct WriteTimeout {
     stream: TcpStream,
     /// Runs while a write cannot go on.
     blocked: Option<Pin<Box<Sleep>>>,
 }
 
-impl Impatient {
+impl WriteTimeout {
     pub fn new(stream: TcpStream) -> Self {
         Self { stream, blocked: None }
     }
 }
 
-impl AsyncRead for Impatient {
+impl AsyncRead for WriteTimeout {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         Pin::new(&mut self.stream).poll_read(cx, buf)
     }
 }
 
-impl AsyncWrite for Impatient {
+impl AsyncWrite for WriteTimeout {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
         self.poll_write_vectored(cx, &[io::IoSlice::new(buf)])
     }

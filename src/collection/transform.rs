@@ -8,24 +8,24 @@ use super::subscription::Event;
 use crate::api::{Filter, Object};
 
 /// Fixed once it is made: when its inputs change, another takes its place.
-pub trait Lens: Send + Sync {
+pub trait Transform: Send + Sync {
     /// `None` hides the object. What is shown keeps the object's key and version.
     fn show(&self, object: &Object) -> Option<Object>;
 }
 
-/// One client's lens over time.
-pub struct Sight {
-    pub lens: Arc<dyn Lens>,
+/// One client's transform over time.
+pub struct ClientView {
+    pub transform: Arc<dyn Transform>,
     /// Lenses through which the client may have seen what it holds. `None` stands for any.
-    pub earlier: Vec<Option<Arc<dyn Lens>>>,
-    /// Says when to call `renew`, which gives the new lens if it differs.
+    pub earlier: Vec<Option<Arc<dyn Transform>>>,
+    /// Says when to call `renew`, which gives the new transform if it differs.
     pub changes: watch::Receiver<()>,
-    /// Whether the client has yet to be told of the difference from the earlier lenses.
+    /// Whether the client has yet to be told of the difference from the earlier transforms.
     pub is_owed: bool,
-    pub renew: Box<dyn FnMut() -> Option<Arc<dyn Lens>> + Send + Sync>,
+    pub renew: Box<dyn FnMut() -> Option<Arc<dyn Transform>> + Send + Sync>,
 }
 
-impl Sight {
+impl ClientView {
     pub async fn changed(&mut self) {
         if self.changes.changed().await.is_err() {
             std::future::pending::<()>().await;
@@ -33,24 +33,27 @@ impl Sight {
         self.changes.mark_changed();
     }
 
-    /// Moves on to the present lens, and says whether the client may hold what that would not show.
+    /// Moves on to the present transform, and says whether the client may hold what that would not show.
     pub fn refresh(&mut self) -> bool {
         if self.changes.borrow_and_update().has_changed()
-            && let Some(lens) = (self.renew)()
+            && let Some(transform) = (self.renew)()
         {
-            self.earlier.push(Some(std::mem::replace(&mut self.lens, lens)));
+            self.earlier.push(Some(std::mem::replace(&mut self.transform, transform)));
             self.is_owed = true;
         }
         self.is_owed
     }
 
-    /// An event as a client with this filter sees it, if at all. `None` if the lens makes no difference.
+    /// An event as a client with this filter sees it, if at all. `None` if the transform makes no difference.
     pub fn adapt(&self, event: &Event, filter: &Filter) -> Option<Option<Event>> {
         let was_shown = |previous: &&Object| {
-            self.lens.show(previous).is_some()
-                || self.earlier.iter().any(|lens| lens.as_ref().is_none_or(|lens| lens.show(previous).is_some()))
+            self.transform.show(previous).is_some()
+                || self
+                    .earlier
+                    .iter()
+                    .any(|transform| transform.as_ref().is_none_or(|transform| transform.show(previous).is_some()))
         };
-        let (previous, shown) = (event.previous.as_ref().filter(was_shown), self.lens.show(&event.object));
+        let (previous, shown) = (event.previous.as_ref().filter(was_shown), self.transform.show(&event.object));
         if shown.as_ref().is_some_and(|shown| shown.is(&event.object)) && previous.is_some() == event.previous.is_some()
         {
             return None;
@@ -62,13 +65,15 @@ impl Sight {
         })
     }
 
-    /// The events that take the client from the earlier lenses to the present one. `items` are
+    /// The events that take the client from the earlier transforms to the present one. `items` are
     /// those that no waiting event is about.
     pub fn catch_up(&mut self, items: &[Object], filter: &Filter) -> Vec<Event> {
         self.is_owed = false;
         let event = |item: &Object| {
-            let now = self.lens.show(item);
-            let seen = Vec::from_iter(self.earlier.iter().map(|lens| lens.as_ref().map(|lens| lens.show(item))));
+            let now = self.transform.show(item);
+            let seen = Vec::from_iter(
+                self.earlier.iter().map(|transform| transform.as_ref().map(|transform| transform.show(item))),
+            );
             let is_stale = |seen: &Option<Option<Object>>| {
                 seen.as_ref().is_none_or(|seen| seen.as_ref().map(Object::bytes) != now.as_ref().map(Object::bytes))
             };

@@ -69,7 +69,7 @@ impl Cache {
     async fn sweep(self: &Arc<Self>, unused_for: Duration) {
         // Only the cloud's present word on the pods will do.
         let pods = self.pin(self.own_pods()).await;
-        if pods.settle(&self.cloud, false, || true).await != Settled::Held(Source::Cloud) {
+        if pods.settle(&self.cloud, false, || true).await != Settled::Known(Source::Cloud) {
             return;
         }
         let entries = self.all();

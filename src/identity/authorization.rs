@@ -21,71 +21,71 @@ const CALLER_LIMIT: usize = 1024;
 const KEY_LIMIT: usize = 2048;
 
 #[derive(Clone, Copy)]
-pub struct Question<'a> {
+pub struct AccessCheck<'a> {
     pub verb: Verb,
     pub scope: &'a Scope,
 }
 
-impl Question<'_> {
+impl AccessCheck<'_> {
     fn key(&self, identity: &Identity) -> String {
         format!("{identity} {} {}", self.verb.name(), self.scope)
     }
 }
 
 #[derive(Serialize, Deserialize)]
-struct Given {
+struct Decision {
     allowed: bool,
     on: i64,
     #[serde(skip)]
     at: Option<Instant>,
 }
 
-pub struct Verdicts {
+pub struct AuthorizationCache {
     cloud: Arc<Link>,
-    given: Table<Given>,
+    given: Table<Decision>,
 }
 
-impl Verdicts {
+impl AuthorizationCache {
     pub fn load(store: &Store, cloud: Arc<Link>) -> Self {
         Self { cloud, given: Table::load(store, "verdict") }
     }
 
     /// The verdict on exactly this question, if it is recent enough to rely on while online.
-    pub fn recent(&self, identity: &Identity, question: Question) -> Option<bool> {
-        let given = self.given.get(&question.key(identity))?;
+    pub fn recent(&self, identity: &Identity, access_check: AccessCheck) -> Option<bool> {
+        let given = self.given.get(&access_check.key(identity))?;
         given.at.is_some_and(|at| at.elapsed() < REUSE_FOR).then_some(given.allowed)
     }
 
     /// The verdict that stands offline: on this question, or else leave to read a scope that holds
     /// the same objects, unless part of that has been refused since.
-    pub fn standing(&self, identity: &Identity, question: Question) -> Option<bool> {
-        if let Some(given) = self.given.get(&question.key(identity)) {
+    pub fn standing(&self, identity: &Identity, access_check: AccessCheck) -> Option<bool> {
+        if let Some(given) = self.given.get(&access_check.key(identity)) {
             return Some(given.allowed);
         }
-        if !matches!(question.verb, Verb::Get | Verb::List | Verb::Watch) {
+        if !matches!(access_check.verb, Verb::Get | Verb::List | Verb::Watch) {
             return None;
         }
         let wider = [Verb::List, Verb::Watch].into_iter().flat_map(|verb| {
             let prefix = format!("{identity} {} ", verb.name());
             self.given.scan(&prefix).into_iter().filter_map(move |(key, given)| {
-                Scope::from_uri(&key[prefix.len()..]).filter(|scope| scope.contains(question.scope)).map(|_| given)
+                Scope::from_uri(&key[prefix.len()..]).filter(|scope| scope.contains(access_check.scope)).map(|_| given)
             })
         });
         wider.max_by_key(|given| (given.at, given.on)).and_then(|latest| latest.allowed.then_some(true))
     }
 
-    pub fn record(&self, identity: &Identity, question: Question, allowed: bool) {
-        let key = question.key(identity);
+    pub fn record(&self, identity: &Identity, access_check: AccessCheck, allowed: bool) {
+        let key = access_check.key(identity);
         // No selector that a program needs offline is this long. Its reader then has no leave.
         if key.len() > KEY_LIMIT && self.given.get(&key).is_none() {
             return;
         }
         let unchanged = self.given.get(&key).is_some_and(|given| given.allowed == allowed);
-        let given = Given { allowed, on: clock::seconds(), at: Some(Instant::now()) };
+        let given = Decision { allowed, on: clock::seconds(), at: Some(Instant::now()) };
         self.given.put(&key, given, if unchanged { Urgency::Hour } else { Urgency::Second });
         if !unchanged {
             self.trim_those_of(identity);
-            let owner = |key: &str, _: &Given| key.split(' ').next().unwrap_or_default().into();
+            let owner = |key: &str, _: &Decision| key.split(' ').next().unwrap_or_default().into();
             self.given.trim_fairly(LIMIT, owner, |given| (given.at, given.on));
         }
     }
@@ -100,10 +100,10 @@ impl Verdicts {
     }
 
     /// Asks the API server, as the caller. `None` if the caller may not even ask.
-    pub async fn ask(&self, caller: &Caller, question: Question<'_>) -> Result<Option<bool>, Error> {
-        let scope = question.scope;
+    pub async fn ask(&self, caller: &Caller, access_check: AccessCheck<'_>) -> Result<Option<bool>, Error> {
+        let scope = access_check.scope;
         let mut attributes = json!({
-            "verb": question.verb.name(), "group": scope.resource.group, "version": scope.resource.version,
+            "verb": access_check.verb.name(), "group": scope.resource.group, "version": scope.resource.version,
             "resource": scope.resource.plural, "namespace": scope.namespace, "name": scope.name().unwrap_or_default(),
         });
         for (name, selector) in [("fieldSelector", scope.field_selector()), ("labelSelector", scope.label_selector())] {
@@ -126,7 +126,7 @@ impl Verdicts {
         // The request itself then goes to the API server, and its refusal is confirmed before it stands.
         Ok(allowed.inspect(|&allowed| {
             if allowed {
-                self.record(&caller.identity, question, true)
+                self.record(&caller.identity, access_check, true)
             }
         }))
     }
@@ -139,7 +139,7 @@ mod tests {
 
     #[test]
     fn it_is_stored_as_released() {
-        assert_spelled::<Given>(json!({"allowed": true, "on": 9}));
+        assert_spelled::<Decision>(json!({"allowed": true, "on": 9}));
         let scope = Scope::from_uri("/api/v1/services").unwrap();
         for (verb, name) in [
             (Verb::Get, "get"),
@@ -149,7 +149,7 @@ mod tests {
             (Verb::Patch, "patch"),
         ] {
             assert_eq!(
-                Question { verb, scope: &scope }.key(&Identity::node()),
+                AccessCheck { verb, scope: &scope }.key(&Identity::node()),
                 format!("node {name} /api/v1/services")
             );
         }

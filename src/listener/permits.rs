@@ -20,13 +20,13 @@ struct Taken {
 
 static TAKEN: Mutex<Taken> = Mutex::new(Taken { shared: 0, reserved: 0, by_address: BTreeMap::new() });
 
-pub struct Seat {
+pub struct ConnectionPermit {
     address: IpAddr,
     /// It is only for the node's own callers.
     pub is_reserved: bool,
 }
 
-impl Seat {
+impl ConnectionPermit {
     pub fn take(address: IpAddr) -> Option<Self> {
         let descriptors =
             getrlimit(Resource::Nofile).current.and_then(|limit| usize::try_from(limit).ok()).unwrap_or(usize::MAX);
@@ -44,7 +44,7 @@ impl Seat {
     }
 }
 
-impl Drop for Seat {
+impl Drop for ConnectionPermit {
     fn drop(&mut self) {
         let mut taken = TAKEN.lock();
         *if self.is_reserved { &mut taken.reserved } else { &mut taken.shared } -= 1;

@@ -13,8 +13,8 @@ use crate::{
         response::{self, Body},
         transcode,
     },
-    cache::Kept,
-    identity::{Caller, Identity, Question},
+    cache::CachedResponse,
+    identity::{AccessCheck, Caller, Identity},
     store::Urgency,
     upstream::Credential,
 };
@@ -26,7 +26,7 @@ const OBJECT_LIMIT: usize = 3 << 20;
 const EVENT_PATCH_LIMIT: usize = 8 << 10;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Chore {
+pub enum OfflineWrite {
     Lease,
     CreateNode,
     Status,
@@ -51,38 +51,51 @@ impl Exchange {
         let is_own_node = self.credential == Credential::Node
             && target.resource == Resource::nodes()
             && target.name == self.proxy.config.node;
-        is_own_node || (target.resource.is_leases() && (self.is_own_lease(target) || self.chore(target).is_some()))
+        is_own_node
+            || (target.resource.is_leases() && (self.is_own_lease(target) || self.offline_write(target).is_some()))
     }
 
-    pub(super) fn chore(&self, target: &Target) -> Option<Chore> {
+    pub(super) fn offline_write(&self, target: &Target) -> Option<OfflineWrite> {
         let (resource, this_node) = (&target.resource, target.name == self.proxy.config.node);
         let creates = target.verb == Verb::Create && target.name.is_empty();
         let changes = matches!(target.verb, Verb::Update | Verb::Patch);
         Some(match &*target.subresource {
-            "" if resource.is_events() && creates && !target.namespace.is_empty() => Chore::Event,
-            "" if resource.is_events() && target.verb == Verb::Patch && !target.name.is_empty() => Chore::EventPatch,
-            _ if self.credential != Credential::Node => return None,
-            "" if resource.is_leases() && target.verb == Verb::Update && self.is_own_lease(target) => Chore::Lease,
-            "" if resource.is_leases() && creates && target.namespace == LEASE_NAMESPACE => Chore::Lease,
-            "" if *resource == Resource::nodes() && creates => Chore::CreateNode,
-            "" if resource.is("storage.k8s.io", "csinodes") && (creates || (changes && this_node)) => Chore::CsiNode,
-            "status" if changes && (*resource == Resource::pods() || (*resource == Resource::nodes() && this_node)) => {
-                Chore::Status
+            "" if resource.is_events() && creates && !target.namespace.is_empty() => OfflineWrite::Event,
+            "" if resource.is_events() && target.verb == Verb::Patch && !target.name.is_empty() => {
+                OfflineWrite::EventPatch
             }
-            "token" if resource.is("", "serviceaccounts") && target.verb == Verb::Create => Chore::Token,
+            _ if self.credential != Credential::Node => return None,
+            "" if resource.is_leases() && target.verb == Verb::Update && self.is_own_lease(target) => {
+                OfflineWrite::Lease
+            }
+            "" if resource.is_leases() && creates && target.namespace == LEASE_NAMESPACE => OfflineWrite::Lease,
+            "" if *resource == Resource::nodes() && creates => OfflineWrite::CreateNode,
+            "" if resource.is("storage.k8s.io", "csinodes") && (creates || (changes && this_node)) => {
+                OfflineWrite::CsiNode
+            }
+            "status" if changes && (*resource == Resource::pods() || (*resource == Resource::nodes() && this_node)) => {
+                OfflineWrite::Status
+            }
+            "token" if resource.is("", "serviceaccounts") && target.verb == Verb::Create => OfflineWrite::Token,
             _ => return None,
         })
     }
 
-    pub(super) fn do_offline(&self, chore: Chore, writer: &Caller, target: &Target, body: Bytes) -> Outcome {
-        match chore {
-            Chore::Lease => self.renew_lease(target, &body),
-            Chore::CreateNode => self.create_node(target, &body),
-            Chore::Status => self.report_status(target, &body),
-            Chore::CsiNode => self.report_csi_node(target, &body),
-            Chore::Token => self.replay_token(writer, target, &body),
-            Chore::Event => self.spool_event(writer, target, body),
-            Chore::EventPatch => self.spool_event_patch(writer, target, body),
+    pub(super) fn do_offline(
+        &self,
+        offline_write: OfflineWrite,
+        writer: &Caller,
+        target: &Target,
+        body: Bytes,
+    ) -> Outcome {
+        match offline_write {
+            OfflineWrite::Lease => self.renew_lease(target, &body),
+            OfflineWrite::CreateNode => self.create_node(target, &body),
+            OfflineWrite::Status => self.report_status(target, &body),
+            OfflineWrite::CsiNode => self.report_csi_node(target, &body),
+            OfflineWrite::Token => self.replay_token(writer, target, &body),
+            OfflineWrite::Event => self.spool_event(writer, target, body),
+            OfflineWrite::EventPatch => self.spool_event_patch(writer, target, body),
         }
     }
 
@@ -111,7 +124,7 @@ impl Exchange {
         }
         (lease["kind"], lease["apiVersion"]) = (json!("Lease"), json!("coordination.k8s.io/v1"));
         lease["metadata"]["namespace"] = json!(LEASE_NAMESPACE);
-        let kept = Kept::of_object(
+        let kept = CachedResponse::of_object(
             Encoding::Json,
             transcode::encode(Encoding::Json, &lease)?.into(),
             Object::from_json(&lease)?.version(),
@@ -211,7 +224,7 @@ impl Exchange {
     }
 
     fn may_write_event(&self, writer: &Caller, target: &Target, verb: Verb) -> Option<bool> {
-        self.proxy.verdicts.standing(&writer.identity, Question { verb, scope: &self.event_scope(target) })
+        self.proxy.authorizations.standing(&writer.identity, AccessCheck { verb, scope: &self.event_scope(target) })
     }
 
     /// The hub does not hold events, so the reply has only the event's name and what the patch sets.
