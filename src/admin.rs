@@ -25,6 +25,8 @@ use crate::{
     filter::Filters,
     identity::{LocalCallers, Origin},
     listener::{Handler, Peer, read_whole},
+    node::{KubeletHeartbeat, LiveSettings},
+    offline::Offline,
     pods::Pods,
     pool::Coordinator,
     proxy::Proxy,
@@ -60,6 +62,9 @@ pub struct Hub {
     pub pool: String,
     pub cloud: Arc<Link>,
     pub cache: Arc<Cache>,
+    pub offline: Offline,
+    pub live_settings: Arc<LiveSettings>,
+    pub kubelet: Arc<KubeletHeartbeat>,
     pub proxy: Arc<Proxy>,
     pub filters: Arc<Filters>,
     pub pods: Option<Arc<Pods>>,
@@ -126,9 +131,10 @@ impl Hub {
             }
             ["v1", "cache", "remove"] => {
                 let name = self.posted(origin, request).await?;
-                self.cache
-                    .discard(&String::from_utf8_lossy(&name))
-                    .ok_or((StatusCode::NOT_FOUND, "that is not held".into()))?;
+                let name = String::from_utf8_lossy(&name);
+                let discarded = self.cache.discard(&name).or_else(|| self.offline.tokens.discard(&name));
+                discarded.ok_or((StatusCode::NOT_FOUND, "that is not held".into()))?;
+                info!(name = &*name, "dropped from the cache, as asked");
                 text("OK")
             }
             ["openyurt.io", "v1", "namespaces", namespace, "pods", name, action @ ("upgrade" | "imagepull")] => {

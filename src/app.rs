@@ -26,9 +26,11 @@ use crate::{
     filter::Filters,
     identity::PoolTrust,
     listener,
+    node::{AutonomyCondition, EventRecorder, KubeletHeartbeat, LiveSettings},
+    offline::Offline,
     pods::Pods,
-    pool::{Coordinator, Wiring},
-    proxy::Proxy,
+    pool::{self, Coordinator},
+    proxy::{self, Proxy},
     store::{self, Store, Table},
     sys::{
         heap, logs,
@@ -109,13 +111,22 @@ async fn serve(config: Config, store: &Store) -> Result<(), Vec<String>> {
     });
     core.spawn(Arc::clone(&enrolment).run());
     core.spawn(Arc::clone(&credential).follow_files());
+    let sharing = config.cache.sharing.clone();
+    let is_cloud_mode = config.cache.only_shared;
     let cache = Cache::load(&node, config.cache, &cloud, store, &core);
-    let filters = Filters::start(config.filters, &cache, store, &core);
-    let wiring = Wiring {
+    let live_settings = LiveSettings::start(sharing, &cache, store, &core);
+    let offline = Offline::start(&cache, store, &core);
+    let kubelet = Arc::new(KubeletHeartbeat::new(&cache));
+    let events = Arc::new(EventRecorder::new(&node, &cloud, &offline.spool));
+    let filters = Filters::start(config.filters, &cache, &live_settings, store, &core);
+    let wiring = pool::Wiring {
         cloud: Arc::clone(&cloud),
         cloud_config: link,
         store: store.clone(),
         cache: Arc::clone(&cache),
+        corrections: Arc::clone(&offline.corrections),
+        events: Arc::clone(&events),
+        kubelet: Arc::clone(&kubelet),
         filters: Arc::clone(&filters),
         trust: PoolTrust::new(Arc::clone(&credential), cloud.watch()),
         round_trips,
@@ -125,8 +136,20 @@ async fn serve(config: Config, store: &Store) -> Result<(), Vec<String>> {
     };
     let coordinator = Coordinator::start(config.pool, coordinator_port, wiring).map_err(|error| failed(&error))?;
     cache.start();
+    if !is_cloud_mode {
+        AutonomyCondition::start(&cache, store, &events, &core);
+    }
     let local_callers = Arc::new(config.local_callers);
-    let proxy = Proxy::new(config.proxy, &cloud, &cache, &filters, &local_callers, store, &clients);
+    let wiring = proxy::Wiring {
+        cloud: Arc::clone(&cloud),
+        cache: Arc::clone(&cache),
+        offline: offline.clone(),
+        live_settings: Arc::clone(&live_settings),
+        kubelet: Arc::clone(&kubelet),
+        filters: Arc::clone(&filters),
+        local_callers: Arc::clone(&local_callers),
+    };
+    let proxy = Proxy::new(config.proxy, wiring, store, &clients);
     proxy_port.into_iter().for_each(|port| listener::serve(port, None, Arc::clone(&proxy), &clients));
     let pods = config.pods.map(|config| Pods::start(config, &cloud, &credential, &filters, &proxy, &clients));
     let pending = Mutex::new([FIRST_HEALTH_CHECK].into());
@@ -135,6 +158,9 @@ async fn serve(config: Config, store: &Store) -> Result<(), Vec<String>> {
         pool,
         cloud,
         cache,
+        offline,
+        live_settings,
+        kubelet,
         proxy,
         filters,
         pods,

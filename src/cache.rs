@@ -1,10 +1,7 @@
-//! Collections, the feeds that keep them current, and the other things that the hub remembers.
+//! The registry of collections, the feeds that keep them current, and cached responses.
 
-mod announce;
 mod apis;
-mod autonomy;
 mod client_lists;
-mod corrections;
 mod durability;
 mod entry;
 mod feed;
@@ -13,18 +10,16 @@ mod garbage;
 mod history;
 mod layout;
 mod needs;
-mod overlay;
-mod persist;
+mod observer;
+pub mod persist;
 mod quota;
 mod refresh;
-mod replies;
+pub mod replies;
 mod route;
 mod rules;
 pub mod serve;
-mod settings;
-mod snapshot;
-mod spool;
-mod tokens;
+#[cfg(test)]
+pub mod testing;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -43,26 +38,24 @@ use crate::{
     api::{Encoding, Resource, Scope, Shape, list::List, watch::Change},
     collection::{Batch, Rewriter},
     identity::Identity,
-    store::{Store, Table, Urgency},
+    store::{Store, Urgency},
     sys::{clock, retries::Retry, tasks::Tasks},
     upstream::{Credential, Link, LinkState, Reachability},
 };
-pub use corrections::AddressesByPod;
 pub use entry::{Entry, FeedGuard, Key, Settled};
 pub use feed::NEEDED_REFUSAL_GRACE;
 pub use gap::{Gap, Missed};
 pub use layout::{Layout, Superseded};
+pub use observer::Observer;
+use observer::Observers;
 pub use quota::{Budget, NoRoom};
 pub use replies::{CachedResponse, ReadUnderWay, ResponseCache};
 use route::Route;
 pub use route::{CoordinatorSource, Source};
 pub use rules::Rule;
-pub use snapshot::{Content, StoredAnswer};
-pub use spool::Spool;
-pub use tokens::Tokens;
 
-/// How long the cloud waits for a heartbeat, by default.
-pub const NODE_GRACE: Duration = Duration::from_secs(40);
+/// It holds the live settings.
+pub const SETTINGS_CONFIG_MAP: &str = "yurt-hub-cfg";
 
 /// The settings that a reload may change. `yurt-hub-cfg` adds to both.
 #[derive(Clone)]
@@ -98,37 +91,24 @@ pub struct Cache {
     entries: Mutex<BTreeMap<String, Arc<Entry>>>,
     coordinator: watch::Sender<CoordinatorSource>,
     history: history::ClusterCheck,
-    sharing: Mutex<Sharing>,
     rules: Mutex<Vec<Rule>>,
-    /// The live rules as they were last read. Empty until they have been.
-    last_rules: Table<String>,
-    rules_awaited: tokio_util::sync::CancellationToken,
+    observers: Observers,
     source_since: Mutex<Instant>,
     pool_scoped: watch::Sender<Arc<[Resource]>>,
-    /// When kubelet last renewed its Lease here, if it ever has.
-    kubelet_heard: Mutex<Option<Instant>>,
-    live_settings: watch::Sender<BTreeMap<String, String>>,
     api_recheck_wanted: Notify,
     /// To be checked even if nothing is held of them any more: discovery may still name them.
     apis_to_recheck: Mutex<BTreeSet<Resource>>,
     rewriters: Mutex<BTreeMap<Resource, Rewriter>>,
-    corrections: corrections::Corrections,
     pages: Mutex<client_lists::Pages>,
-    overlay: Table<overlay::Reported>,
-    /// By pod UID: what the overlay is to hold at the next start.
-    interrupted: Table<overlay::Reported>,
     pub budget: Arc<Budget>,
     pub replies: ResponseCache,
-    pub tokens: Tokens,
-    pub spool: Spool,
 }
 
 impl Cache {
     pub fn load(node: &str, config: CacheConfig, cloud: &Arc<Link>, store: &Store, tasks: &Tasks) -> Arc<Self> {
         let budget = Arc::new(Budget::new(config.max_bytes, config.caller_bytes));
-        let cache = Self {
+        Arc::new(Self {
             node: node.into(),
-            sharing: config.sharing.clone().into(),
             source_since: Instant::now().into(),
             config,
             cloud: Arc::clone(cloud),
@@ -138,31 +118,20 @@ impl Cache {
             coordinator: watch::Sender::default(),
             history: history::ClusterCheck::load(store),
             rules: Mutex::default(),
-            last_rules: Table::load(store, "settings"),
-            rules_awaited: Default::default(),
+            observers: Observers::default(),
             pool_scoped: watch::Sender::default(),
-            kubelet_heard: Mutex::default(),
-            live_settings: watch::Sender::default(),
             api_recheck_wanted: Notify::new(),
             apis_to_recheck: Mutex::default(),
             rewriters: Mutex::default(),
-            corrections: corrections::Corrections::load(store),
             pages: Mutex::default(),
-            overlay: Table::load(store, "overlay"),
-            interrupted: Table::load(store, "interrupted"),
             replies: ResponseCache::load(store, &budget),
-            tokens: Tokens::load(store),
-            spool: Spool::load(store),
             budget,
-        };
-        cache.withhold_until_rules_are_known();
-        cache.apply_settings();
-        if !cache.replies.find(&Identity::node(), &Resource::leases().path_of("kube-node-lease", node)).is_empty() {
-            cache.hear_kubelet();
-        }
-        cache.show_stored_overlay();
-        cache.apply_corrections();
-        Arc::new(cache)
+        })
+    }
+
+    /// The cache does not keep the observer alive.
+    pub fn add_observer(&self, observer: &Arc<impl Observer + 'static>) {
+        self.observers.add(Arc::downgrade(observer) as _);
     }
 
     /// Resumes the feeds that the node had when the hub stopped. They catch up together, where
@@ -174,16 +143,9 @@ impl Cache {
         self.follow_needs();
         self.tasks.spawn(Arc::clone(self).follow_link());
         self.tasks.spawn(Arc::clone(self).refresh_replies());
-        self.tasks.spawn(Arc::clone(self).follow_heartbeat());
-        self.tasks.spawn(Arc::clone(self).follow_settings());
         self.tasks.spawn(Arc::clone(self).follow_apis(self.config.gc_period));
-        self.tasks.spawn(Arc::clone(self).review_corrections());
         self.tasks.spawn(Arc::clone(self).collect_garbage());
         self.tasks.spawn(Arc::clone(self).tidy());
-        self.tasks.spawn(Arc::clone(self).deliver_events());
-        if !self.config.only_shared {
-            self.tasks.spawn(Arc::clone(self).report_store());
-        }
     }
 
     /// Stores that the live collections were current until now.
@@ -201,7 +163,6 @@ impl Cache {
             let LinkState { reachability, via, .. } = *cloud.borrow_and_update();
             match reachability {
                 Reachability::Up => {
-                    self.drop_overlay();
                     let cache = Arc::clone(&self);
                     self.tasks.spawn(async move { _ = cache.check_history().await });
                 }
@@ -228,7 +189,7 @@ impl Cache {
         self.coordinator.send_if_modified(|held| std::mem::replace(held, coordinator.clone()) != coordinator);
     }
 
-    pub fn cloud(&self) -> &Link {
+    pub fn cloud(&self) -> &Arc<Link> {
         &self.cloud
     }
 
@@ -240,16 +201,75 @@ impl Cache {
         self.pool_scoped.subscribe()
     }
 
-    pub fn hear_kubelet(&self) {
-        *self.kubelet_heard.lock() = Some(Instant::now());
+    pub fn node(&self) -> &str {
+        &self.node
     }
 
-    pub fn kubelet_silence(&self) -> Option<Duration> {
-        self.kubelet_heard.lock().map(|at| at.elapsed())
+    pub fn set_pool_scoped(&self, resources: Arc<[Resource]>) {
+        if self.pool_scoped.send_if_modified(|known| std::mem::replace(known, resources.clone()) != resources) {
+            // Each feed chooses its source again.
+            self.coordinator.send_modify(|_| {});
+        }
     }
 
-    pub fn is_kubelet_silent(&self) -> bool {
-        self.kubelet_silence() > Some(NODE_GRACE)
+    /// Puts rules for what is never cached in force, and drops what they exclude.
+    pub fn set_rules(&self, rules: Vec<Rule>) {
+        if std::mem::replace(&mut *self.rules.lock(), rules.clone()) == rules {
+            return;
+        }
+        info!(rules = rules.len(), "the rules for what is never cached changed");
+        for entry in self.all() {
+            let excluded = self.excludes_collection(&entry.key);
+            if excluded {
+                // Their next watches are forwarded.
+                entry.collection.dismiss_watchers();
+            }
+            if excluded && !entry.is_fed() {
+                self.remove(&entry);
+            } else if excluded || entry.is_fed() {
+                self.save_if_known(&entry, Urgency::Second);
+            }
+        }
+        self.replies.retain(|reply| !self.excludes(&reply.reader, Scope::from_uri(&reply.uri).as_ref()));
+        self.observers.tell(|observer| observer.rules_changed());
+    }
+
+    pub fn excludes(&self, reader: &Identity, scope: Option<&Scope>) -> bool {
+        let is_pool_scoped = || scope.is_some_and(|scope| self.pool_scoped.borrow().contains(&scope.resource));
+        (self.config.only_shared && !is_pool_scoped())
+            || self.rules.lock().iter().any(|rule| rule.matches(&self.node, reader, scope))
+    }
+
+    /// The hub's own settings are exempt, or it would forget the rules at an offline start.
+    pub fn excludes_collection(&self, key: &Key) -> bool {
+        self.excludes(&key.owner, Some(&key.scope)) && *key != self.settings()
+    }
+
+    /// The collection of the ConfigMap with the live settings.
+    pub fn settings(&self) -> Key {
+        Key::of_node(
+            Scope::named(Resource::new("", "v1", "configmaps"), &self.config.namespace, SETTINGS_CONFIG_MAP),
+            Shape::Whole,
+            Encoding::Json,
+        )
+    }
+
+    /// Whether no collection and no response is held.
+    pub fn is_empty(&self) -> bool {
+        self.entries.lock().is_empty() && self.replies.index().is_empty()
+    }
+
+    /// Drops what a document holds, if it is held. A collection that is in use is listed again.
+    pub fn discard(&self, name: &str) -> Option<()> {
+        match name.split_once('/')? {
+            (persist::TABLE, id) => {
+                let entry = self.entries.lock().get(id).cloned()?;
+                if entry.is_fed() { self.forget(&entry) } else { self.remove(&entry) }
+            }
+            (replies::TABLE, key) => self.replies.remove(key)?,
+            _ => return None,
+        }
+        Some(())
     }
 
     /// How long the present sources have been in use.
@@ -308,6 +328,10 @@ impl Cache {
         Key::of_node(Scope::all(Resource::pods()).with_field("spec.nodeName", &self.node), Shape::Whole, Encoding::Json)
     }
 
+    pub fn is_own_pods(&self, key: &Key) -> bool {
+        key.scope.resource.is("", "pods") && *key == self.own_pods()
+    }
+
     pub fn own_node(&self) -> Key {
         Key::of_node(Scope::named(Resource::nodes(), "", &self.node), Shape::Whole, Encoding::Json)
     }
@@ -316,7 +340,7 @@ impl Cache {
         self.entries.lock().get(&key.to_string()).cloned()
     }
 
-    fn all(&self) -> Vec<Arc<Entry>> {
+    pub fn all(&self) -> Vec<Arc<Entry>> {
         self.entries.lock().values().cloned().collect()
     }
 
@@ -459,7 +483,7 @@ impl Cache {
         self.rewriters.lock().get(resource).cloned()
     }
 
-    fn set_rewriter(&self, resource: &Resource, rewriter: Option<Rewriter>) {
+    pub fn set_rewriter(&self, resource: &Resource, rewriter: Option<Rewriter>) {
         match rewriter.clone() {
             Some(rewriter) => self.rewriters.lock().insert(resource.clone(), rewriter),
             None => self.rewriters.lock().remove(resource),
@@ -498,16 +522,13 @@ impl Cache {
     fn changed(&self, entry: &Arc<Entry>, batch: &Batch) {
         entry.confirm();
         entry.recount();
-        if entry.key.scope.resource == Resource::pods() && entry.key == self.own_pods() {
-            self.note_interrupted(batch);
+        if self.is_own_pods(&entry.key) {
             let deleted = batch.events.iter().filter(|event| event.change == Change::Deleted);
             for pod in deleted.map(|event| &event.object) {
-                self.tokens.retain(|uid, _| uid != pod.uid());
-                self.interrupted.remove(pod.uid());
                 self.replies.forget(&Identity::node(), &Resource::pods().path_of(pod.namespace(), pod.name()));
             }
         }
-        self.review_corrections_after(entry, batch);
+        self.observers.tell(|observer| observer.collection_changed(&entry.key, batch));
         self.save(entry, durability::of(batch, &entry.key, &self.node));
         self.keep_within_budget(entry);
     }

@@ -4,6 +4,7 @@ mod cache;
 mod doctor;
 pub mod install;
 mod status;
+mod stored;
 pub mod text;
 
 use std::{io, net::SocketAddr, time::Duration};
@@ -14,12 +15,12 @@ use serde_json::Value;
 use tokio::time::timeout;
 
 use crate::{
-    cache::StoredAnswer,
     config::{Operation, StoreLocation},
     store::{StoreConfig, StoreKey},
     upstream::{Reply, ask_plainly},
 };
 pub use doctor::own_pods;
+use stored::StoredAnswer;
 
 /// For a route that the hub answers from memory.
 const PROMPT_LIMIT: Duration = Duration::from_secs(3);

@@ -30,6 +30,7 @@ use crate::{
     api::{Malformed, Object, Part, Resource, Verb},
     cache::Cache,
     collection::{ClientView, Transform},
+    node::LiveSettings,
     store::{Store, Table, Urgency},
     sys::tasks::Tasks,
 };
@@ -184,7 +185,13 @@ pub struct Filters {
 }
 
 impl Filters {
-    pub fn start(config: FilterConfig, cache: &Arc<Cache>, store: &Store, tasks: &Tasks) -> Arc<Self> {
+    pub fn start(
+        config: FilterConfig,
+        cache: &Arc<Cache>,
+        live_settings: &LiveSettings,
+        store: &Store,
+        tasks: &Tasks,
+    ) -> Arc<Self> {
         let stored = Table::<InputHistory>::load(store, "filter");
         let filters = Arc::new(Self {
             history: Mutex::new(stored.get("inputs").map(|history| (*history).clone()).unwrap_or_default()),
@@ -197,7 +204,7 @@ impl Filters {
             following: follow::Following::default(),
         });
         filters.update(|inputs| inputs.configure(&filters.config));
-        filters.follow_settings();
+        filters.follow_settings(live_settings.watch());
         filters
     }
 

@@ -24,6 +24,7 @@ pub mod hot_paths;
 mod identity;
 mod listener;
 mod meter;
+mod node;
 mod offline;
 mod pods;
 mod pool;

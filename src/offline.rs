@@ -1,6 +1,39 @@
 //! What the hub does in the cloud's place, and what it could not do.
 
+mod corrections;
 mod misses;
-pub mod shutdown;
+mod overlay;
+mod shutdown;
+mod spool;
+pub mod tokens;
 
+use std::sync::Arc;
+
+use crate::{cache::Cache, store::Store, sys::tasks::Tasks};
+pub use corrections::Corrections;
 pub use misses::Misses;
+pub use overlay::Overlay;
+pub use spool::Spool;
+pub use tokens::Tokens;
+
+/// The services that stand in for the cloud. Each owns its state and its task.
+#[derive(Clone)]
+pub struct Offline {
+    pub overlay: Arc<Overlay>,
+    pub corrections: Arc<Corrections>,
+    pub tokens: Arc<Tokens>,
+    pub spool: Arc<Spool>,
+}
+
+impl Offline {
+    /// The rules for what is never cached must be in force by now.
+    pub fn start(cache: &Arc<Cache>, store: &Store, tasks: &Tasks) -> Self {
+        let corrections = Corrections::start(cache, store, tasks);
+        Self {
+            overlay: Overlay::start(cache, &corrections, store, tasks),
+            corrections,
+            tokens: Tokens::start(cache, store),
+            spool: Spool::start(cache, store, tasks),
+        }
+    }
+}

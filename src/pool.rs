@@ -25,6 +25,8 @@ use crate::{
     filter::Filters,
     identity::{ClusterAccess, PoolTrust},
     listener,
+    node::{EventRecorder, KubeletHeartbeat},
+    offline::Corrections,
     store::{Store, Table},
     sys::tasks::Tasks,
     upstream::{Address, Balancing, Call, Link, LinkConfig, ServerReport, Timing, Via},
@@ -109,6 +111,9 @@ pub struct Wiring {
     pub cloud: Arc<Link>,
     pub cloud_config: LinkConfig,
     pub cache: Arc<Cache>,
+    pub corrections: Arc<Corrections>,
+    pub events: Arc<EventRecorder>,
+    pub kubelet: Arc<KubeletHeartbeat>,
     pub filters: Arc<Filters>,
     pub trust: PoolTrust,
     pub store: Store,
@@ -216,7 +221,7 @@ impl Coordinator {
 
 fn join(config: PoolConfig, status: watch::Sender<PoolStatus>, wiring: Wiring) -> Joined {
     let (asker, carrier, carried) = start_relay(&config, &wiring);
-    let Wiring { cloud, cache, trust, round_trips, election_tasks, tasks, .. } = wiring;
+    let Wiring { cloud, cache, corrections, kubelet, trust, round_trips, election_tasks, tasks, .. } = wiring;
     // On the site's own network bytes are free, so the coordinator is pinged and retried often.
     let timing =
         Timing { interval: config.timing.interval / 2, longest_pause: config.election.retry_period, ..config.timing };
@@ -260,18 +265,26 @@ fn join(config: PoolConfig, status: watch::Sender<PoolStatus>, wiring: Wiring) -
         relay: carried,
         client: client.clone(),
         cloud: Arc::clone(&cloud),
-        cache: Arc::clone(&cache),
+        kubelet,
     };
     election_tasks.spawn_graceful(advertiser.run(stopping.clone()));
     election_tasks.spawn(mirror::run(config.node.clone(), client.clone(), Arc::clone(&cache), status.subscribe()));
-    tasks.spawn(upload::run(client.clone(), Arc::clone(&cache), uploaded.clone()));
-    tasks.spawn(readiness::run(client.clone(), cloud, cache, Arc::clone(&asker.peers), uploaded.subscribe(), status));
+    tasks.spawn(upload::run(client.clone(), Arc::clone(&cache), Arc::clone(&corrections), uploaded.clone()));
+    tasks.spawn(readiness::run(
+        client.clone(),
+        cloud,
+        cache,
+        corrections,
+        Arc::clone(&asker.peers),
+        uploaded.subscribe(),
+        status,
+    ));
     Joined { client, asker, carrier }
 }
 
 /// Also returns what this hub carries for others: nothing, if it cannot listen.
 fn start_relay(config: &PoolConfig, wiring: &Wiring) -> (Arc<TunnelDialer>, Arc<Carrier>, Class) {
-    let Wiring { cloud, cloud_config, cache, trust, store, round_trips, tasks, .. } = wiring;
+    let Wiring { cloud, cloud_config, events, trust, store, round_trips, tasks, .. } = wiring;
     let peers = Arc::new(Peers::load(&config.node, trust, store));
     let asker = Arc::new(TunnelDialer {
         class: config.relay,
@@ -292,7 +305,7 @@ fn start_relay(config: &PoolConfig, wiring: &Wiring) -> (Arc<TunnelDialer>, Arc<
         tasks,
     );
     tasks.spawn(Arc::clone(&asker).seek_better(Arc::clone(cloud)));
-    tasks.spawn(Arc::clone(&asker).announce(Arc::clone(cloud), Arc::clone(cache)));
+    tasks.spawn(Arc::clone(&asker).announce(Arc::clone(cloud), Arc::clone(events)));
     let listening = trust.server_config().map_err(io::Error::other).and_then(|tls| {
         listener::serve(listener::bind(config.peer_address)?, Some(tls), Arc::clone(&carrier), tasks);
         Ok(config.relay)

@@ -37,7 +37,8 @@ use crate::{
     identity::{AuthorizationCache, Callers, Identity, LocalCallers, Origin, claims_of},
     listener::{Handler, Peer},
     meter::{self, Flight, Labels, Latencies, Meter},
-    offline::Misses,
+    node::{KubeletHeartbeat, LiveSettings},
+    offline::{Misses, Offline},
     store::Store,
     sys::{clock, tasks::Tasks},
     upstream::{self, Credential, Link},
@@ -53,10 +54,24 @@ pub struct ProxyConfig {
     pub default_watch_timeout: Duration,
 }
 
+/// What the proxy needs from the rest of the hub.
+pub struct Wiring {
+    pub cloud: Arc<Link>,
+    pub cache: Arc<Cache>,
+    pub offline: Offline,
+    pub live_settings: Arc<LiveSettings>,
+    pub kubelet: Arc<KubeletHeartbeat>,
+    pub filters: Arc<Filters>,
+    pub local_callers: Arc<LocalCallers>,
+}
+
 pub struct Proxy {
     config: ProxyConfig,
     cloud: Arc<Link>,
     cache: Arc<Cache>,
+    offline: Offline,
+    live_settings: Arc<LiveSettings>,
+    kubelet: Arc<KubeletHeartbeat>,
     admission: Arc<Admission>,
     filters: Arc<Filters>,
     local_callers: Arc<LocalCallers>,
@@ -125,26 +140,22 @@ impl From<upstream::Error> for Status {
 }
 
 impl Proxy {
-    pub fn new(
-        config: ProxyConfig,
-        cloud: &Arc<Link>,
-        cache: &Arc<Cache>,
-        filters: &Arc<Filters>,
-        local_callers: &Arc<LocalCallers>,
-        store: &Store,
-        tasks: &Tasks,
-    ) -> Arc<Self> {
+    pub fn new(config: ProxyConfig, wiring: Wiring, store: &Store, tasks: &Tasks) -> Arc<Self> {
+        let Wiring { cloud, cache, offline, live_settings, kubelet, filters, local_callers } = wiring;
         let proxy = Arc::new(Self {
             admission: Arc::new(Admission::new(config.limits)),
             refusals: Refusals::default(),
             misses: Misses::default(),
             config,
-            cloud: Arc::clone(cloud),
-            cache: Arc::clone(cache),
-            filters: Arc::clone(filters),
-            local_callers: Arc::clone(local_callers),
-            callers: Callers::load(store, Arc::clone(cloud)),
-            authorizations: AuthorizationCache::load(store, Arc::clone(cloud)),
+            cache,
+            offline,
+            live_settings,
+            kubelet,
+            filters,
+            local_callers,
+            callers: Callers::load(store, Arc::clone(&cloud)),
+            authorizations: AuthorizationCache::load(store, Arc::clone(&cloud)),
+            cloud,
             tasks: tasks.clone(),
             background_reads: Arc::new(Semaphore::new(16)),
             may_patch_lease: true.into(),

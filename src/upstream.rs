@@ -172,6 +172,18 @@ struct ServerSet {
 }
 
 impl ServerSet {
+    fn new(servers: Vec<Arc<Server>>, balancing: Balancing) -> Self {
+        let unknown = LinkState { reachability: Reachability::Unknown, via: Via::None, epoch: 0, accepts_node: false };
+        Self {
+            servers,
+            relay: OnceLock::new(),
+            balancing,
+            turn: AtomicUsize::new(0),
+            direct: watch::Sender::new(Reachability::Unknown),
+            states: [unknown; 2].map(watch::Sender::new),
+        }
+    }
+
     fn relay_for(&self, heartbeat: bool) -> Option<&Arc<Server>> {
         let is_usable = |relay: &&Relay| {
             heartbeat || relay.server.reachability() != Reachability::Up || relay.tunnels.carries_all()
@@ -220,15 +232,7 @@ impl Link {
         let server = |address: &Address| {
             Arc::new(Server::new(&config, address.to_string(), vec![address.clone()], round_trips, tasks))
         };
-        let unknown = LinkState { reachability: Reachability::Unknown, via: Via::None, epoch: 0, accepts_node: false };
-        let server_set = Arc::new(ServerSet {
-            servers: config.addresses.iter().map(server).collect(),
-            relay: OnceLock::new(),
-            balancing: config.balancing,
-            turn: AtomicUsize::new(0),
-            direct: watch::Sender::new(Reachability::Unknown),
-            states: [unknown; 2].map(watch::Sender::new),
-        });
+        let server_set = Arc::new(ServerSet::new(config.addresses.iter().map(server).collect(), config.balancing));
         let network_changes = netlink::changes(tasks);
         for server in &server_set.servers {
             let server_set = Arc::clone(&server_set);
@@ -239,6 +243,19 @@ impl Link {
             ));
         }
         Arc::new(Self { server_set, for_heartbeat: false })
+    }
+
+    /// A link on which every request fails, whatever a test sets its state to.
+    #[cfg(test)]
+    pub fn without_servers() -> Arc<Self> {
+        Arc::new(Self { server_set: Arc::new(ServerSet::new(Vec::new(), Balancing::Priority)), for_heartbeat: false })
+    }
+
+    #[cfg(test)]
+    pub fn set_reachability(&self, reachability: Reachability) {
+        for state in &self.server_set.states {
+            state.send_modify(|state| state.reachability = reachability);
+        }
     }
 
     /// Goes through `tunnels` while no server is reached directly.

@@ -96,7 +96,7 @@ fn state(hub: &Hub, out: &mut Families) {
         ("poolhub_cache_bytes", "Bytes that count against the budget: items, histories, replies and buffers.", hub.cache.budget.total.used() as u64),
         ("poolhub_retrying_loops", "Loops that are failing and trying again.", retries::report().len() as u64),
         ("poolhub_cache_age_seconds", "Since a source confirmed the stalest collection in use; 0 if all are current.", hub.cache.age()),
-        ("poolhub_spooled_events", "Events waiting for the cloud.", hub.cache.spool.count() as u64),
+        ("poolhub_spooled_events", "Events waiting for the cloud.", hub.offline.spool.count() as u64),
         ("poolhub_store_healthy", "1 if the last write to disk worked.", works.into()),
         ("poolhub_store_live_bytes", "Bytes of the store's records.", store.live_bytes),
         ("poolhub_store_disk_bytes", "Bytes that its two copies take on disk.", store.disk_bytes),

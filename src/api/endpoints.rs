@@ -1,7 +1,7 @@
 //! Rewrites a pod's address and readiness in EndpointSlices and Endpoints. In a slice every other
 //! byte stays as it was.
 
-use std::net::IpAddr;
+use std::{collections::BTreeMap, net::IpAddr};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -35,6 +35,9 @@ impl PodAddresses {
         (new.map_or_else(|| old.clone(), |ip| json!(ip)), self.ready && new.is_some())
     }
 }
+
+/// By pod UID.
+pub type AddressesByPod = BTreeMap<String, PodAddresses>;
 
 pub fn resources() -> [Resource; 2] {
     [Resource::endpoint_slices(), Resource::new("", "v1", "endpoints")]

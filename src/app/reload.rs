@@ -37,7 +37,7 @@ pub async fn reload(hub: &Hub, at_start: &BTreeMap<&'static str, String>) {
         }
     };
     logs::set_level(config.logs.level);
-    hub.cache.reconfigure(config.cache.sharing);
+    hub.live_settings.reconfigure(config.cache.sharing);
     hub.proxy.set_limits(config.proxy.limits);
     hub.enrolment.credential.reload().await;
     let differs = |name: &&str| !LIVE.contains(name) && at_start.get(name) != config.texts.get(name);

@@ -102,7 +102,7 @@ pub enum Settled {
 pub struct Entry {
     pub key: Key,
     pub collection: Collection,
-    pub(super) id: String,
+    pub id: String,
     pub(super) feed: watch::Sender<FeedState>,
     /// Wakes the feed to try again, or to list again.
     pub(super) restart_wanted: Notify,
@@ -251,7 +251,7 @@ impl Entry {
         }
     }
 
-    pub(super) fn is_fed(&self) -> bool {
+    pub fn is_fed(&self) -> bool {
         *self.feed.borrow() != FeedState::Idle
     }
 
@@ -263,7 +263,7 @@ impl Entry {
         self.restart_wanted.notify_waiters();
     }
 
-    pub(super) fn is_refused(&self) -> bool {
+    pub fn is_refused(&self) -> bool {
         matches!(*self.feed.borrow(), FeedState::Refused { .. })
     }
 

@@ -32,7 +32,6 @@ impl Cache {
         loop {
             tokio::time::sleep(REVIEW.min(self.config.unused_for).min(self.config.refresh_period)).await;
             self.clear_after_pods(&mut mounted);
-            self.expire_interrupted();
             self.pages.lock().expire();
             self.enforce_budget();
             self.follow_needs();
@@ -93,6 +92,6 @@ impl Cache {
             });
             !is_old(reply.kept.on) || (!of_a_gone_pod && needs.include(&reply.reader, scope.as_ref()))
         });
-        self.tokens.retain(|uid, _| needs.pods.iter().any(|pod| pod.uid() == uid));
+        self.observers.tell(|observer| observer.garbage_collected(&needs.pods));
     }
 }

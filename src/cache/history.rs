@@ -77,7 +77,8 @@ impl Cache {
         self.history.invalidated_up_to.load(Relaxed)
     }
 
-    pub(super) fn version_at_reconnect(&self) -> u64 {
+    /// The version of the cloud's etcd when the link last came up.
+    pub fn version_at_reconnect(&self) -> u64 {
         self.history.at_reconnect.load(Relaxed)
     }
 
@@ -87,7 +88,7 @@ impl Cache {
     }
 
     /// Those who wait for one check share its outcome, so a hundred feeds do not fail one after another.
-    pub(super) async fn check_history(&self) -> Result<(), Error> {
+    pub async fn check_history(&self) -> Result<(), Error> {
         let asked = Instant::now();
         let mut last = self.history.checked.lock().await;
         let epoch = self.cloud.state().epoch;
@@ -118,7 +119,7 @@ impl Cache {
             let known = self.history.cluster.get(SERVICE_UID_KEY).map(|known| (*known).clone());
             if uid.is_some() && known.is_some() && uid != known && !self.has_a_held_object().await? {
                 warn!("this is another cluster; setting the old one's data aside and starting afresh");
-                self.keeping_rules(|| self.store.start_afresh());
+                self.store.start_afresh();
                 self.invalidate_all(held, true);
             } else if list.version < held {
                 warn!(
@@ -175,7 +176,7 @@ impl Cache {
         }
         if at_once {
             self.clear_rewriters();
-            self.apply_corrections();
+            self.observers.tell(|observer| observer.cluster_changed());
         }
     }
 }

@@ -18,7 +18,7 @@ use crate::{
     upstream::Reply,
 };
 
-pub(super) const TABLE: &str = "reply";
+pub const TABLE: &str = "reply";
 /// For the node, which also has at most a quarter of the budget.
 const BYTE_LIMIT: usize = 32 << 20;
 /// For each reader's 404s. There is no end to the names that do not exist.
@@ -142,7 +142,7 @@ pub struct Indexed {
 }
 
 impl Indexed {
-    pub(super) fn new(key: &str, kept: Arc<CachedResponse>) -> Option<Self> {
+    pub fn new(key: &str, kept: Arc<CachedResponse>) -> Option<Self> {
         let mut words = key.split(' ');
         Some(Self { reader: Identity::from_key(words.next()?), uri: words.next()?.into(), kept })
     }

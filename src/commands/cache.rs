@@ -9,11 +9,12 @@ use serde_json::{Map, Value, json};
 
 use super::{
     Outcome, Snapshot, ask, own_pods,
+    stored::{Content, StoredAnswer},
     text::{self, count, say, size, span, table},
 };
 use crate::{
     api::{Encoding, Field, Format, Object, Part, Scope, list::List, transcode},
-    cache::{CachedResponse, Content, StoredAnswer},
+    cache::CachedResponse,
     config::CacheAction,
     store::{Store, StoreConfig, Urgency},
 };

@@ -10,12 +10,13 @@ use serde_json::Value;
 
 use super::{
     Outcome, Snapshot,
+    stored::{Content, StoredAnswer},
     text::{self, count, say},
 };
 use crate::{
     api::{Field, Object, Part, Resource, Scope},
-    cache::{Content, NODE_GRACE, StoredAnswer},
     config::installed,
+    node::NODE_GRACE,
     store::StoreConfig,
 };
 use needs::Need;

@@ -49,8 +49,8 @@ pub struct Following {
 }
 
 impl Filters {
-    pub(super) fn follow_settings(self: &Arc<Self>) {
-        let (filters, mut settings) = (Arc::clone(self), self.cache.live_settings());
+    pub(super) fn follow_settings(self: &Arc<Self>, mut settings: watch::Receiver<BTreeMap<String, String>>) {
+        let filters = Arc::clone(self);
         let apply = move |settings: &BTreeMap<String, String>| {
             let agents = |list: &String| list.split(',').map(|agent| agent.trim().to_lowercase()).collect();
             let agents = names().into_iter().filter_map(|name| Some((name.to_owned(), agents(settings.get(name)?))));

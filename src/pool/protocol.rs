@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::{api::Resource, cache::AddressesByPod};
+use crate::api::{Resource, endpoints::AddressesByPod};
 
 pub const STATE_PATH: &str = "/poolhub/v1/state";
 pub const MIRROR_PATH: &str = "/poolhub/v1/mirror";

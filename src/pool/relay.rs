@@ -24,8 +24,8 @@ use super::{
 };
 use crate::{
     api::response,
-    cache::Cache,
     identity::PoolTrust,
+    node::{EventRecorder, EventType},
     upstream::{Address, Dialer, Dialled, Error, Link, LinkState, Reply, Tls, Tunnels, Via},
 };
 
@@ -152,18 +152,21 @@ impl TunnelDialer {
     }
 
     /// Records on the Node when relaying starts and ends.
-    pub async fn announce(self: Arc<Self>, cloud: Arc<Link>, cache: Arc<Cache>) {
+    pub async fn announce(self: Arc<Self>, cloud: Arc<Link>, events: Arc<EventRecorder>) {
         let mut state = cloud.heartbeat().watch();
         while state.wait_for(|state| state.via == Via::Peer).await.is_ok() {
             let (peer, class) = self.last.lock().clone().unwrap_or((String::new(), Class::Off));
             let what = if class == Class::All { "its traffic" } else { "its heartbeat" };
-            cache.announce(true, "RelayStarted", &format!("The node's uplink is down; {peer} carries {what}.")).await;
+            let message = format!("The node's uplink is down; {peer} carries {what}.");
+            events.record(EventType::Warning, "RelayStarted", &message).await;
             // A change of peer is not an end.
             let is_over = |state: &LinkState| state.via != Via::Peer;
             let Ok(direct) = state.wait_for(is_over).await.map(|state| state.is_direct()) else { return };
-            let message =
-                if direct { "The node's own uplink is back." } else { "No peer carries the node's traffic any more." };
-            cache.announce(!direct, "RelayEnded", message).await;
+            let (event_type, message) = match direct {
+                true => (EventType::Normal, "The node's own uplink is back."),
+                false => (EventType::Warning, "No peer carries the node's traffic any more."),
+            };
+            events.record(event_type, "RelayEnded", message).await;
         }
     }
 }

@@ -33,7 +33,7 @@ impl Exchange {
         let (remembered, token) = match (proxy.callers.remembered(&credential), &credential) {
             (remembered @ (None | Some((_, false))), Credential::Caller(token)) => {
                 let issued = || {
-                    Some(Caller { identity: proxy.cache.tokens.identity_of(token)?, credential: credential.clone() })
+                    Some(Caller { identity: proxy.offline.tokens.identity_of(token)?, credential: credential.clone() })
                 };
                 (remembered.map(|(caller, _)| caller).or_else(issued).filter(|_| !self.is_dead(token)), token)
             }

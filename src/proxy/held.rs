@@ -46,7 +46,7 @@ impl Exchange {
         let kept = kept.into_iter().next();
         let Some(objects) = &read.objects else { return self.replay(&*kept?).map(Ok) };
 
-        if cache.may_be_excluded(&objects.scope) {
+        if self.proxy.live_settings.may_be_excluded(&objects.scope) {
             return None;
         }
         let standing = self.standing(&read.caller, objects.access_check());
@@ -144,7 +144,7 @@ impl Exchange {
             None => clock::seconds(),
         };
         let held = |response| Some(Ok(Answer::held(response, Source::Cache, confirmed_on)));
-        if let Some(reported) = self.proxy.cache.reported(&target.resource, &target.key())
+        if let Some(reported) = self.proxy.offline.overlay.reported(&target.resource, &target.key())
             && object.as_ref().map_or(reader.is_node(), |(_, object)| reported["metadata"]["uid"] == object.uid())
             && self.accept.preferred().is_some_and(|(_, shape)| shape == Shape::Whole)
             && let Ok(response) = response::object(StatusCode::OK, &reported, &self.accept)
@@ -183,7 +183,7 @@ impl Exchange {
     pub(super) fn held_json(&self, target: &Target, name: &str) -> Option<Result<Value, Status>> {
         let (cache, resource, node) = (&self.proxy.cache, &target.resource, Identity::node());
         let key = Object::key_of(&target.namespace, name);
-        if let Some(reported) = cache.reported(resource, &key) {
+        if let Some(reported) = self.proxy.offline.overlay.reported(resource, &key) {
             return Some(Ok(reported));
         }
         let json = Accept::parse(Encoding::Json.media_type());

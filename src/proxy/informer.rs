@@ -76,7 +76,9 @@ impl Exchange {
         // A resumed watch shows nothing stale, so it need not wait for the feed to catch up.
         let covered = || self.held(read).is_some_and(|held| held.is_ok());
         let source = match feed_guard.settle(&self.cloud, self.stalled || resumes_from.is_some(), covered).await {
-            Settled::Known(Source::Cache) if cache.may_be_excluded(&objects.scope) => return Err(Miss::Other),
+            Settled::Known(Source::Cache) if self.proxy.live_settings.may_be_excluded(&objects.scope) => {
+                return Err(Miss::Other);
+            }
             Settled::Known(source) => source,
             missed => {
                 self.stalled |= missed == Settled::Stalled;

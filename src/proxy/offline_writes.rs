@@ -209,12 +209,12 @@ impl Exchange {
             return Err(Status::too_large(OBJECT_LIMIT));
         }
         let response = self.reply(code, &object)?;
-        self.proxy.cache.report(&target.resource, object)?;
+        self.proxy.offline.overlay.report(&target.resource, object)?;
         Ok(response)
     }
 
     fn replay_token(&self, writer: &Caller, target: &Target, body: &[u8]) -> Outcome {
-        let issued = self.proxy.cache.tokens.replay(&writer.identity, &target.key(), &self.decode(body)?);
+        let issued = self.proxy.offline.tokens.replay(&writer.identity, &target.key(), &self.decode(body)?);
         issued.map_or(Ok(None), |issued| self.reply(StatusCode::CREATED, &issued))
     }
 
@@ -248,7 +248,7 @@ impl Exchange {
             return Err(Status::bad_request("the patch is not a JSON object"));
         }
         patch_type.apply(&mut event, &patch)?;
-        self.proxy.cache.spool.add_patch(&self.credential, target.object_path(), content_type, body)?;
+        self.proxy.offline.spool.add_patch(&self.credential, target.object_path(), content_type, body)?;
         Ok(Some(response::json(&event)))
     }
 
@@ -264,7 +264,7 @@ impl Exchange {
         // With a name of its own, an event that is delivered twice is created once.
         let body = Bytes::from(Object::with_generated_name(encoding, &body)?);
         let collection = Scope::within(target.resource.clone(), &target.namespace);
-        self.proxy.cache.spool.add(&self.credential, collection.to_string(), encoding, body.clone())?;
+        self.proxy.offline.spool.add(&self.credential, collection.to_string(), encoding, body.clone())?;
         Ok(Some(response::whole(StatusCode::CREATED, encoding.media_type(), body)))
     }
 }

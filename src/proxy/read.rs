@@ -77,7 +77,7 @@ impl Read {
         };
         let uri =
             objects.as_ref().map_or_else(|| exchange.head.uri.path().trim_end_matches('/').into(), Objects::reply_uri);
-        Box::pin(exchange.proxy.cache.wait_for_first_rules()).await;
+        Box::pin(exchange.proxy.live_settings.wait_for_first_rules()).await;
         let (caller, scope) = (exchange.caller().await?, objects.as_ref().map(|objects| &objects.scope));
         Ok(caller.filter(|caller| !exchange.proxy.cache.excludes(&caller.identity, scope)).map(|caller| Self {
             caller,

@@ -106,7 +106,7 @@ impl Proxy {
     /// The API server has answered 401 to this token. It does that to every token while it cannot read etcd.
     pub(super) async fn heed_refused_token(self: &Arc<Self>, token: &HeaderValue) {
         let is_known = self.callers.remembered(&Credential::Caller(token.clone())).is_some()
-            || self.cache.tokens.identity_of(token).is_some();
+            || self.offline.tokens.identity_of(token).is_some();
         let key = (Identity::from_key("tokens"), digest(token.as_bytes()));
         if !is_known
             || self.refusals.is_rechecking(&key)
@@ -136,7 +136,7 @@ impl Proxy {
         };
         if reviewed.is_none() {
             self.callers.forget(token);
-            self.cache.tokens.note_refused(token);
+            self.offline.tokens.note_refused(token);
         }
         true
     }

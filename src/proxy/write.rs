@@ -59,7 +59,7 @@ impl Exchange {
             return self.learn(writer, &target, None, response, asked).await;
         };
         if offline_write == OfflineWrite::Lease {
-            self.proxy.cache.hear_kubelet();
+            self.proxy.kubelet.note_renewal();
         }
         let length = body
             .size_hint()
@@ -155,7 +155,13 @@ impl Exchange {
                     (Some(OfflineWrite::Token), Some(request)) => {
                         let is_caller = |identity: &Identity| self.proxy.callers.knows(identity);
                         if let Ok(issued) = reply.json() {
-                            cache.tokens.keep(&writer.identity, &target.key(), &request, issued, is_caller);
+                            self.proxy.offline.tokens.keep(
+                                &writer.identity,
+                                &target.key(),
+                                &request,
+                                issued,
+                                is_caller,
+                            );
                         }
                     }
                     (Some(OfflineWrite::Token), None) => {}
@@ -227,7 +233,7 @@ impl Exchange {
         reply: &Reply,
         asked: Instant,
     ) {
-        let (cache, resource) = (&self.proxy.cache, &target.resource);
+        let resource = &target.resource;
         let Ok(encoding) = reply.encoding() else { return };
         let Some((_, object)) = Object::from_standalone(encoding, &reply.body)
             .ok()
@@ -240,7 +246,7 @@ impl Exchange {
             Scope::named(resource.clone(), object.namespace(), object.name()),
         );
         if offline_write == Some(OfflineWrite::Status) && *resource == Resource::pods() {
-            cache.follow_pod(&object);
+            self.proxy.offline.corrections.follow_pod(&object);
         }
         let is_always_kept =
             matches!(offline_write, Some(OfflineWrite::Lease | OfflineWrite::CsiNode | OfflineWrite::CreateNode));

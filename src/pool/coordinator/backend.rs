@@ -3,10 +3,7 @@
 use futures_util::future::BoxFuture;
 use serde_json::Value;
 
-use crate::{
-    api::{Format, Object, Resource, Status, list::List, watch},
-    cache::AddressesByPod,
-};
+use crate::api::{Format, Object, Resource, Status, endpoints::AddressesByPod, list::List, watch};
 
 /// Already validated: applying one cannot fail.
 #[derive(Clone)]

@@ -12,10 +12,11 @@ use tokio::time::Instant;
 
 use crate::{
     api::{
-        Encoding, Format, Kind, Object, Resource, Scope, Shape, Status, endpoints::PodAddresses, list::List,
+        Encoding, Format, Kind, Object, Resource, Scope, Shape, Status,
+        endpoints::{AddressesByPod, PodAddresses},
+        list::List,
         watch::Change,
     },
-    cache::AddressesByPod,
     collection::Collection,
 };
 

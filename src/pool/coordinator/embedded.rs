@@ -13,8 +13,8 @@ use super::{
     state::State,
 };
 use crate::{
-    api::{Format, Object, Resource, Status, list::List},
-    cache::{AddressesByPod, Layout, Superseded},
+    api::{Format, Object, Resource, Status, endpoints::AddressesByPod, list::List},
+    cache::{Layout, Superseded},
     store::{Document, Rendered, Store, Stored, Urgency},
 };
 

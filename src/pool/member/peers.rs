@@ -12,8 +12,8 @@ use tokio_util::sync::CancellationToken;
 use super::client::Client;
 use crate::{
     api::{Resource, transcode::micro_time},
-    cache::Cache,
     identity::PoolTrust,
+    node::KubeletHeartbeat,
     pool::protocol::{Advertisement, Class, LeaseName, PEER_NAMESPACE},
     store::{Store, Table, Urgency},
     sys::{netlink, retries::Retry},
@@ -88,7 +88,7 @@ pub struct Advertiser {
     pub relay: Class,
     pub client: Client,
     pub cloud: Arc<Link>,
-    pub cache: Arc<Cache>,
+    pub kubelet: Arc<KubeletHeartbeat>,
 }
 
 impl Advertiser {
@@ -112,7 +112,7 @@ impl Advertiser {
             let on_site = self.client.link.local_address().filter(|ip| !ip.is_loopback());
             let renewed = match self.address.0.or(on_site).or_else(netlink::default_route_address) {
                 Some(ip) => {
-                    let (address, kubelet_silent) = ((ip, self.address.1).into(), self.cache.is_kubelet_silent());
+                    let (address, kubelet_silent) = ((ip, self.address.1).into(), self.kubelet.is_silent());
                     let advertisement = Advertisement { address, relay: self.relay, uplink, kubelet_silent };
                     let spec = json!({"holderIdentity": self.node, "leaseDurationSeconds": DURATION_SECONDS, "renewTime": micro_time(Timestamp::now())});
                     let renewal = self.client.renew_lease(lease, &advertisement.annotations(), &spec).await;

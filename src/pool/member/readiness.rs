@@ -10,8 +10,9 @@ use tracing::info;
 
 use super::{client::Client, peers::Peers};
 use crate::{
-    api::Resource,
-    cache::{AddressesByPod, Cache, CoordinatorSource},
+    api::{Resource, endpoints::AddressesByPod},
+    cache::{Cache, CoordinatorSource},
+    offline::Corrections,
     pool::{
         PoolStatus, Role,
         protocol::{SYNC_STALE_AFTER, State, StateQuery},
@@ -80,6 +81,7 @@ pub async fn run(
     client: Client,
     cloud: Arc<Link>,
     cache: Arc<Cache>,
+    corrections: Arc<Corrections>,
     peers: Arc<Peers>,
     mut uploaded: watch::Receiver<Option<String>>,
     status: watch::Sender<PoolStatus>,
@@ -92,7 +94,7 @@ pub async fn run(
         let had_uploaded = *uploaded.borrow() == *client.instance.borrow();
         if !changes.borrow().is_healthy() || client.instance.borrow().is_none() {
             (digest, peers_digest) = (None, None);
-            cache.set_peer_corrections(&AddressesByPod::new());
+            corrections.set_of_peers(&AddressesByPod::new());
             retry.clear();
         } else if let Some(state) = retry.check(
             "read the coordinator's state",
@@ -105,7 +107,7 @@ pub async fn run(
             }
             state.peers.iter().for_each(|leased| peers.set_leased(leased.clone()));
             digest = Some(state.corrections_digest);
-            state.corrections.iter().for_each(|reaches| cache.set_peer_corrections(reaches));
+            state.corrections.iter().for_each(|reaches| corrections.set_of_peers(reaches));
             readiness.handle_state(asked, state);
         }
         let is_uploaded =

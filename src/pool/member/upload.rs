@@ -10,6 +10,7 @@ use super::{client::Client, mirror::put_list};
 use crate::{
     cache::{Cache, FeedGuard},
     collection::Start,
+    offline::Corrections,
     pool::protocol::{self, CORRECTIONS_PATH, UPLOAD_PATH},
     sys::retries::Retry,
     upstream::Call,
@@ -22,7 +23,12 @@ const BYTES_PER_SECOND: u32 = 100_000;
 const RETRY: Duration = Duration::from_secs(1);
 
 /// Sets `uploaded` to the coordinator instance that has both lists. A missing Node is an empty one.
-pub async fn run(client: Client, cache: Arc<Cache>, uploaded: watch::Sender<Option<String>>) {
+pub async fn run(
+    client: Client,
+    cache: Arc<Cache>,
+    corrections: Arc<Corrections>,
+    uploaded: watch::Sender<Option<String>>,
+) {
     let feed_guards = join_all([cache.own_node(), cache.own_pods()].map(|key| cache.pin(key))).await;
     let mut instance = client.instance.subscribe();
     while let Ok(current) = instance.wait_for(Option::is_some).await.map(|current| current.clone()) {
@@ -39,15 +45,15 @@ pub async fn run(client: Client, cache: Arc<Cache>, uploaded: watch::Sender<Opti
             .map(|(index, feed_guard)| keep_uploaded(&client, feed_guard, move || mark(index)));
         tokio::select! {
             _ = join_all(uploads) => {}
-            _ = keep_corrections_uploaded(&client, &cache) => {}
+            _ = keep_corrections_uploaded(&client, &corrections) => {}
             _ = instance.changed() => {}
         }
     }
 }
 
 /// Tells the other hubs where this node's pods are, for as long as the cloud's endpoints are wrong.
-async fn keep_corrections_uploaded(client: &Client, cache: &Cache) -> Infallible {
-    let mut corrections = cache.own_corrections();
+async fn keep_corrections_uploaded(client: &Client, corrections: &Corrections) -> Infallible {
+    let mut corrections = corrections.watch_own();
     let retry = Retry::default();
     loop {
         client.link.until_up().await;

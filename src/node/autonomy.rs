@@ -6,10 +6,15 @@ use http::Method;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::{Cache, Source};
+use super::events::{EventRecorder, EventType};
 use crate::{
     api::{Resource, transcode},
-    sys::{retries::Retry, tasks::beat},
+    cache::{Cache, Source},
+    store::Store,
+    sys::{
+        retries::Retry,
+        tasks::{Tasks, beat},
+    },
     upstream::{Call, Credential, Error},
 };
 
@@ -35,9 +40,21 @@ fn wanted(node: &Value, problem: Option<&str>) -> Option<[String; 3]> {
     (!is_current).then(|| [status, reason, message].map(String::from))
 }
 
-impl Cache {
-    pub(super) async fn report_store(self: Arc<Self>) {
-        let (mut health, mut announced, mut recoveries) = (self.store.watch_health(), false, 0);
+pub struct AutonomyCondition {
+    cache: Arc<Cache>,
+    store: Store,
+    events: Arc<EventRecorder>,
+}
+
+impl AutonomyCondition {
+    pub fn start(cache: &Arc<Cache>, store: &Store, events: &Arc<EventRecorder>, tasks: &Tasks) {
+        tasks.spawn(Self { cache: Arc::clone(cache), store: store.clone(), events: Arc::clone(events) }.run());
+    }
+
+    async fn run(self) {
+        let mut health = self.store.watch_health();
+        let mut announced = false;
+        let mut recoveries = 0;
         // The state and the Node's version for which the condition is right.
         let mut settled = None;
         let retry = Retry::default();
@@ -45,21 +62,16 @@ impl Cache {
             let now = health.borrow_and_update().clone();
             let is_failing = now.problem.is_some();
             if std::mem::replace(&mut announced, is_failing) != is_failing {
-                match &now.problem {
-                    Some(problem) => {
-                        self.announce(true, "CacheFailed", &format!("Changes would not survive a restart: {problem}"))
-                            .await
-                    }
-                    None => self.announce(false, "CacheRecovered", "The cache is written to disk again.").await,
-                }
+                self.record_health(now.problem.as_deref()).await;
             }
             if std::mem::replace(&mut recoveries, now.recoveries) < now.recoveries {
-                self.announce(true, "CacheDamaged", "The cache on disk was damaged, and has been written again.").await;
+                let message = "The cache on disk was damaged, and has been written again.";
+                self.events.record(EventType::Warning, "CacheDamaged", message).await;
             }
-            let followed = self.entry(&self.own_node()).filter(|entry| entry.source() != Source::Cache);
-            let held = followed.and_then(|entry| entry.collection.get(&self.node));
+            let followed = self.cache.entry(&self.cache.own_node()).filter(|entry| entry.source() != Source::Cache);
+            let held = followed.and_then(|entry| entry.collection.get(self.cache.node()));
             let state = Some((is_failing, held.as_ref().map_or(0, |node| node.version())));
-            if !self.cloud.is_up() {
+            if !self.cache.cloud().is_up() {
                 retry.clear();
             } else if state != settled {
                 let written = self.set_condition(held.and_then(|node| node.to_json().ok()), now.problem).await;
@@ -69,12 +81,24 @@ impl Cache {
         }
     }
 
+    async fn record_health(&self, problem: Option<&str>) {
+        match problem {
+            Some(problem) => {
+                let message = format!("Changes would not survive a restart: {problem}");
+                self.events.record(EventType::Warning, "CacheFailed", &message).await;
+            }
+            None => {
+                self.events.record(EventType::Normal, "CacheRecovered", "The cache is written to disk again.").await
+            }
+        }
+    }
+
     /// Fails if it must be tried again.
     async fn set_condition(&self, held: Option<Value>, problem: Option<String>) -> Result<(), Error> {
-        let path = Resource::nodes().path_of("", &self.node);
+        let path = Resource::nodes().path_of("", self.cache.node());
         let node = match held {
             Some(node) => node,
-            None => self.cloud.call(&Credential::Node, Call::get(&path)).await?.json()?,
+            None => self.cache.cloud().call(&Credential::Node, Call::get(&path)).await?.json()?,
         };
         let Some([status, reason, message]) = wanted(&node, problem.as_deref()) else { return Ok(()) };
         let now = transcode::time(Timestamp::now());
@@ -83,7 +107,7 @@ impl Cache {
         let (uri, patch) = (format!("{path}/status"), json!({"status": {"conditions": [condition]}}).to_string());
         let call =
             Call { content_type: "application/strategic-merge-patch+json", ..Call::write(Method::PATCH, &uri, patch) };
-        let reply = self.cloud.call(&Credential::Node, call).await?;
+        let reply = self.cache.cloud().call(&Credential::Node, call).await?;
         if reply.status.is_server_error() { Err(Error::Failed(reply.message())) } else { Ok(()) }
     }
 }

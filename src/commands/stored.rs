@@ -1,14 +1,13 @@
-//! The cache as its store has it, for an operator's commands; and dropping a part of it at their word.
+//! The cache as its store has it, for an operator's commands.
 
 use std::sync::Arc;
 
-use tracing::info;
-
-use super::{Cache, CachedResponse, persist, replies, tokens};
 use crate::{
     api::{Scope, list::List},
     budget::Account,
+    cache::{CachedResponse, persist, replies},
     identity::Identity,
+    offline::tokens,
     store::Stored,
 };
 
@@ -47,22 +46,5 @@ impl StoredAnswer {
         };
         let name = stored.name.clone();
         Some(read.map(|(reader, on, content)| Self { name: name.clone(), reader, on, content }).ok_or(name))
-    }
-}
-
-impl Cache {
-    /// Drops what a document holds, if it is held. A collection that is in use is listed again.
-    pub fn discard(&self, name: &str) -> Option<()> {
-        match name.split_once('/')? {
-            (persist::TABLE, id) => {
-                let entry = self.entries.lock().get(id).cloned()?;
-                if entry.is_fed() { self.forget(&entry) } else { self.remove(&entry) }
-            }
-            (replies::TABLE, key) => self.replies.remove(key)?,
-            (tokens::TABLE, key) => self.tokens.remove(key)?,
-            _ => return None,
-        }
-        info!(name, "dropped from the cache, as asked");
-        Some(())
     }
 }

@@ -14,11 +14,11 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 use tracing::warn;
 
-use super::Cache;
 use crate::{
     api::{Encoding, Status},
+    cache::Cache,
     store::{Store, Table, Urgency, base64_bytes},
-    sys::retries::Retry,
+    sys::{retries::Retry, tasks::Tasks},
     upstream::{Call, Credential},
 };
 
@@ -27,6 +27,7 @@ const BYTE_LIMIT: usize = 4 << 20;
 const RETRY: Duration = Duration::from_secs(5);
 /// An event that the API server fails this often must not hold up the rest.
 const ATTEMPTS: u32 = 12;
+const DELIVER: &str = "deliver a spooled event";
 
 #[derive(PartialEq, Serialize, Deserialize)]
 enum Sender {
@@ -78,6 +79,7 @@ fn fields_of(patch: &[u8]) -> Vec<String> {
 }
 
 pub struct Spool {
+    cache: Arc<Cache>,
     /// By a sequence number in fixed-width hex.
     events: Table<Spooled>,
     /// No number is used twice in a run, since the event that had it may be on its way.
@@ -86,8 +88,15 @@ pub struct Spool {
 }
 
 impl Spool {
-    pub(super) fn load(store: &Store) -> Self {
-        Self { events: Table::load(store, "event"), last: AtomicU64::default(), added: Notify::new() }
+    pub fn start(cache: &Arc<Cache>, store: &Store, tasks: &Tasks) -> Arc<Self> {
+        let spool = Arc::new(Self {
+            cache: Arc::clone(cache),
+            events: Table::load(store, "event"),
+            last: AtomicU64::default(),
+            added: Notify::new(),
+        });
+        tasks.spawn(Arc::clone(&spool).deliver_events());
+        spool
     }
 
     pub fn count(&self) -> usize {
@@ -127,46 +136,43 @@ impl Spool {
         self.added.notify_one();
         Ok(())
     }
-}
 
-impl Cache {
     /// An event keeps its name, so one that is sent twice is created once.
-    pub(super) async fn deliver_events(self: Arc<Self>) {
+    async fn deliver_events(self: Arc<Self>) {
         loop {
-            for (key, event) in self.spool.events.scan("") {
+            for (key, event) in self.events.scan("") {
                 self.deliver(&key, &event).await;
-                self.spool.events.remove(&key);
+                self.events.remove(&key);
             }
-            self.spool.added.notified().await;
+            self.added.notified().await;
         }
     }
 
     async fn deliver(&self, key: &str, event: &Spooled) {
-        let cloud = &self.cloud;
+        let cloud = self.cache.cloud();
         let credential = match &event.sender {
             Sender::Node => Credential::Node,
             Sender::Token(token) => HeaderValue::from_bytes(token).map_or(Credential::None, Credential::caller),
             Sender::Anonymous => Credential::None,
         };
-        const WHAT: &str = "deliver a spooled event";
         let (mut attempts, retry) = (0, Retry::default());
         loop {
             cloud.until_up().await;
             // Another cluster must get neither the event nor its sender's token.
             // Nor may an expired node certificate cost the events.
-            if !cloud.state().accepts_node || self.check_history().await.is_err() {
-                retry.failed(WHAT, "the API server does not answer the node's own requests");
+            if !cloud.state().accepts_node || self.cache.check_history().await.is_err() {
+                retry.failed(DELIVER, "the API server does not answer the node's own requests");
                 tokio::time::sleep(RETRY).await;
                 continue;
             }
-            if self.spool.events.get(key).is_none() {
+            if self.events.get(key).is_none() {
                 return;
             }
             let method = if event.patch_type.is_some() { Method::PATCH } else { Method::POST };
             let content_type = event.patch_type.as_deref().unwrap_or(event.encoding.media_type());
             let sent =
                 cloud.call(&credential, Call { content_type, ..Call::write(method, &event.uri, event.body.clone()) });
-            if let Ok(reply) = sent.await.inspect_err(|error| retry.failed(WHAT, error)) {
+            if let Ok(reply) = sent.await.inspect_err(|error| retry.failed(DELIVER, error)) {
                 attempts += 1;
                 if reply.status.is_success() || reply.status == StatusCode::CONFLICT {
                     return;
@@ -175,7 +181,7 @@ impl Cache {
                 if !may_pass || attempts == ATTEMPTS {
                     return warn!(uri = event.uri, answer = reply.message(), "dropping a spooled event");
                 }
-                retry.failed(WHAT, reply.message());
+                retry.failed(DELIVER, reply.message());
             }
             tokio::time::sleep(RETRY).await;
         }
@@ -187,7 +193,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::spelling::assert_spelled;
+    use crate::{cache::testing::Fixture, spelling::assert_spelled};
 
     #[test]
     fn it_is_stored_as_released() {
@@ -197,5 +203,32 @@ mod tests {
             event["patch_type"] = json!("application/merge-patch+json");
             assert_spelled::<Spooled>(event);
         }
+    }
+
+    fn spool() -> Arc<Spool> {
+        let Fixture { cache, store, tasks, .. } = Fixture::new();
+        Spool::start(&cache, &store, &tasks)
+    }
+
+    #[tokio::test]
+    async fn callers_leave_half_of_the_spool_to_the_node() {
+        let spool = spool();
+        let fill = |credential: Credential| {
+            let add = || spool.add(&credential, String::new(), Encoding::Json, vec![0; BYTE_LIMIT / 16].into()).ok();
+            std::iter::from_fn(add).count()
+        };
+        let callers = ["a", "b", "c"].map(|token| fill(Credential::caller(HeaderValue::from_static(token))));
+        assert_eq!((callers, fill(Credential::Node)), ([4, 4, 0], 8));
+    }
+
+    #[tokio::test]
+    async fn a_patch_replaces_those_that_set_no_other_field() {
+        let spool = spool();
+        let patches = [r#"{"count":2,"message":"m"}"#, r#"{"count":3}"#, r#"{"count":4}"#];
+        for patch in patches {
+            spool.add_patch(&Credential::Node, "/e".into(), "application/merge-patch+json", patch.into()).unwrap();
+        }
+        let waiting = Vec::from_iter(spool.events.scan("").into_iter().map(|(_, event)| event.body.clone()));
+        assert_eq!(waiting, [patches[0], patches[2]]);
     }
 }

@@ -8,13 +8,15 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::{
-    api::{Resource, Scope, transcode},
+    api::{Object, Resource, Scope, transcode},
+    cache::{Cache, Key, Observer},
+    collection::Batch,
     identity::{Identity, claims_of, digest},
     store::{Store, Table, Urgency},
     sys::clock,
 };
 
-pub(super) const TABLE: &str = "token";
+pub const TABLE: &str = "token";
 /// Past this the oldest tokens go, of whoever has asked for the most.
 const LIMIT: usize = 4096;
 /// kubelet asks again for a token that is this close to its expiry, each time it syncs the pod.
@@ -41,22 +43,28 @@ pub struct Purpose {
 }
 
 impl Purpose {
-    pub(super) fn of(key: &str) -> Option<Self> {
+    pub fn of(key: &str) -> Option<Self> {
         let [asker, pod, rest] = Vec::from_iter(key.splitn(3, ' '))[..] else { return None };
         let (account, audiences) = serde_json::from_str(rest).ok()?;
         Some(Self { asker: Identity::from_key(asker), pod: pod.into(), account, audiences })
     }
 }
 
-pub(super) fn issued_on(stored: &[u8]) -> Option<i64> {
+pub fn issued_on(stored: &[u8]) -> Option<i64> {
     serde_json::from_slice::<Issued>(stored).ok().map(|issued| issued.on)
 }
 
-pub struct Tokens(Table<Issued>);
+pub struct Tokens {
+    cache: Arc<Cache>,
+    issued: Table<Issued>,
+}
 
 impl Tokens {
-    pub(super) fn load(store: &Store) -> Self {
-        Self(Table::load(store, TABLE))
+    pub fn start(cache: &Arc<Cache>, store: &Store) -> Arc<Self> {
+        let tokens = Arc::new(Self { cache: Arc::clone(cache), issued: Table::load(store, TABLE) });
+        tokens.rules_changed();
+        cache.add_observer(&tokens);
+        tokens
     }
 
     /// Keeps the answer to a request for a token that is bound to a pod. `account` is its key.
@@ -72,15 +80,19 @@ impl Tokens {
         let Some(key) = key(asker, account, request) else { return };
         let now = clock::seconds();
         let outlasts_the_delay =
-            self.0.get(&key).and_then(|old| expiry(&old.reply)).is_some_and(|expiry| expiry > now + 7200);
+            self.issued.get(&key).and_then(|old| expiry(&old.reply)).is_some_and(|expiry| expiry > now + 7200);
         let identity = bearer(request, &reply);
         let can_wait = outlasts_the_delay && !identity.as_ref().is_some_and(is_caller);
-        self.0.put(&key, Issued { reply, on: now, identity }, if can_wait { Urgency::Hour } else { Urgency::Second });
-        self.0.trim_fairly(LIMIT, |key, _| key.split(' ').next().unwrap_or_default().into(), |issued| issued.on);
+        self.issued.put(
+            &key,
+            Issued { reply, on: now, identity },
+            if can_wait { Urgency::Hour } else { Urgency::Second },
+        );
+        self.issued.trim_fairly(LIMIT, |key, _| key.split(' ').next().unwrap_or_default().into(), |issued| issued.on);
     }
 
     pub fn replay(&self, asker: &Identity, account: &str, request: &Value) -> Option<Value> {
-        let mut reply = self.0.get(&key(asker, account, request)?)?.reply.clone();
+        let mut reply = self.issued.get(&key(asker, account, request)?)?.reply.clone();
         // kubelet compares it with the node's own clock.
         let expiry = transcode::time(Timestamp::now().checked_add(OFFLINE_LIFE).ok()?);
         reply.get_mut("status")?.as_object_mut()?.insert("expirationTimestamp".into(), expiry.into());
@@ -94,29 +106,54 @@ impl Tokens {
 
     pub fn note_refused(&self, authorization: &HeaderValue) {
         if let Some((key, issued)) = self.find(authorization).filter(|(_, issued)| issued.identity.is_some()) {
-            self.0.put(&key, Issued { reply: issued.reply.clone(), on: issued.on, identity: None }, Urgency::Second);
+            self.issued.put(
+                &key,
+                Issued { reply: issued.reply.clone(), on: issued.on, identity: None },
+                Urgency::Second,
+            );
         }
     }
 
     fn find(&self, authorization: &HeaderValue) -> Option<(String, Arc<Issued>)> {
         // By digest, so that the time taken says nothing of a token.
         let shown = digest(authorization.as_bytes().strip_prefix(b"Bearer ")?);
-        self.0.find(|issued| {
+        self.issued.find(|issued| {
             issued.reply["status"]["token"].as_str().is_some_and(|token| digest(token.as_bytes()) == shown)
         })
     }
 
-    pub(super) fn remove(&self, key: &str) -> Option<()> {
-        self.0.get(key).map(|_| self.0.remove(key))
+    /// Drops the token that a stored document holds, if it holds one.
+    pub fn discard(&self, name: &str) -> Option<()> {
+        let (TABLE, key) = name.split_once('/')? else { return None };
+        self.issued.get(key).map(|_| self.issued.remove(key))
     }
 
     /// `keep` is given each token's pod UID and account.
-    pub(super) fn retain(&self, keep: impl Fn(&str, &Scope) -> bool) {
-        self.0.retain(|key, _| {
+    fn retain(&self, keep: impl Fn(&str, &Scope) -> bool) {
+        self.issued.retain(|key, _| {
             let Some(Purpose { pod, account, .. }) = Purpose::of(key) else { return false };
             let (namespace, name) = account.split_once('/').unwrap_or_default();
             keep(&pod, &Scope::named(Resource::new("", "v1", "serviceaccounts"), namespace, name))
         });
+    }
+}
+
+impl Observer for Tokens {
+    fn collection_changed(&self, key: &Key, batch: &Batch) {
+        if !self.cache.is_own_pods(key) {
+            return;
+        }
+        for event in batch.events.iter().filter(|event| event.is_deletion()) {
+            self.retain(|uid, _| uid != event.object.uid());
+        }
+    }
+
+    fn rules_changed(&self) {
+        self.retain(|_, account| !self.cache.excludes(&Identity::node(), Some(account)));
+    }
+
+    fn garbage_collected(&self, pods: &[Object]) {
+        self.retain(|uid, _| pods.iter().any(|pod| pod.uid() == uid));
     }
 }
 
@@ -145,12 +182,36 @@ fn bearer(request: &Value, reply: &Value) -> Option<Identity> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::spelling::assert_spelled;
+    use crate::{cache::testing::Fixture, spelling::assert_spelled};
 
     #[test]
     fn it_is_stored_as_released() {
         assert_spelled::<Issued>(json!({"reply": {}, "on": 9, "identity": "node"}));
         let request = json!({"spec": {"boundObjectRef": {"kind": "Pod", "uid": "1"}, "audiences": ["a"]}});
         assert_eq!(key(&Identity::node(), "default/app", &request).unwrap(), r#"node 1 ["default/app",["a"]]"#);
+    }
+
+    #[test]
+    fn a_token_goes_with_its_pod_or_by_a_rule() {
+        let fixture = Fixture::new();
+        let tokens = Tokens::start(&fixture.cache, &fixture.store);
+        let pod = |name| json!({"metadata": {"namespace": name, "name": name, "uid": name}});
+        let request = |name| json!({"spec": {"boundObjectRef": {"kind": "Pod", "uid": name}}});
+        let names = ["deleted", "excluded", "gone", "running"];
+        fixture.list(&fixture.cache.own_pods(), 1, &names.map(pod));
+        for name in names {
+            let reply = json!({"status": {"token": name}});
+            tokens.keep(&Identity::node(), &format!("{name}/default"), &request(name), reply, |_| false);
+        }
+        let replay = |name| tokens.replay(&Identity::node(), &format!("{name}/default"), &request(name));
+        let left =
+            || Vec::from_iter(names.into_iter().filter_map(replay).map(|reply| reply["status"]["token"].clone()));
+
+        fixture.list(&fixture.cache.own_pods(), 2, &names.map(pod)[1..]);
+        assert_eq!(left(), names[1..]);
+        fixture.cache.set_rules(vec!["namespace=excluded".parse().unwrap()]);
+        assert_eq!(left(), names[2..]);
+        tokens.garbage_collected(&[Object::from_json(&pod("running")).unwrap()]);
+        assert_eq!(left(), names[3..]);
     }
 }

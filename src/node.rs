@@ -1,0 +1,11 @@
+//! What the hub tells the cluster about its node, and what it learns from the cluster and from kubelet.
+
+mod autonomy;
+mod events;
+mod heartbeat;
+mod settings;
+
+pub use autonomy::AutonomyCondition;
+pub use events::{EventRecorder, EventType};
+pub use heartbeat::{KubeletHeartbeat, NODE_GRACE};
+pub use settings::LiveSettings;

@@ -1,0 +1,81 @@
+//! Events of the hub's own, on its Node.
+
+use std::sync::Arc;
+
+use http::Method;
+use jiff::Timestamp;
+use serde_json::{Value, json};
+
+use crate::{
+    api::{Encoding, transcode},
+    offline::Spool,
+    upstream::{Call, Credential, Link},
+};
+
+const EVENTS: &str = "/api/v1/namespaces/default/events";
+
+#[derive(Debug, Clone, Copy)]
+pub enum EventType {
+    Normal,
+    Warning,
+}
+
+pub struct EventRecorder {
+    node: String,
+    cloud: Arc<Link>,
+    spool: Arc<Spool>,
+}
+
+impl EventRecorder {
+    pub fn new(node: &str, cloud: &Link, spool: &Arc<Spool>) -> Self {
+        Self { node: node.into(), cloud: cloud.heartbeat(), spool: Arc::clone(spool) }
+    }
+
+    /// An event that cannot be sent now is spooled.
+    pub async fn record(&self, event_type: EventType, reason: &str, message: &str) {
+        let event = event(&self.node, event_type, reason, message).to_string();
+        let sent = self.cloud.call(&Credential::Node, Call::write(Method::POST, EVENTS, event.clone())).await;
+        if !sent.is_ok_and(|reply| reply.status.is_success()) {
+            let _ = self.spool.add(&Credential::Node, EVENTS.into(), Encoding::Json, event.into());
+        }
+    }
+}
+
+fn event(node: &str, event_type: EventType, reason: &str, message: &str) -> Value {
+    let now = transcode::time(Timestamp::now());
+    let stem = format!("{:.200}", node.replace('.', "-"));
+    let name = format!("{}.{:016x}", stem.trim_end_matches('-'), fastrand::u64(..));
+    let event_type = match event_type {
+        EventType::Normal => "Normal",
+        EventType::Warning => "Warning",
+    };
+    // The UID is the name, as in kubelet's events, where kubectl describe looks for it.
+    json!({
+        "apiVersion": "v1", "kind": "Event", "metadata": {"name": name, "namespace": "default"},
+        "involvedObject": {"apiVersion": "v1", "kind": "Node", "name": node, "uid": node},
+        "type": event_type, "reason": reason, "message": message,
+        "source": {"component": "poolhub", "host": node}, "firstTimestamp": now, "lastTimestamp": now, "count": 1,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{api::is_subdomain, cache::testing::Fixture};
+
+    #[test]
+    fn the_longest_node_name_gives_a_valid_event_name() {
+        let node = format!("{}.{}", "a".repeat(199), "b".repeat(53));
+        let event = event(&node, EventType::Warning, "Reason", "text");
+        assert!(is_subdomain(event["metadata"]["name"].as_str().unwrap()));
+        assert_eq!([&event["involvedObject"]["uid"], &event["type"]], [&*node, "Warning"]);
+    }
+
+    #[tokio::test]
+    async fn an_event_that_cannot_be_sent_is_spooled() {
+        let Fixture { cache, cloud, store, tasks } = Fixture::new();
+        let spool = Spool::start(&cache, &store, &tasks);
+        EventRecorder::new("n1", &cloud, &spool).record(EventType::Normal, "Reason", "text").await;
+        assert_eq!(spool.count(), 1);
+    }
+}
