@@ -18,6 +18,8 @@ pub struct Account {
     cached: AtomicUsize,
     /// Replies on their way through.
     buffered: AtomicUsize,
+    /// The part of those that will take the place of cached bytes.
+    replacing: AtomicUsize,
     /// Everything is counted there too.
     total: Option<Arc<Account>>,
     /// For a reply that can only be handled whole, whatever room there is.
@@ -30,7 +32,14 @@ impl Account {
     }
 
     fn new(limit: usize, total: Option<Arc<Self>>) -> Arc<Self> {
-        Arc::new(Self { limit, cached: 0.into(), buffered: 0.into(), total, one_at_a_time: Semaphore::new(1).into() })
+        Arc::new(Self {
+            limit,
+            cached: 0.into(),
+            buffered: 0.into(),
+            replacing: 0.into(),
+            total,
+            one_at_a_time: Semaphore::new(1).into(),
+        })
     }
 
     /// Waits until the caller's last such reply has been sent.
@@ -51,8 +60,17 @@ impl Account {
         self.cached() + self.buffered.load(Relaxed)
     }
 
+    /// How much may be cached now. What a caller's buffers take beyond their slack is missing from its share.
+    pub fn cache_limit(&self) -> usize {
+        if self.total.is_none() {
+            return self.limit;
+        }
+        let buffered = self.buffered.load(Relaxed).saturating_sub(self.replacing.load(Relaxed));
+        self.limit.saturating_sub(buffered.saturating_sub(BUFFER_SLACK))
+    }
+
     pub fn is_over_limit(&self) -> bool {
-        self.cached() > self.limit
+        self.cached() > self.cache_limit()
     }
 
     /// How much more may be buffered. All callers' buffers may pass the total by one share.
@@ -85,7 +103,7 @@ pub struct Charge {
 }
 
 impl Charge {
-    /// For a buffer that will replace so many cached bytes.
+    /// For a buffer, still empty, that will replace so many cached bytes.
     pub fn replacing(mut self, bytes: usize) -> Self {
         self.credit = bytes;
         self
@@ -104,6 +122,7 @@ impl Charge {
             let counter = if self.is_buffer { &account.buffered } else { &account.cached };
             counter.fetch_add(bytes.wrapping_sub(self.bytes), Relaxed);
         }
+        self.account.replacing.fetch_add(bytes.min(self.credit).wrapping_sub(self.bytes.min(self.credit)), Relaxed);
         self.bytes = bytes;
     }
 
@@ -166,5 +185,25 @@ mod tests {
         assert_eq!([greedy.used(), total.used()], [BUFFER_SLACK; 2]);
         drop(clone);
         assert_eq!(total.used(), 0);
+    }
+
+    #[test]
+    fn a_share_that_buffers_have_taken_cannot_be_cached_into_as_well() {
+        let total = Account::total(12 * MIB);
+        let caller = total.share(10 * MIB);
+        let mut unread = caller.buffer();
+        assert!(unread.try_add(BUFFER_SLACK + 9 * MIB));
+        let mut cached = caller.charge();
+        cached.set(MIB);
+        assert!(!caller.is_over_limit());
+
+        let mut relist = caller.buffer().replacing(MIB);
+        assert!(relist.try_add(MIB) && !caller.is_over_limit());
+        drop(relist);
+
+        cached.set(MIB + 1);
+        assert!(caller.is_over_limit() && !total.is_over_limit());
+        drop(unread);
+        assert_eq!(caller.cache_limit(), 10 * MIB);
     }
 }

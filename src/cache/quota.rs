@@ -71,9 +71,10 @@ impl Cache {
     pub(super) fn reply_limit(&self, reader: &Identity, replies: usize) -> usize {
         let on_disk = self.store.figures().capacity.map_or(usize::MAX, |capacity| (capacity / 32) as usize);
         let most = (self.config.caller_bytes / 2).min(on_disk.max(ALWAYS_STORED));
-        let collections = self.budget.account(reader).cached().saturating_sub(replies);
+        let account = self.budget.account(reader);
+        let collections = account.cached().saturating_sub(replies);
         let room =
-            if self.budget.total.is_over_limit() { 0 } else { self.config.caller_bytes.saturating_sub(collections) };
+            if self.budget.total.is_over_limit() { 0 } else { account.cache_limit().saturating_sub(collections) };
         // Discovery must fit beside full collections.
         most.min(room.max(ALWAYS_STORED))
     }
