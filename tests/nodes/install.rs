@@ -431,3 +431,58 @@ async fn as_a_static_pod_it_brings_the_node_back_offline() {
     node.until_hub("/callers/podCheck", "cgroup").await;
     node.survives_an_offline_reboot().await;
 }
+
+/// The commands of `docs/getting-started.md` that begin so, with the lab's addresses.
+fn from_the_manual(start: &str) -> Vec<String> {
+    let page = include_str!("../../docs/getting-started.md").replace("\\\n", "").replace("192.168.1.10", "10.77.0.11");
+    page.lines().filter(|line| line.starts_with(start)).map(String::from).collect()
+}
+
+#[tokio::test]
+#[ignore = "it takes minutes, and needs POOLHUB_LAB_LONG"]
+async fn getting_started_leads_to_a_pool_that_survives_a_cut() {
+    let site = Site::start().await;
+    let admin = &site.lab.admin;
+    let mut nodes = [1, 2, 3].map(|index| site.systemd_node(index));
+    nodes.iter_mut().for_each(Node::boot);
+    admin.create(CONFIG_MAPS, &config_map("config", "config,")).await;
+    admin.create(SECRETS, &json!({"metadata": {"name": "secret"}, "stringData": {"key": "secret"}})).await;
+    for node in &nodes {
+        site.until_ready(node).await;
+        admin.create(PODS, &web_pod(&node.name, &node.name, None)).await;
+        node.until_running(&[&node.name]).await;
+    }
+    site.lab.kubectl(&Vec::from_iter(from_the_manual("kubectl label")[0].split(' ').skip(1))).await;
+    let installs = from_the_manual("poolhub install");
+    for (node, install) in nodes.iter().zip([&installs[0], &installs[1], &installs[1]]) {
+        node.run(&format!("dpkg -i {}", package(node).await)).await;
+        assert_has(&shown(node.run(install).await), &["poolhub is installed"]);
+    }
+    for node in &nodes {
+        node.until_hub("/coordinator/ready", true).await;
+        assert_has(&shown(node.run("poolhub status").await), &["coordinator ready"]);
+        node.until_safe("poolhub").await;
+    }
+
+    for node in &nodes {
+        node.cut().await;
+    }
+    nodes[1].until_hub("/cloud/healthy", false).await;
+    shown(nodes[1].run("poolhub status").await);
+    nodes[1].power_off();
+    nodes[1].boot();
+    nodes[1].until_running(&["n2"]).await;
+    let kubeconfig = site.lab.path("site.conf");
+    let issued = until("the coordinator answers", async || nodes[1].shell("poolhub kubeconfig").await.ok()).await;
+    std::fs::write(&kubeconfig, issued).unwrap();
+    let view = format!("{:?} --kubeconfig {kubeconfig:?} get nodes,pods -A -o name", process::program("kubectl"));
+    assert_has(&nodes[1].run(&view).await, &["node/n1", "node/n2", "node/n3", "pod/n1", "pod/n2", "pod/n3"]);
+
+    for node in &nodes {
+        node.heal().await;
+    }
+    for node in &nodes {
+        node.until_hub("/cloud/via", "direct").await;
+        node.until_hub("/coordinator/ready", true).await;
+    }
+}
