@@ -309,12 +309,13 @@ async fn watches_that_nobody_reads_stay_within_the_share() {
         rewrite(&lab, "marker", 0).await;
         brisk.until_equal_to(&lab.admin).await;
     }
-    until("the hub has taken all that it will", async || {
-        let before = scene.hub.link.bytes();
+    // At full size the changes are 800 MB, so the wait is bounded in bytes and not in time.
+    let mut carried = 0;
+    while scene.hub.link.bytes() - carried >= 40_000 {
+        carried = scene.hub.link.bytes();
+        assert!(carried < 50 * share(), "the hub goes on downloading");
         sleep(Duration::from_secs(1)).await;
-        (scene.hub.link.bytes() - before < 40_000).then_some(())
-    })
-    .await;
+    }
     assert_all_served(&lab, &[Follower::start(&scene.greedy, HOARD)]).await;
     scene.finish(&lab, share()).await;
 }
