@@ -12,6 +12,7 @@ use tracing::{debug, warn};
 
 use super::{
     Cache, CoordinatorSource, Key, Source,
+    catch_up::shows_currency,
     entry::{Entry, FeedState},
     route::Route,
 };
@@ -507,8 +508,7 @@ impl Feed<'_> {
         }
         self.note_success();
         self.confirm();
-        // On a busy link the watch may have timed out with events unsent, and its end have waited its turn.
-        Ok(last_change.is_none_or(|at| at.elapsed() > length / 2 && sent.elapsed() < length + Duration::from_secs(1)))
+        Ok(shows_currency(length, sent.elapsed(), last_change.map(|at| at.elapsed()), link.is_busy()))
     }
 
     fn apply(&mut self, messages: Vec<Message>, source: Source) -> Result<(), Failure> {
