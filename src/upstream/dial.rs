@@ -20,6 +20,8 @@ use super::{Error, packets::DelayedAcks};
 
 /// Linux doubles it. What one connection has sent stands in the uplink's queue before the next heartbeat.
 const SEND_BUFFER: usize = 24 << 10;
+/// Linux doubles it, and offers about half of that as the TCP window.
+const SMALL_RECEIVE_BUFFER: usize = 16 << 10;
 
 /// The node's side of TLS, and its credential.
 pub trait Tls: Send + Sync {
@@ -112,6 +114,7 @@ pub struct Address {
     prefix: String,
     pub server_name: ServerName<'static>,
     pub proxy: Option<HttpProxy>,
+    receive_buffer: Option<usize>,
 }
 
 impl Address {
@@ -131,7 +134,14 @@ impl Address {
         }
         let host = authority.host().trim_matches(['[', ']']).to_owned();
         let server_name = ServerName::try_from(host).map_err(|_| "the host is neither a name nor an address")?;
-        Ok(Self { prefix: origin.path().trim_end_matches('/').into(), origin, authority, server_name, proxy: None })
+        Ok(Self {
+            prefix: origin.path().trim_end_matches('/').into(),
+            origin,
+            authority,
+            server_name,
+            proxy: None,
+            receive_buffer: None,
+        })
     }
 
     pub fn host_and_port(&self) -> (String, u16) {
@@ -150,9 +160,16 @@ impl Address {
         uri.path_and_query(path).build().map_err(|error| Error::from_cause(&error))
     }
 
+    /// For a connection that opens into a backlog. HTTP/2 lets the server begin with 64 KiB, all of which would stand
+    /// before the next heartbeat.
+    pub(super) fn with_small_window(&self) -> Self {
+        Self { receive_buffer: Some(SMALL_RECEIVE_BUFFER), ..self.clone() }
+    }
+
     async fn connect(&self) -> Result<TcpStream, Error> {
         let mut connector = HttpConnector::new();
         connector.enforce_http(false);
+        connector.set_recv_buffer_size(self.receive_buffer);
 
         let stream = match &self.proxy {
             None => connector.call(self.origin.clone()).await.map_err(|error| Error::from_cause(&error))?,

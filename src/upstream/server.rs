@@ -290,8 +290,9 @@ impl Server {
     }
 
     pub async fn upgrade(&self, credential: &Credential, request: Request<Body>) -> Result<Response<Body>, Error> {
-        let connection =
-            self.until_outage(Box::pin(self.dial(credential, &[b"http/1.1"], self.current_outage()))).await?;
+        let connection = self
+            .until_outage(Box::pin(self.dial(&self.address, credential, &[b"http/1.1"], self.current_outage())))
+            .await?;
         // Not checked for its origin: the API server passes kubelet's refusal on as it is.
         self.send_on(connection, credential, request).await.map_err(|(error, _)| error)
     }
@@ -406,13 +407,16 @@ impl Server {
                 self.address
             )));
         }
-        let connection = Box::pin(self.dial(credential, &[b"h2", b"http/1.1"], self.current_outage())).await?;
+        let is_for_backlog = lane == Lane::Watches && self.has_had_a_backlog();
+        let address = if is_for_backlog { &Box::new(self.address.with_small_window()) } else { &self.address };
+        let connection = Box::pin(self.dial(address, credential, &[b"h2", b"http/1.1"], self.current_outage())).await?;
         self.adopt(credential, lane, &connection);
         Ok(connection)
     }
 
     async fn dial(
         &self,
+        address: &Address,
         credential: &Credential,
         protocols: &[&[u8]],
         ended_by: CancellationToken,
@@ -420,7 +424,7 @@ impl Server {
         let as_node = *credential == Credential::Node;
         let outdated = if as_node { self.tls.next_change() } else { CancellationToken::new() };
         let connector = dial::connector(&*self.tls, as_node, protocols)?;
-        let dialled = self.dialer.dial(&self.address).await?;
+        let dialled = self.dialer.dial(address).await?;
         *self.local_address.lock() = dialled.local;
         let name = self
             .names

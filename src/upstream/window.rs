@@ -66,7 +66,8 @@ impl Window {
 
     fn handle_data(&mut self, now: Instant, bytes: u32) {
         self.advance(now);
-        self.recent += bytes as f32;
+        // More would keep the window wide, and the queue long, for many seconds after a fast link has slowed.
+        self.recent = (self.recent + bytes as f32).min(LARGEST as f32);
         self.credit = self.credit.saturating_sub(bytes);
     }
 
@@ -291,6 +292,23 @@ mod tests {
             let (carried, queue) = simulate(rate, round_trip_ms);
             assert!(carried >= rate * 95 / 100 && queue <= rate * 3, "{rate}: {carried} B/s, {queue} queued");
         }
+    }
+
+    #[test]
+    fn the_queue_shrinks_at_once_when_a_fast_link_slows() {
+        let start = Instant::now();
+        let mut window = Window::new(start);
+        for _ in 0..100 {
+            window.handle_data(start, LARGEST);
+            assert_eq!(window.poll_credit(start, false), Some(LARGEST));
+        }
+        // Five seconds at 64 kbit/s. What the server may send is then all in the queue.
+        for tick in 1..=50 {
+            let now = start + Duration::from_millis(tick * 100);
+            window.handle_data(now, 800);
+            window.poll_credit(now, false);
+        }
+        assert!(window.credit < 5 * 8000, "{}", window.credit);
     }
 
     #[test]

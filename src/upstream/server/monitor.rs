@@ -122,7 +122,7 @@ impl Server {
     async fn attempt(self: Arc<Self>, answers: u32) -> Result<(Arc<Connection>, StatusCode), Error> {
         self.tls.reload().await;
         // Not ended by the outage: on a slow link this is the attempt that will end it.
-        let dial = || self.dial(&Credential::Node, &[b"h2", b"http/1.1"], self.tasks.stopping().clone());
+        let dial = || self.dial(&self.address, &Credential::Node, &[b"h2", b"http/1.1"], self.tasks.stopping().clone());
         let mut connection = dial().await.inspect_err(|_| *self.unready_since.lock() = None)?;
         let sent = Instant::now();
         let mut answer = self.probe(Arc::clone(&connection)).await?;
