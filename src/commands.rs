@@ -115,7 +115,7 @@ fn locate(
 ) -> StoreConfig {
     let told = |field: &str| status?["cache"][field].as_str().map(Into::into);
     store.directory = told("directory").filter(|_| !directory).unwrap_or(store.directory);
-    store.key = told("keyFile").filter(|_| !key && !directory).map_or(store.key, StoreKey::CachedResponse);
+    store.key = told("keyFile").filter(|_| !key && !directory).map_or(store.key, StoreKey::File);
     store
 }
 

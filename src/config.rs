@@ -218,7 +218,7 @@ fn store_key(s: &mut Settings, root: &Path, variable: &impl Fn(&str) -> Option<O
     const NAME: &str = "poolhub-store.key";
     let from_systemd = variable("CREDENTIALS_DIRECTORY").map(|directory| Path::new(&directory).join(NAME));
     let Some(file) = s.path("store-key-file").or(from_systemd.filter(|file| file.exists())) else {
-        return Some(StoreKey::CachedResponse(root.join(NAME)));
+        return Some(StoreKey::File(root.join(NAME)));
     };
     match std::fs::read(&file) {
         Ok(secret) if secret.len() >= KEY_LENGTH => return Some(StoreKey::Given(secret.into())),

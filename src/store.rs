@@ -80,7 +80,7 @@ pub enum OpenError {
 #[derive(Clone)]
 pub enum StoreKey {
     /// A file that the hub makes if it is missing.
-    CachedResponse(PathBuf),
+    File(PathBuf),
     Given(secrecy::SecretSlice<u8>),
 }
 

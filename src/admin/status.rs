@@ -24,8 +24,7 @@ impl Hub {
                    "roundTripMs": server.round_trip.as_millis() as u64})
         });
         let (source_age, place) = (self.cache.source_age(), self.store_config.as_ref());
-        let key_file =
-            place.and_then(|place| if let StoreKey::CachedResponse(file) = &place.key { file.to_str() } else { None });
+        let key_file = place.and_then(|place| if let StoreKey::File(file) = &place.key { file.to_str() } else { None });
         json!({
             "node": self.node,
             "pool": self.pool,

@@ -61,7 +61,7 @@ pub fn own_paths(variables: &Variables) -> Result<OwnPaths, Vec<String>> {
         return Err(s.problems);
     };
     let key = match &store.key {
-        StoreKey::CachedResponse(file) if !is_key_given => Some(file.clone()),
+        StoreKey::File(file) if !is_key_given => Some(file.clone()),
         _ => None,
     };
     let proxy = super::socket(&mut s, "bind-proxy-address", "proxy-port");

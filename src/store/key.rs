@@ -47,12 +47,12 @@ impl StoreKey {
     pub(super) fn read(&self, log: Option<&Log>) -> io::Result<Option<Codec>> {
         match self {
             Self::Given(secret) => Ok(Codec::from_secret(secret.expose_secret())),
-            Self::CachedResponse(file) => Ok(choose(file, log)?.and_then(|key| Codec::new(&key))),
+            Self::File(file) => Ok(choose(file, log)?.and_then(|key| Codec::new(&key))),
         }
     }
 
     pub(super) fn read_or_create(&self, log: Option<&Log>) -> io::Result<Codec> {
-        if let Self::CachedResponse(file) = self {
+        if let Self::File(file) = self {
             let known = choose(file, log)?;
             let key = known.clone().map_or_else(|| record::random::<KEY_LENGTH>().map(Vec::from), Ok)?;
             for file in copies_of(file).iter().filter(|file| read_file(file).ok().flatten().as_ref() != Some(&key)) {

@@ -28,11 +28,7 @@ impl Document for Noise {
 }
 
 fn config(home: &TempDir) -> StoreConfig {
-    StoreConfig {
-        directory: home.path().join("store"),
-        key: StoreKey::CachedResponse(home.path().join("key")),
-        free_floor: None,
-    }
+    StoreConfig { directory: home.path().join("store"), key: StoreKey::File(home.path().join("key")), free_floor: None }
 }
 
 fn open(home: &TempDir) -> Store {
