@@ -49,6 +49,8 @@ struct Spec {
     agents: &'static [&'static str],
     /// Whether the filter has what it needs.
     acts: fn(&Inputs) -> bool,
+    /// Compares every input that `apply` reads. When one changes, open watches are sent the difference.
+    has_same_inputs: fn(&Inputs, &Inputs) -> bool,
     apply: fn(&Inputs, &Object, Part) -> Outcome,
 }
 
@@ -128,14 +130,8 @@ impl Chain {
     }
 
     fn is_like(&self, other: &Self) -> bool {
-        let (a, b) = (&self.inputs, &other.inputs);
-        let same_input = |spec: &&Spec| match spec.name {
-            service_topology::NAME => (&a.node, &a.members, &a.topology) == (&b.node, &b.members, &b.topology),
-            node_port_isolation::NAME => a.pool == b.pool,
-            _ => (&a.route, &a.direct_server) == (&b.route, &b.direct_server),
-        };
         self.steps.iter().map(|spec| spec.name).eq(other.steps.iter().map(|spec| spec.name))
-            && self.steps.iter().all(same_input)
+            && self.steps.iter().all(|spec| (spec.has_same_inputs)(&self.inputs, &other.inputs))
     }
 
     fn try_show(&self, object: &Object) -> Result<Option<Object>, Malformed> {

@@ -9,6 +9,7 @@ pub const SPEC: Spec = Spec {
     verbs: &[Verb::List, Verb::Watch],
     agents: &["kube-proxy"],
     acts: |_| true,
+    has_same_inputs: |_, _| true,
     apply,
 };
 

@@ -13,6 +13,7 @@ pub const SPEC: Spec = Spec {
         inputs.hub().is_some()
             && (inputs.forward_kube_service || inputs.route.as_ref().is_some_and(|route| !route.is_local))
     },
+    has_same_inputs: Inputs::leads_pods_alike,
     apply,
 };
 

@@ -10,6 +10,7 @@ pub const SPEC: Spec = Spec {
     agents: &["kubelet"],
     // Otherwise kube-proxy would dial the cluster IP that it has yet to set up.
     acts: |inputs| inputs.is_enabled(&master_service::SPEC) && inputs.advertised().is_some(),
+    has_same_inputs: Inputs::leads_pods_alike,
     apply,
 };
 

@@ -73,6 +73,11 @@ impl Inputs {
         self.route.as_ref().filter(|_| self.direct_server.is_none()).map(|route| route.address)
     }
 
+    /// Whether both give pods the same address and the same CA.
+    pub(super) fn leads_pods_alike(&self, other: &Self) -> bool {
+        (&self.route, &self.direct_server) == (&other.route, &other.direct_server)
+    }
+
     /// The host and port that pods are given for the API server.
     pub fn advertised(&self) -> Option<(String, u16)> {
         self.hub().map(|hub| (hub.ip().to_string(), hub.port())).or_else(|| self.direct_server.clone())

@@ -10,6 +10,7 @@ pub const SPEC: Spec = Spec {
     verbs: &[Verb::Get, Verb::List, Verb::Watch],
     agents: &["kubelet"],
     acts: |inputs| authority(inputs).is_some(),
+    has_same_inputs: Inputs::leads_pods_alike,
     apply,
 };
 

@@ -9,6 +9,7 @@ pub const SPEC: Spec = Spec {
     verbs: &[Verb::List, Verb::Watch],
     agents: &["kubelet"],
     acts: |inputs| inputs.advertised().is_some(),
+    has_same_inputs: Inputs::leads_pods_alike,
     apply,
 };
 

@@ -11,6 +11,7 @@ pub const SPEC: Spec = Spec {
     verbs: &[Verb::List, Verb::Watch],
     agents: &["kube-proxy"],
     acts: |inputs| !inputs.pool.is_empty(),
+    has_same_inputs: |a, b| a.pool == b.pool,
     apply,
 };
 

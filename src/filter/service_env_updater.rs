@@ -9,6 +9,7 @@ pub const SPEC: Spec = Spec {
     verbs: &[Verb::Get, Verb::List, Verb::Watch, Verb::Patch],
     agents: &["kubelet"],
     acts: |inputs| inputs.hub().is_some(),
+    has_same_inputs: Inputs::leads_pods_alike,
     apply,
 };
 

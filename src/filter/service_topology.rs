@@ -13,6 +13,7 @@ pub const SLICES: Spec = Spec {
     verbs: &[Verb::List, Verb::Watch],
     agents: &["kube-proxy", "coredns", "nginx-ingress-controller"],
     acts: |_| true,
+    has_same_inputs: |a, b| (&a.node, &a.members, &a.topology) == (&b.node, &b.members, &b.topology),
     apply: slice,
 };
 
