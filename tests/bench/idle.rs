@@ -84,7 +84,7 @@ pub async fn run(yurthub: Option<PathBuf>) {
     let daily_mb = |bytes: f64| bytes * 1440.0 / f64::from(minutes) / 1e6;
     let mut measured = Vec::new();
     for ((subject, node), (wan, before)) in nodes.iter().zip(before) {
-        report.add("WAN, MB a day", None, *subject, daily_mb(wan_bytes(node).await - wan));
+        report.add("WAN, MB a day", *subject, daily_mb(wan_bytes(node).await - wan));
         measured.extend((*subject < 2).then(|| (*subject, before, usage(node))));
     }
     // A short run misses poolhub's hourly commit. Losing the link forces one, which is counted 24 times.
@@ -96,14 +96,9 @@ pub async fn run(yurthub: Option<PathBuf>) {
     for (subject, before, after) in measured {
         let disk =
             daily_mb(after.disk_bytes - before.disk_bytes) + if subject == 0 { hourly * 24.0 / 1e6 } else { 0.0 };
-        report.add("Disk writes, MB a day", None, subject, disk);
-        report.add(
-            "CPU, % of a core",
-            Some(0.25),
-            subject,
-            (after.cpu_seconds - before.cpu_seconds) / f64::from(minutes) / 0.6,
-        );
-        report.add("Resident memory, MiB", None, subject, after.resident_mib);
+        report.add("Disk writes, MB a day", subject, disk);
+        report.add("CPU, % of a core", subject, (after.cpu_seconds - before.cpu_seconds) / f64::from(minutes) / 0.6);
+        report.add("Resident memory, MiB", subject, after.resident_mib);
     }
     println!("{}", report.table(&format!("Idle for {minutes} minutes")));
     println!("WAN of poolhub / no hub: {:.2}", report.median("WAN, MB a day", 0) / report.median("WAN, MB a day", 2));

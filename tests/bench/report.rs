@@ -6,8 +6,6 @@ pub const SUBJECTS: [&str; 3] = ["poolhub", "YurtHub", "No hub"];
 
 struct Row {
     name: String,
-    /// The most that poolhub's figure should be, as a share of YurtHub's.
-    goal: Option<f64>,
     /// By subject, then by round.
     values: [Vec<f64>; 3],
 }
@@ -40,10 +38,10 @@ impl Row {
 }
 
 impl Report {
-    pub fn add(&mut self, name: &str, goal: Option<f64>, subject: usize, value: f64) {
+    pub fn add(&mut self, name: &str, subject: usize, value: f64) {
         eprintln!("{name}: {}: {value:.3}", SUBJECTS[subject]);
         if !self.0.iter().any(|row| row.name == name) {
-            self.0.push(Row { name: name.into(), goal, values: Default::default() });
+            self.0.push(Row { name: name.into(), values: Default::default() });
         }
         self.0.iter_mut().filter(|row| row.name == name).for_each(|row| row.values[subject].push(value));
     }
@@ -57,21 +55,16 @@ impl Report {
     }
 
     pub fn table(&self, title: &str) -> String {
-        let mut table =
-            format!("| {title} | {} | poolhub / YurtHub | Goal |\n|---|---|---|---|---|---|\n", SUBJECTS.join(" | "));
+        let mut table = format!("| {title} | {} | poolhub / YurtHub |\n|---|---|---|---|---|\n", SUBJECTS.join(" | "));
         for row in &self.0 {
-            let is_missed = |goal| spread(&row.ratios()).is_some_and(|[median, ..]| median > goal);
-            let goal = row.goal.map_or(String::new(), |goal| {
-                format!("{goal:.3}{}", if is_missed(goal) { ", **missed**" } else { "" })
-            });
             let cells = row.values.each_ref().map(|values| cell(values)).join(" | ");
-            writeln!(table, "| {} | {cells} | {} | {goal} |", row.name, cell(&row.ratios())).unwrap();
+            writeln!(table, "| {} | {cells} | {} |", row.name, cell(&row.ratios())).unwrap();
         }
         table
     }
 }
 
-/// One bar for each ratio with a goal, and a tick at that goal. `None` without YurtHub.
+/// One bar for each ratio, over a grey bar that stands for YurtHub. `None` without YurtHub.
 pub fn plot(reports: &[(String, Report)]) -> Option<String> {
     const LEFT: f64 = 360.0;
     const UNIT: f64 = 360.0;
@@ -79,25 +72,23 @@ pub fn plot(reports: &[(String, Report)]) -> Option<String> {
     for (title, report) in reports {
         y += 26;
         writeln!(body, r#"<text x="10" y="{y}" font-weight="bold">{title}</text>"#).unwrap();
-        for (row, goal) in report.0.iter().filter_map(|row| Some((row, row.goal?))) {
+        for row in &report.0 {
             let [ratio, ..] = spread(&row.ratios())?;
             y += 18;
-            let (top, colour) = (y - 11, if ratio <= goal { "#2a7ab0" } else { "#d0702a" });
+            let top = y - 11;
             writeln!(body, r#"<text x="{}" y="{y}" text-anchor="end">{}</text>"#, LEFT - 8.0, row.name).unwrap();
-            writeln!(
-                body,
-                r#"<rect x="{LEFT}" y="{top}" width="{:.0}" height="13" fill="{colour}"/>"#,
-                x(ratio) - LEFT
-            )
-            .unwrap();
-            writeln!(body, r#"<rect x="{:.0}" y="{}" width="2" height="17"/>"#, x(goal), top - 2).unwrap();
-            writeln!(body, r#"<text x="{:.0}" y="{y}">{ratio:.2}</text>"#, x(ratio.max(goal)) + 8.0).unwrap();
+            for (share, colour) in [(1.0, "#e4e4e4"), (ratio, "#2a7ab0")] {
+                let width = x(share) - LEFT;
+                writeln!(body, r#"<rect x="{LEFT}" y="{top}" width="{width:.0}" height="13" fill="{colour}"/>"#)
+                    .unwrap();
+            }
+            writeln!(body, r#"<text x="{:.0}" y="{y}">{ratio:.2}</text>"#, x(ratio) + 8.0).unwrap();
         }
     }
     Some(format!(
         "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"850\" height=\"{}\" font-family=\"sans-serif\" font-size=\"12\">\n\
          <rect width=\"100%\" height=\"100%\" fill=\"white\"/>\n\
-         <text x=\"10\" y=\"22\" font-size=\"14\">poolhub as a share of YurtHub 1.7.0. Shorter is better; the tick is the goal.</text>\n\
+         <text x=\"10\" y=\"22\" font-size=\"14\">poolhub as a share of YurtHub 1.7.0. Shorter is better; the grey bar is YurtHub.</text>\n\
          {body}</svg>\n",
         y + 16
     ))

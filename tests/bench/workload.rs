@@ -133,9 +133,9 @@ impl Subject {
         self.place.link.bytes() as f64 / 1000.0
     }
 
-    fn note(&self, report: &mut Report, name: &str, share: Option<f64>, value: f64) {
+    fn note(&self, report: &mut Report, name: &str, value: f64) {
         if self.is_hub() || ["WAN", "Time", "Added"].iter().any(|word| name.starts_with(word)) {
-            report.add(name, share.map(f64::recip), self.index, value);
+            report.add(name, self.index, value);
         }
     }
 }
@@ -147,9 +147,9 @@ async fn round(lab: &Lab, subjects: &mut [Subject], services: usize, report: &mu
         let before = subject.wan_kb();
         let time = subject.start(lab).await;
         sleep(Duration::from_secs(4)).await;
-        subject.note(report, "Time to the first sync, s", None, time);
-        subject.note(report, "CPU for the first sync, s", Some(5.0), subject.usage().cpu_seconds);
-        subject.note(report, "WAN for the first sync, kB", Some(1.0), subject.wan_kb() - before);
+        subject.note(report, "Time to the first sync, s", time);
+        subject.note(report, "CPU for the first sync, s", subject.usage().cpu_seconds);
+        subject.note(report, "WAN for the first sync, kB", subject.wan_kb() - before);
     }
 
     let before = Vec::from_iter(subjects.iter().map(|subject| (subject.usage(), subject.wan_kb())));
@@ -158,15 +158,14 @@ async fn round(lab: &Lab, subjects: &mut [Subject], services: usize, report: &mu
     // Every change is on disk within a minute.
     sleep(Duration::from_secs(60)).await;
     for (subject, (before, wan)) in subjects.iter().zip(before) {
-        subject.note(report, CHANGES_CPU, Some(10.0), subject.usage().cpu_seconds - before.cpu_seconds);
-        subject.note(report, "WAN for 2,000 changes, kB", Some(1.0), subject.wan_kb() - wan);
+        subject.note(report, CHANGES_CPU, subject.usage().cpu_seconds - before.cpu_seconds);
+        subject.note(report, "WAN for 2,000 changes, kB", subject.wan_kb() - wan);
         subject.note(
             report,
             "Disk writes for 2,000 changes, MB",
-            Some(1.0),
             (subject.usage().disk_bytes - before.disk_bytes) / 1e6,
         );
-        subject.note(report, MEMORY, Some(6.0), subject.usage().resident_mib);
+        subject.note(report, MEMORY, subject.usage().resident_mib);
     }
     for subject in subjects.iter().filter(|subject| subject.is_hub()) {
         let before = subject.usage();
@@ -174,7 +173,6 @@ async fn round(lab: &Lab, subjects: &mut [Subject], services: usize, report: &mu
         subject.note(
             report,
             "CPU for one list of all slices, ms",
-            Some(10.0),
             (subject.usage().cpu_seconds - before.cpu_seconds) * 50.0,
         );
     }
@@ -187,8 +185,8 @@ async fn round(lab: &Lab, subjects: &mut [Subject], services: usize, report: &mu
     join_all(subjects.iter_mut().map(|subject| subject.until_at(version))).await;
     sleep(Duration::from_secs(10)).await;
     for (subject, wan) in subjects.iter_mut().zip(before) {
-        subject.note(report, "WAN after a 55 s outage, kB", Some(1.0), subject.wan_kb() - wan);
-        subject.note(report, "Resident memory, peak, MiB", Some(6.0), subject.usage().peak_mib);
+        subject.note(report, "WAN after a 55 s outage, kB", subject.wan_kb() - wan);
+        subject.note(report, "Resident memory, peak, MiB", subject.usage().peak_mib);
         subject.stop().await;
     }
 
@@ -196,8 +194,8 @@ async fn round(lab: &Lab, subjects: &mut [Subject], services: usize, report: &mu
         let before = subject.wan_kb();
         let time = subject.start(lab).await;
         sleep(Duration::from_secs(4)).await;
-        subject.note(report, "Time for an online restart, s", None, time);
-        subject.note(report, "WAN for an online restart, kB", Some(8.0), subject.wan_kb() - before);
+        subject.note(report, "Time for an online restart, s", time);
+        subject.note(report, "WAN for an online restart, kB", subject.wan_kb() - before);
         subject.stop().await;
         for (cut, how) in [(Cut::Refused, "refused"), (Cut::BlackHole, "black-holed")] {
             if subject.is_hub() && services <= 1000 {
@@ -205,7 +203,7 @@ async fn round(lab: &Lab, subjects: &mut [Subject], services: usize, report: &mu
                 let time = subject.start(lab).await;
                 let [slices, _] = subject.informers.as_mut().unwrap().slices().await;
                 assert_eq!(slices, services as f64, "a hub served part of the slices");
-                subject.note(report, &format!("Time to sync offline, {how}, s"), Some(4.0), time);
+                subject.note(report, &format!("Time to sync offline, {how}, s"), time);
                 subject.stop().await;
             }
         }
@@ -218,8 +216,8 @@ async fn round(lab: &Lab, subjects: &mut [Subject], services: usize, report: &mu
         sleep(Duration::from_secs(3)).await;
         // The direct watch crosses a link of the same kind.
         let delays = job(lab, Some(&subject.place.link.url()), &format!("delay {services} {}", subject.url())).await;
-        subject.note(report, "Added event delay, median, ms", Some(3.0), delays[0]);
-        subject.note(report, "Added event delay, 99th percentile, ms", Some(3.0), delays[1]);
+        subject.note(report, "Added event delay, median, ms", delays[0]);
+        subject.note(report, "Added event delay, 99th percentile, ms", delays[1]);
         subject.stop().await;
     }
 }
