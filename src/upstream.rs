@@ -10,6 +10,7 @@ mod relay;
 mod reply;
 mod server;
 mod timing;
+mod watchdog;
 mod window;
 
 use std::{

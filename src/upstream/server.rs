@@ -27,6 +27,7 @@ use super::{
     dial,
     origin::{self, Expectation},
     timing::RoundTrip,
+    watchdog::Watchdog,
 };
 use crate::{
     api::{Target, Verb, is_answered_by_the_api_server, response::Body},
@@ -449,19 +450,21 @@ impl Server {
                 !connection.retired.is_cancelled()
                     && (connection.load() > 0 || connection.last_used.lock().elapsed() < IDLE_LIMIT)
             };
+            let mut watchdog = Watchdog::new(Instant::now(), timing.ping_after());
             loop {
                 pool.lock().retain(is_wanted);
-                let allowed = timing.ping_after() + round_trip.lock().stretch(timing.timeout);
-                let silent_at = if multiplexed { activity.last_sign_of_life() } else { Instant::now() } + allowed;
                 if outage.is_cancelled() || activity.ended.is_cancelled() {
                     break;
                 }
-                if silent_at <= Instant::now() {
-                    *last_silence.lock() = Some(Instant::now());
+                let now = Instant::now();
+                let last_heard = if multiplexed { activity.last_sign_of_life() } else { now };
+                let answer = round_trip.lock().stretch(timing.timeout);
+                let Some(wake) = watchdog.poll(now, last_heard, answer) else {
+                    *last_silence.lock() = Some(now);
                     break;
-                }
+                };
                 tokio::select! {
-                    () = sleep_until(silent_at) => {}
+                    () = sleep_until(wake) => {}
                     () = outage.cancelled() => {}
                     () = activity.ended.cancelled() => {}
                 }

@@ -5,9 +5,11 @@ use std::{
     time::{Duration, Instant},
 };
 
+use rustix::process::Signal;
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
     net::{TcpListener, TcpStream},
+    time::sleep,
 };
 
 use crate::lab::{Lab, client::with, figure, link::Cut, objects::*, until_eq};
@@ -45,6 +47,28 @@ async fn a_cut_is_noticed_held_data_is_served_meanwhile_and_traffic_returns() {
     hub.spawn().await;
     assert_eq!(pod.get(&with(ALL_SERVICES, "resourceVersion=0")).await.names(), ["kubernetes", "missed"]);
     figure("held read after a start in a black hole", start.elapsed());
+}
+
+#[tokio::test]
+async fn a_hub_that_was_held_up_keeps_its_connections() {
+    let lab = Lab::start().await;
+    lab.grant("system:serviceaccounts", "list,watch", "configmaps").await;
+    let mut hub = lab.hub(1);
+    // The watch is passed through, so it ends with its connection.
+    hub.flags.push("--never-cache=resource=configmaps".into());
+    hub.start().await;
+    let pod = hub.client.bearer(&lab.token("app").await);
+    lab.admin.create(CONFIG_MAPS, &config_map("before", "1")).await;
+    let watch = pod.watch(CONFIG_MAPS).await;
+    watch.until_story(&["ADDED before"]).await;
+
+    hub.signal(Signal::STOP);
+    // Longer than a connection may be silent.
+    sleep(Duration::from_secs(10)).await;
+    hub.signal(Signal::CONT);
+    hub.status().await;
+    lab.admin.create(CONFIG_MAPS, &config_map("after", "1")).await;
+    watch.until_story(&["ADDED before", "ADDED after"]).await;
 }
 
 #[tokio::test]

@@ -178,7 +178,7 @@ impl Scene {
         running["spec"]["volumes"] = json!([{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]);
         lab.admin.create(PODS, &running).await;
 
-        let mut hub = lab.hub(1).patient();
+        let mut hub = lab.hub(1).unhurried();
         hub.flags.extend([format!("--caller-max-bytes={share}"), format!("--cache-max-bytes={}", 2 * share)]);
         let [greedy, modest] = [lab.token("greedy").await, lab.token("modest").await].map(|it| hub.client.bearer(&it));
         let pods = Follower::start(&hub.client, PODS_OF_N1);
