@@ -13,17 +13,18 @@ use crate::{
 /// node's `/var/lib/<name>/starts` at each start, and finishes once there is a file `finish` beside that.
 fn worker(name: &str, restart_policy: &str, exit_code: u8) -> Value {
     let script = format!(
-        "trap 'exit {exit_code}' TERM; cat /config/key /secret/key || exit 9; echo >>/work/starts; \
-         until [ -e /work/finish ]; do sleep 1 & wait; done"
+        "trap 'exit {exit_code}' TERM; cat /config/key /secret/key || exit 9; echo >>/state/starts; \
+         until [ -e /state/finish ]; do sleep 1 & wait; done"
     );
     let mut pod = web_pod(name, "n1", None);
     let spec = &mut pod["spec"];
     spec["restartPolicy"] = json!(restart_policy);
     spec["terminationGracePeriodSeconds"] = json!(30);
     spec["containers"][0]["command"] = json!(["sh", "-c", script, format!("pod:{name}")]);
-    let mount = json!({"name": "work", "mountPath": "/work"});
+    let mount = json!({"name": "state", "mountPath": "/state"});
     spec["containers"][0]["volumeMounts"].as_array_mut().unwrap().push(mount);
-    let volume = json!({"name": "work", "hostPath": {"path": format!("/var/lib/{name}"), "type": "DirectoryOrCreate"}});
+    let volume =
+        json!({"name": "state", "hostPath": {"path": format!("/var/lib/{name}"), "type": "DirectoryOrCreate"}});
     spec["volumes"].as_array_mut().unwrap().push(volume);
     pod
 }
