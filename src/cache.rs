@@ -5,6 +5,7 @@ mod catch_up;
 mod client_lists;
 mod durability;
 mod entry;
+mod eviction;
 mod feed;
 mod gap;
 mod garbage;
@@ -13,6 +14,7 @@ mod layout;
 mod needs;
 mod observer;
 pub mod persist;
+mod policy;
 mod quota;
 mod refresh;
 pub mod replies;
@@ -22,41 +24,39 @@ pub mod serve;
 #[cfg(test)]
 pub mod testing;
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use tokio::{
-    sync::{Notify, watch},
-    time::Instant,
-};
+use tokio::{sync::watch, time::Instant};
 use tracing::{info, warn};
 
 use crate::{
-    api::{Encoding, Resource, Scope, Shape, list::List, watch::Change},
+    api::{Encoding, Object, Resource, Scope, Shape, list::List, watch::Change},
     collection::{Batch, Rewriter},
-    identity::Identity,
+    identity::{Caller, Identity},
     store::{Store, Urgency},
     sys::{clock, retries::Retry, tasks::Tasks},
     upstream::{Credential, Link, LinkState, Reachability},
 };
+pub use apis::name_kind;
+pub use client_lists::seed;
 pub use entry::{Entry, FeedGuard, Key, Settled};
+use eviction::Eviction;
 pub use feed::NEEDED_REFUSAL_GRACE;
-pub use gap::{Gap, Missed};
+pub use gap::{Gap, Missed, fill_gap};
 pub use layout::{Layout, Superseded};
+use needs::Needs;
+pub use needs::is_still_needed;
 pub use observer::Observer;
 use observer::Observers;
+pub use policy::{Policy, SETTINGS_CONFIG_MAP};
 pub use quota::{Budget, NoRoom};
+pub use refresh::fetch_again;
+use replies::Order;
 pub use replies::{CachedResponse, ReadUnderWay, ResponseCache};
 use route::Route;
 pub use route::{CoordinatorSource, Source};
 pub use rules::Rule;
-
-/// It holds the live settings.
-pub const SETTINGS_CONFIG_MAP: &str = "yurt-hub-cfg";
 
 /// The settings that a reload may change. `yurt-hub-cfg` adds to both.
 #[derive(Clone)]
@@ -83,22 +83,23 @@ pub struct CacheConfig {
     pub caller_bytes: usize,
 }
 
+/// By the text of their keys.
+type Entries = BTreeMap<String, Arc<Entry>>;
+
+/// The registry of collections. It hands out their feeds, and stores them as they change.
 pub struct Cache {
     node: String,
     config: CacheConfig,
     cloud: Arc<Link>,
     store: Store,
     tasks: Tasks,
-    entries: Mutex<BTreeMap<String, Arc<Entry>>>,
+    entries: Mutex<Entries>,
     coordinator: watch::Sender<CoordinatorSource>,
-    history: history::ClusterCheck,
-    rules: Mutex<Vec<Rule>>,
+    pub history: history::ClusterCheck,
+    pub policy: Policy,
     observers: Observers,
     source_since: Mutex<Instant>,
-    pool_scoped: watch::Sender<Arc<[Resource]>>,
-    api_recheck_wanted: Notify,
-    /// To be checked even if nothing is held of them any more: discovery may still name them.
-    apis_to_recheck: Mutex<BTreeSet<Resource>>,
+    pub apis: apis::ApiRechecks,
     rewriters: Mutex<BTreeMap<Resource, Rewriter>>,
     pages: Mutex<client_lists::Pages>,
     pub budget: Arc<Budget>,
@@ -111,18 +112,16 @@ impl Cache {
         Arc::new(Self {
             node: node.into(),
             source_since: Instant::now().into(),
+            policy: Policy::new(node, &config.namespace, config.only_shared),
             config,
             cloud: Arc::clone(cloud),
             store: store.clone(),
             tasks: tasks.clone(),
             entries: Mutex::new(persist::load(store, &budget).map(|entry| (entry.id.clone(), entry)).collect()),
             coordinator: watch::Sender::default(),
-            history: history::ClusterCheck::load(store),
-            rules: Mutex::default(),
+            history: history::ClusterCheck::load(cloud, store),
             observers: Observers::default(),
-            pool_scoped: watch::Sender::default(),
-            api_recheck_wanted: Notify::new(),
-            apis_to_recheck: Mutex::default(),
+            apis: apis::ApiRechecks::default(),
             rewriters: Mutex::default(),
             pages: Mutex::default(),
             replies: ResponseCache::load(store, &budget),
@@ -141,12 +140,12 @@ impl Cache {
         for entry in self.all().iter().filter(|entry| entry.key.owner.is_node() && entry.is_followed()) {
             let _ = self.keep_fed(entry.key.clone(), &Credential::Node, None);
         }
-        self.follow_needs();
+        refresh::follow_needs(self);
         self.tasks.spawn(Arc::clone(self).follow_link());
-        self.tasks.spawn(Arc::clone(self).refresh_replies());
-        self.tasks.spawn(Arc::clone(self).follow_apis(self.config.gc_period));
-        self.tasks.spawn(Arc::clone(self).collect_garbage());
-        self.tasks.spawn(Arc::clone(self).tidy());
+        self.tasks.spawn(refresh::refresh_replies(Arc::clone(self)));
+        self.tasks.spawn(apis::follow(Arc::clone(self)));
+        self.tasks.spawn(garbage::collect_garbage(Arc::clone(self)));
+        self.tasks.spawn(garbage::tidy(Arc::clone(self)));
     }
 
     /// Stores that the live collections were current until now.
@@ -165,7 +164,7 @@ impl Cache {
             match reachability {
                 Reachability::Up => {
                     let cache = Arc::clone(&self);
-                    self.tasks.spawn(async move { _ = cache.check_history().await });
+                    self.tasks.spawn(async move { _ = cache.history.check(&cache).await });
                 }
                 Reachability::Down => self.store.hurry(),
                 Reachability::Unknown => {}
@@ -194,20 +193,12 @@ impl Cache {
         &self.cloud
     }
 
-    pub fn pool_scoped(&self) -> Arc<[Resource]> {
-        self.pool_scoped.borrow().clone()
-    }
-
-    pub fn watch_pool_scoped(&self) -> watch::Receiver<Arc<[Resource]>> {
-        self.pool_scoped.subscribe()
-    }
-
     pub fn node(&self) -> &str {
         &self.node
     }
 
     pub fn set_pool_scoped(&self, resources: Arc<[Resource]>) {
-        if self.pool_scoped.send_if_modified(|known| std::mem::replace(known, resources.clone()) != resources) {
+        if self.policy.set_pool_scoped(resources) {
             // Each feed chooses its source again.
             self.coordinator.send_modify(|_| {});
         }
@@ -215,12 +206,12 @@ impl Cache {
 
     /// Puts rules for what is never cached in force, and drops what they exclude.
     pub fn set_rules(&self, rules: Vec<Rule>) {
-        if std::mem::replace(&mut *self.rules.lock(), rules.clone()) == rules {
+        if !self.policy.set_rules(&rules) {
             return;
         }
         info!(rules = rules.len(), "the rules for what is never cached changed");
         for entry in self.all() {
-            let excluded = self.excludes_collection(&entry.key);
+            let excluded = self.policy.excludes_collection(&entry.key);
             if excluded {
                 // Their next watches are forwarded.
                 entry.collection.dismiss_watchers();
@@ -231,28 +222,8 @@ impl Cache {
                 self.save_if_known(&entry, Urgency::Second);
             }
         }
-        self.replies.retain(|reply| !self.excludes(&reply.reader, Scope::from_uri(&reply.uri).as_ref()));
+        self.replies.retain(|reply| !self.policy.excludes(&reply.reader, Scope::from_uri(&reply.uri).as_ref()));
         self.observers.tell(|observer| observer.rules_changed());
-    }
-
-    pub fn excludes(&self, reader: &Identity, scope: Option<&Scope>) -> bool {
-        let is_pool_scoped = || scope.is_some_and(|scope| self.pool_scoped.borrow().contains(&scope.resource));
-        (self.config.only_shared && !is_pool_scoped())
-            || self.rules.lock().iter().any(|rule| rule.matches(&self.node, reader, scope))
-    }
-
-    /// The hub's own settings are exempt, or it would forget the rules at an offline start.
-    pub fn excludes_collection(&self, key: &Key) -> bool {
-        self.excludes(&key.owner, Some(&key.scope)) && *key != self.settings()
-    }
-
-    /// The collection of the ConfigMap with the live settings.
-    pub fn settings(&self) -> Key {
-        Key::of_node(
-            Scope::named(Resource::new("", "v1", "configmaps"), &self.config.namespace, SETTINGS_CONFIG_MAP),
-            Shape::Whole,
-            Encoding::Json,
-        )
     }
 
     /// Whether no collection and no response is held.
@@ -303,7 +274,8 @@ impl Cache {
 
     /// The coordinator if any pool-scoped resource is read from it.
     pub fn pool_scoped_source(&self) -> Source {
-        let sources = Vec::from_iter(self.pool_scoped().iter().map(|resource| self.source_for(&Key::shared(resource))));
+        let sources =
+            Vec::from_iter(self.policy.pool_scoped().iter().map(|resource| self.source_for(&Key::shared(resource))));
         sources.into_iter().max().unwrap_or(Source::Cache).by(self.cloud.state().via)
     }
 
@@ -313,15 +285,11 @@ impl Cache {
             (self.coordinator.borrow().clone(), self.entry(key).and_then(|entry| entry.collection.version()));
         Route::choose(
             self.link_for(key).state().reachability,
-            self.is_shared(key).then_some(&coordinator),
+            self.policy.is_shared(key).then_some(&coordinator),
             &key.scope.resource,
             held,
         )
         .source()
-    }
-
-    fn is_shared(&self, key: &Key) -> bool {
-        self.pool_scoped.borrow().contains(&key.scope.resource) && *key == Key::shared(&key.scope.resource)
     }
 
     /// The collections that kubelet and the pool share. They are JSON, which the overlay needs.
@@ -380,11 +348,9 @@ impl Cache {
         credential: &Credential,
         wanted: Option<u64>,
     ) -> Result<FeedGuard, NoRoom> {
-        let mut entries = self.entries.lock();
-        let entry = self.find_or_make(&mut entries, key)?;
+        let entry = self.find_or_make(key)?;
         let credential = if entry.key.owner.is_node() { &Credential::Node } else { credential };
         let (feed_guard, idle) = entry.keep_fed(credential, wanted, self.cloud.answer_deadline());
-        drop(entries);
         if idle {
             self.save_if_known(&entry, Urgency::Minute);
             self.tasks.spawn(feed::run(Arc::clone(self), entry));
@@ -404,17 +370,17 @@ impl Cache {
         }
     }
 
-    fn find_or_make(&self, entries: &mut BTreeMap<String, Arc<Entry>>, key: Key) -> Result<Arc<Entry>, NoRoom> {
-        if let Some(entry) = entries.get(&key.to_string()) {
-            return Ok(Arc::clone(entry));
+    fn find_or_make(&self, key: Key) -> Result<Arc<Entry>, NoRoom> {
+        if let Some(entry) = self.entry(&key) {
+            return Ok(entry);
         }
-        self.make_room(entries, &key)?;
+        Eviction::begin(self).make_room(&key)?;
         let account = self.budget.account(&key.owner);
         let entry = Arc::new(Entry::new(key, &account));
         entry
             .collection
             .set_rewriter(self.rewriter(&entry.key.scope.resource).filter(|_| entry.key.shape == Shape::Whole));
-        entries.insert(entry.id.clone(), Arc::clone(&entry));
+        self.entries.lock().insert(entry.id.clone(), Arc::clone(&entry));
         Ok(entry)
     }
 
@@ -422,7 +388,7 @@ impl Cache {
     fn release_if_unused(&self, entry: &Arc<Entry>) -> bool {
         let mut entries = self.entries.lock();
         let released = entry.release_if_unused(self.linger());
-        if released && (entry.collection.version().is_none() || self.excludes_collection(&entry.key)) {
+        if released && (entry.collection.version().is_none() || self.policy.excludes_collection(&entry.key)) {
             entries.remove(&entry.id);
         }
         if released {
@@ -436,13 +402,39 @@ impl Cache {
     pub fn readable(&self, reader: &Identity, shared: bool, resource: &Resource) -> Vec<Arc<Entry>> {
         let is_readable = |entry: &&Arc<Entry>| {
             entry.key.scope.resource == *resource
-                && (entry.key.owner == *reader || (shared && self.is_shared(&entry.key)))
+                && (entry.key.owner == *reader || (shared && self.policy.is_shared(&entry.key)))
                 && entry.collection.version().is_some()
-                && !self.excludes_collection(&entry.key)
+                && !self.policy.excludes_collection(&entry.key)
         };
         let mut found = Vec::from_iter(self.entries.lock().values().filter(is_readable).cloned());
         found.sort_by_cached_key(|entry| std::cmp::Reverse(entry.collection.version()));
         found
+    }
+
+    /// The collections that answer for this list: it, and any wider one.
+    pub fn covering(&self, owner: &Identity, scope: &Scope) -> Vec<Arc<Entry>> {
+        let mut entries = self.readable(owner, false, &scope.resource);
+        entries.retain(|entry| entry.key.scope.contains(scope));
+        entries
+    }
+
+    /// The API server's refusal of this list has been confirmed, and holds for any wider one. A refused
+    /// get says nothing of a wider list.
+    pub fn revoke(&self, owner: &Identity, scope: &Scope, is_get: bool) {
+        let refused = self.covering(owner, scope).into_iter().filter(|entry| !is_get || entry.key.scope == *scope);
+        refused.for_each(|entry| self.forget(&entry));
+    }
+
+    /// A get or a write has shown an object at this version, or 0 if it is gone. An idle collection of
+    /// that one object which says otherwise catches up.
+    pub fn note_seen(self: &Arc<Self>, caller: &Caller, scope: &Scope, version: u64) {
+        let key = Object::key_of(&scope.namespace, scope.name().unwrap_or_default());
+        for entry in self.readable(&caller.identity, false, &scope.resource) {
+            let differs = entry.collection.get(&key).map_or(0, |held| held.version()) != version;
+            if differs && entry.key.scope == *scope && !entry.is_fed() {
+                let _ = self.keep_fed(entry.key.clone(), &caller.credential, None);
+            }
+        }
     }
 
     /// Saving an unknown collection deletes it, and the disk may hold one that could not be read at start.
@@ -461,11 +453,25 @@ impl Cache {
         if !fits {
             warn!(collection = entry.id, "no room on the disk for this caller's collection; holding it in memory only");
         }
-        if !fits || self.excludes_collection(&entry.key) {
+        if !fits || self.policy.excludes_collection(&entry.key) {
             // The pool may still need it in memory.
             return self.store.remove(&persist::name(&entry.id), urgency);
         }
         self.store.save(&persist::name(&entry.id), urgency, Arc::clone(entry) as _);
+    }
+
+    fn fits_on_disk(&self, entry: &Entry) -> bool {
+        self.budget.fits_on_disk(&entry.key.owner, || self.disk_capacity())
+    }
+
+    fn disk_capacity(&self) -> usize {
+        self.store.figures().capacity.map_or(usize::MAX, |capacity| capacity as usize)
+    }
+
+    /// Keeps a reply unless a newer one is kept. A reader that has too many loses its own.
+    pub fn keep_reply(&self, reader: &Identity, uri: &str, kept: CachedResponse, refresh: Urgency) -> Order {
+        let limit = |taken| self.budget.reply_limit(reader, taken, self.disk_capacity());
+        self.replies.keep_within(reader, uri, kept, refresh, limit, &|| Needs::of(self))
     }
 
     /// Drops a collection that has no feed.
@@ -531,6 +537,6 @@ impl Cache {
         }
         self.observers.tell(|observer| observer.collection_changed(&entry.key, batch));
         self.save(entry, durability::of(batch, &entry.key, &self.node));
-        self.keep_within_budget(entry);
+        Eviction::keep_within_budget(self, entry);
     }
 }

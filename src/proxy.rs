@@ -178,7 +178,8 @@ impl Proxy {
 
     fn begin(&self, head: &Parts, target: Option<&Target>, credential: &Credential) -> Flight {
         let is_shared = target.is_some_and(|target| {
-            matches!(target.verb, Verb::List | Verb::Watch) && self.cache.pool_scoped().contains(&target.resource)
+            matches!(target.verb, Verb::List | Verb::Watch)
+                && self.cache.policy.pool_scoped().contains(&target.resource)
         });
         let labels = Labels::new(meter::client_of(&head.headers), &head.method, target);
         if is_shared { &self.shared_requests } else { &self.own_requests }

@@ -5,12 +5,8 @@ use std::{sync::Arc, time::Duration};
 use http::HeaderMap;
 use tokio::time::Instant;
 
-use super::{Cache, Entry, Key, Source};
-use crate::{
-    api::{Scope, list::List},
-    budget::Charge,
-    identity::Identity,
-};
+use super::{Cache, Key, Source, feed::needs_bookmarks};
+use crate::{api::list::List, budget::Charge};
 
 /// For each caller.
 const UNFINISHED_LIMIT: usize = 16;
@@ -65,58 +61,45 @@ impl Pages {
     }
 }
 
-impl Cache {
-    pub fn seed(self: &Arc<Self>, key: Key, continued_from: Option<&str>, page: List, headers: &HeaderMap) {
-        let charge = self.budget.account(&key.owner).buffer();
-        let Some(list) = self.pages.lock().add(&key, continued_from, page, charge) else { return };
-        if list.size() > self.list_limit(&key.owner) {
-            return self.outgrown(&key);
+/// Takes one page of a list that a client has fetched. The last page makes the list a collection.
+pub fn seed(cache: &Arc<Cache>, key: Key, continued_from: Option<&str>, page: List, headers: &HeaderMap) {
+    let charge = cache.budget.account(&key.owner).buffer();
+    let Some(list) = cache.pages.lock().add(&key, continued_from, page, charge) else { return };
+    if list.size() > cache.budget.list_limit(&key.owner) {
+        return outgrown(cache, &key);
+    }
+    let Ok(entry) = cache.find_or_make(key) else { return };
+    if entry.has_no_room() {
+        return;
+    }
+    entry.note_warnings(headers);
+    entry.confirm();
+    entry.touch();
+    if !entry.is_fed() || entry.collection.version().is_none() {
+        return cache.replace(&entry, list);
+    }
+    // A difference hides the steps between two lists, so a feed's own events are better.
+    // Without bookmarks, only a list brings the collection to the version that its client now has.
+    let lags = !needs_bookmarks(cache, &entry);
+    if lags || entry.source() == Source::Cache || !entry.collection.agrees_with(&list) {
+        let mut charge = entry.account().buffer();
+        if !charge.try_add(list.size()) {
+            return cache.replace(&entry, list);
         }
-        let Ok(entry) = self.find_or_make(&mut self.entries.lock(), key) else { return };
-        if entry.has_no_room() {
-            return;
-        }
-        entry.note_warnings(headers);
-        entry.confirm();
-        entry.touch();
-        if !entry.is_fed() || entry.collection.version().is_none() {
-            return self.replace(&entry, list);
-        }
-        // A difference hides the steps between two lists, so a feed's own events are better.
-        // Without bookmarks, only a list brings the collection to the version that its client now has.
-        let lags = !self.needs_bookmarks(&entry);
-        if lags || entry.source() == Source::Cache || !entry.collection.agrees_with(&list) {
-            let (cache, mut charge) = (Arc::clone(self), entry.account().buffer());
-            if !charge.try_add(list.size()) {
-                return self.replace(&entry, list);
+        let tasks = &cache.tasks;
+        let cache = Arc::clone(cache);
+        tasks.spawn_for_request(async move {
+            tokio::time::sleep(FEED_LEAD).await;
+            // It may have been revoked or given up meanwhile.
+            if entry.collection.version().is_some() && (lags || !entry.collection.agrees_with(&list)) {
+                cache.replace(&entry, list);
             }
-            self.tasks.spawn_for_request(async move {
-                tokio::time::sleep(FEED_LEAD).await;
-                // It may have been revoked or given up meanwhile.
-                if entry.collection.version().is_some() && (lags || !entry.collection.agrees_with(&list)) {
-                    cache.replace(&entry, list);
-                }
-                drop(charge);
-            });
-        }
+            drop(charge);
+        });
     }
+}
 
-    /// A client has been given a list that is too large to hold. An idle older one must not answer for it.
-    pub fn outgrown(&self, key: &Key) {
-        self.entry(key).iter().filter(|entry| !entry.is_fed()).for_each(|entry| self.remove(entry));
-    }
-
-    /// The collections that answer for this list: it, and any wider one.
-    pub fn covering(&self, owner: &Identity, scope: &Scope) -> Vec<Arc<Entry>> {
-        let mut entries = self.readable(owner, false, &scope.resource);
-        entries.retain(|entry| entry.key.scope.contains(scope));
-        entries
-    }
-
-    /// The API server's refusal of this list has been confirmed, and holds for any wider one. A refused
-    /// get says nothing of a wider list.
-    pub fn revoke(&self, owner: &Identity, scope: &Scope, is_get: bool) {
-        let refused = self.covering(owner, scope).into_iter().filter(|entry| !is_get || entry.key.scope == *scope);
-        refused.for_each(|entry| self.forget(&entry));
-    }
+/// A client has been given a list that is too large to hold. An idle older one must not answer for it.
+fn outgrown(cache: &Cache, key: &Key) {
+    cache.entry(key).iter().filter(|entry| !entry.is_fed()).for_each(|entry| cache.remove(entry));
 }

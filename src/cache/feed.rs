@@ -14,6 +14,7 @@ use super::{
     Cache, CoordinatorSource, Key, Source,
     catch_up::shows_currency,
     entry::{Entry, FeedState},
+    is_still_needed, name_kind,
     route::Route,
 };
 use crate::{
@@ -76,15 +77,13 @@ pub async fn run(cache: Arc<Cache>, entry: Arc<Entry>) {
     }
 }
 
-impl Cache {
-    /// Bookmarks spare a relist, but those of one watch cost more than a small list does. The pool and
-    /// the overlay compare versions, so theirs must move on; so must any after an etcd restore.
-    pub(super) fn needs_bookmarks(&self, entry: &Entry) -> bool {
-        entry.collection.size() > Some(BOOKMARK_BYTES)
-            || self.is_shared(&entry.key)
-            || entry.key.scope.resource.is_among("pods nodes")
-            || entry.collection.version() <= Some(self.invalidated_up_to())
-    }
+/// Bookmarks spare a relist, but those of one watch cost more than a small list does. The pool and
+/// the overlay compare versions, so theirs must move on; so must any after an etcd restore.
+pub(super) fn needs_bookmarks(cache: &Cache, entry: &Entry) -> bool {
+    entry.collection.size() > Some(BOOKMARK_BYTES)
+        || cache.policy.is_shared(&entry.key)
+        || entry.key.scope.resource.is_among("pods nodes")
+        || entry.collection.version() <= Some(cache.history.invalidated_up_to())
 }
 
 enum Failure {
@@ -129,7 +128,7 @@ impl Router<'_> {
         self.fallback_until.take_if(|until| *until <= Instant::now());
         let (cloud, coordinator) =
             (self.cloud.borrow_and_update().reachability, self.coordinator.borrow_and_update().clone());
-        let usable = self.cache.is_shared(&self.entry.key)
+        let usable = self.cache.policy.is_shared(&self.entry.key)
             && self.fallback_until.is_none()
             && !self.entry.control.lock().is_invalidated;
         Route::choose(
@@ -256,7 +255,7 @@ impl Feed<'_> {
             _ => {}
         }
         if code == StatusCode::NOT_FOUND {
-            self.cache.recheck_api(&self.entry.key.scope.resource);
+            self.cache.apis.recheck(self.cache, &self.entry.key.scope.resource);
         }
         let is_owners_token = code == StatusCode::UNAUTHORIZED && !self.entry.key.owner.is_node();
         let is_definite = !matches!(code, StatusCode::UNAUTHORIZED | StatusCode::TOO_MANY_REQUESTS);
@@ -307,7 +306,8 @@ impl Feed<'_> {
         if lasted < REFUSAL_GRACE {
             return false;
         }
-        if owner.is_node() && lasted < NEEDED_REFUSAL_GRACE && self.cache.is_still_needed(scope).await.unwrap_or(true) {
+        if owner.is_node() && lasted < NEEDED_REFUSAL_GRACE && is_still_needed(self.cache, scope).await.unwrap_or(true)
+        {
             return false;
         }
         link.is_ready().await && self.may_not_list(link).await
@@ -324,7 +324,7 @@ impl Feed<'_> {
             return Err(upstream::Error::TooLarge.into());
         }
         if source == Source::Cloud && self.cache.cloud.is_up() {
-            Box::pin(self.cache.check_history()).await?;
+            Box::pin(self.cache.history.check(&self.cache)).await?;
         }
         let must_list = self.expired || self.entry.collection.version().is_none();
         if source == Source::Cloud && must_list && self.refused.is_none() {
@@ -354,12 +354,12 @@ impl Feed<'_> {
         let (coordinator, held) = (self.cache.coordinator.borrow().clone(), self.entry.collection.version());
         let is_ahead = coordinator.head_starts.get(&self.entry.key.scope.resource).copied() > held;
         let link = coordinator.link.filter(|_| {
-            is_ahead && self.cache.is_shared(&self.entry.key) && !self.entry.control.lock().is_invalidated
+            is_ahead && self.cache.policy.is_shared(&self.entry.key) && !self.entry.control.lock().is_invalidated
         })?;
         let list = self.list(&link, &[]).await.ok().filter(|list| Some(list.version) > held)?;
         // What is ahead of the cloud, or may be from before a restore, is of a history that is gone.
-        let cloud = self.cache.cloud_version().await.ok()??;
-        (list.version <= cloud && list.version > self.cache.invalidated_up_to()).then(|| {
+        let cloud = self.cache.history.cloud_version().await.ok()??;
+        (list.version <= cloud && list.version > self.cache.history.invalidated_up_to()).then(|| {
             self.cache.replace(self.entry, list);
             self.expired = false;
         })
@@ -417,7 +417,7 @@ impl Feed<'_> {
             return Err(Malformed::new("the list has no numeric resourceVersion, or not the form asked for").into());
         }
         if link.leads_to(&self.cache.cloud) {
-            self.cache.name_kind(&self.credential(), &self.entry.key.scope.resource, &mut list).await?;
+            name_kind(&self.cache, &self.credential(), &self.entry.key.scope.resource, &mut list).await?;
         }
         Ok(list)
     }
@@ -454,7 +454,7 @@ impl Feed<'_> {
             ("watch", "true"),
             (
                 "allowWatchBookmarks",
-                if seconds <= 3 || self.cache.needs_bookmarks(self.entry) { "true" } else { "false" },
+                if seconds <= 3 || needs_bookmarks(self.cache, self.entry) { "true" } else { "false" },
             ),
             ("resourceVersion", &version),
             ("timeoutSeconds", &timeout),
@@ -541,7 +541,7 @@ impl Feed<'_> {
     }
 
     async fn open(&mut self, link: &Link, call: Call<'_>) -> Result<Response<Body>, Failure> {
-        let is_shared = self.cache.is_shared(&self.entry.key);
+        let is_shared = self.cache.policy.is_shared(&self.entry.key);
         let client =
             if is_shared { Some(self.cache.sharer().into()) } else { self.entry.control.lock().client.clone() };
         let response = timeout(link.stall_limit(), link.open(&self.credential(), Call { client, ..call }))
@@ -572,7 +572,7 @@ impl Feed<'_> {
     }
 
     fn size_limit(&self) -> usize {
-        self.cache.list_limit(&self.entry.key.owner)
+        self.cache.budget.list_limit(&self.entry.key.owner)
     }
 
     fn credential(&self) -> Credential {

@@ -35,78 +35,74 @@ pub enum Gap {
     Unfilled,
 }
 
-impl Cache {
-    /// For a watch of `scope` from `from`, which `entry` is to serve.
-    pub async fn fill_gap(&self, entry: &Entry, scope: &Scope, caller: &Caller, from: u64) -> Gap {
-        let Some(to) = entry.collection.gap_after(from) else { return Gap::None };
-        // The cloud's events would undo local changes. And the node's clients list again from the hub,
-        // which for what the pool shares costs no WAN bytes.
-        let is_cheaper_to_list = caller.identity.is_node() && self.is_shared(&entry.key);
-        if !self.cloud.is_up()
-            || from <= self.invalidated_up_to()
-            || self.rewriter(&scope.resource).is_some()
-            || is_cheaper_to_list
-        {
-            return Gap::None;
-        }
-        let mut charge = self.budget.account(&caller.identity).buffer();
-        match self.events_between(entry, scope, &caller.credential, (from, to), &mut charge).await {
-            Ok(events) => {
-                if events.is_empty() && entry.key.scope == *scope {
-                    entry.collection.note_unchanged(from, to);
-                }
-                Gap::Filled(Missed { events: Batch { kind: BatchKind::Logged, from, to, events }, charge })
-            }
-            Err(Some(StatusCode::GONE)) => Gap::None,
-            Err(_) => Gap::Unfilled,
-        }
+/// For a watch of `scope` from `from`, which `entry` is to serve.
+pub async fn fill_gap(cache: &Cache, entry: &Entry, scope: &Scope, caller: &Caller, from: u64) -> Gap {
+    let Some(to) = entry.collection.gap_after(from) else { return Gap::None };
+    // The cloud's events would undo local changes. And the node's clients list again from the hub,
+    // which for what the pool shares costs no WAN bytes.
+    let is_cheaper_to_list = caller.identity.is_node() && cache.policy.is_shared(&entry.key);
+    if !cache.cloud.is_up()
+        || from <= cache.history.invalidated_up_to()
+        || cache.rewriter(&scope.resource).is_some()
+        || is_cheaper_to_list
+    {
+        return Gap::None;
     }
+    let mut charge = cache.budget.account(&caller.identity).buffer();
+    match events_between(cache, entry, scope, &caller.credential, (from, to), &mut charge).await {
+        Ok(events) => {
+            if events.is_empty() && entry.key.scope == *scope {
+                entry.collection.note_unchanged(from, to);
+            }
+            Gap::Filled(Missed { events: Batch { kind: BatchKind::Logged, from, to, events }, charge })
+        }
+        Err(Some(StatusCode::GONE)) => Gap::None,
+        Err(_) => Gap::Unfilled,
+    }
+}
 
-    /// The API server sends a bookmark 2 s before a watch's timeout, after all that it had to send.
-    async fn events_between(
-        &self,
-        entry: &Entry,
-        scope: &Scope,
-        credential: &Credential,
-        (from, to): (u64, u64),
-        charge: &mut Charge,
-    ) -> Result<Vec<Event>, Option<StatusCode>> {
-        let encoding = entry.collection.format().ok_or(None)?.encoding;
-        let version = from.to_string();
-        let uri = scope.uri(&[
-            ("watch", "true"),
-            ("allowWatchBookmarks", "true"),
-            ("resourceVersion", &version),
-            ("timeoutSeconds", "3"),
-        ]);
-        let accept = entry.key.shape.accept(encoding, false);
-        let opened = self.cloud.open(credential, Call { accept: &accept, gzip: false, ..Call::get(&uri) });
-        let response = tokio::time::timeout(self.cloud.pause_limit(), opened).await.or(Err(None))?.or(Err(None))?;
-        if response.status() != StatusCode::OK || Encoding::of(response.headers()) != Some(encoding) {
-            return Err(Some(response.status()));
-        }
-        let (mut body, mut decoder) = (response.into_body(), Decoder::new(encoding));
-        let (mut events, opened) = (Vec::new(), Instant::now());
-        while let Some(chunk) = Reply::next_chunk(&mut body, self.cloud.pause_limit()).await.or(Err(None))? {
-            if !charge.try_add(chunk.len()) || charge.bytes() > BYTE_LIMIT {
-                return Err(None);
-            }
-            for message in decoder.feed(&chunk).or(Err(None))? {
-                match message {
-                    Message::Change(_, object) if object.version() > to => return Ok(events),
-                    Message::Change(Change::Added, object) => events.push(Event::put(object, None)),
-                    Message::Change(Change::Modified, object) => events.push(Event::put(object.clone(), Some(object))),
-                    Message::Change(Change::Deleted, object) => events.push(Event::delete(object.clone(), object)),
-                    Message::Bookmark(version) if version >= to => return Ok(events),
-                    Message::Bookmark(_) => {}
-                    Message::Error(code) => return Err((code == 410).then_some(StatusCode::GONE)),
-                }
-            }
-        }
-        // A watch that ended early, or ran to its timeout while events still came, may have been cut short.
-        let has_run_its_time = opened.elapsed() > Duration::from_millis(2500);
-        (has_run_its_time && decoder.is_between_frames() && charge.bytes() < BYTE_LIMIT / 16)
-            .then_some(events)
-            .ok_or(None)
+/// The API server sends a bookmark 2 s before a watch's timeout, after all that it had to send.
+async fn events_between(
+    cache: &Cache,
+    entry: &Entry,
+    scope: &Scope,
+    credential: &Credential,
+    (from, to): (u64, u64),
+    charge: &mut Charge,
+) -> Result<Vec<Event>, Option<StatusCode>> {
+    let encoding = entry.collection.format().ok_or(None)?.encoding;
+    let version = from.to_string();
+    let uri = scope.uri(&[
+        ("watch", "true"),
+        ("allowWatchBookmarks", "true"),
+        ("resourceVersion", &version),
+        ("timeoutSeconds", "3"),
+    ]);
+    let accept = entry.key.shape.accept(encoding, false);
+    let opened = cache.cloud.open(credential, Call { accept: &accept, gzip: false, ..Call::get(&uri) });
+    let response = tokio::time::timeout(cache.cloud.pause_limit(), opened).await.or(Err(None))?.or(Err(None))?;
+    if response.status() != StatusCode::OK || Encoding::of(response.headers()) != Some(encoding) {
+        return Err(Some(response.status()));
     }
+    let (mut body, mut decoder) = (response.into_body(), Decoder::new(encoding));
+    let (mut events, opened) = (Vec::new(), Instant::now());
+    while let Some(chunk) = Reply::next_chunk(&mut body, cache.cloud.pause_limit()).await.or(Err(None))? {
+        if !charge.try_add(chunk.len()) || charge.bytes() > BYTE_LIMIT {
+            return Err(None);
+        }
+        for message in decoder.feed(&chunk).or(Err(None))? {
+            match message {
+                Message::Change(_, object) if object.version() > to => return Ok(events),
+                Message::Change(Change::Added, object) => events.push(Event::put(object, None)),
+                Message::Change(Change::Modified, object) => events.push(Event::put(object.clone(), Some(object))),
+                Message::Change(Change::Deleted, object) => events.push(Event::delete(object.clone(), object)),
+                Message::Bookmark(version) if version >= to => return Ok(events),
+                Message::Bookmark(_) => {}
+                Message::Error(code) => return Err((code == 410).then_some(StatusCode::GONE)),
+            }
+        }
+    }
+    // A watch that ended early, or ran to its timeout while events still came, may have been cut short.
+    let has_run_its_time = opened.elapsed() > Duration::from_millis(2500);
+    (has_run_its_time && decoder.is_between_frames() && charge.bytes() < BYTE_LIMIT / 16).then_some(events).ok_or(None)
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Cache, Entry};
+use super::{Cache, Entry, history::list_metadata};
 use crate::{
     api::{Object, Scope},
     identity::Identity,
@@ -71,36 +71,38 @@ impl Needs {
         };
         self.pods.iter().any(|pod| pod.namespace() == namespace && names_it(pod))
     }
-}
 
-impl Cache {
     /// From what is held. `None` if this node's pods are unknown.
-    pub(super) fn needs(&self, entries: &[Arc<Entry>]) -> Option<Needs> {
-        let own_pods = self.own_pods();
+    pub(super) fn of(cache: &Cache) -> Option<Self> {
+        Self::among(cache, &cache.all())
+    }
+
+    /// The same, for a caller that already has all the cache's entries.
+    pub(super) fn among(cache: &Cache, entries: &[Arc<Entry>]) -> Option<Self> {
+        let own_pods = cache.own_pods();
         let pods = entries.iter().find(|entry| entry.key == own_pods)?.collection.source_list()?.items;
-        let replies = self.replies.of(&Identity::node());
+        let replies = cache.replies.of(&Identity::node());
         let objects = |path: &str| {
             let replies = replies.iter().filter(|reply| reply.uri.contains(path));
             Vec::from_iter(replies.filter_map(|reply| Some(reply.kept.object()?.1)))
         };
-        Some(Needs::new(pods, objects("/persistentvolumeclaims/"), objects("/api/v1/persistentvolumes/")))
+        Some(Self::new(pods, objects("/persistentvolumeclaims/"), objects("/api/v1/persistentvolumes/")))
     }
+}
 
-    /// Whether the node needs this for a pod that the cloud still has here, or for any pod.
-    pub async fn is_still_needed(&self, scope: &Scope) -> Result<bool, Error> {
-        let node = Identity::node();
-        let Some(mut needs) = self.needs(&self.all()) else { return Ok(scope.resource.is_among(NODE_NEEDS)) };
-        let is_of_a_pod = scope.resource.is("", "pods") && scope.name().is_some();
-        if !is_of_a_pod && (scope.resource.is_among(NODE_NEEDS) || !needs.include(&node, Some(scope))) {
-            return Ok(scope.resource.is_among(NODE_NEEDS));
-        }
-        // The held list may lag. A node that may not list its pods is no judge of them.
-        let Some(now) = self.list_metadata(&self.own_pods().scope).await? else { return Ok(true) };
-        needs.pods.retain(|held| now.items.iter().any(|pod| pod.uid() == held.uid()));
-        let is_here =
-            || now.items.iter().any(|pod| pod.namespace() == scope.namespace && Some(pod.name()) == scope.name());
-        Ok(if is_of_a_pod { is_here() } else { needs.name(scope) })
+/// Whether the node needs this for a pod that the cloud still has here, or for any pod.
+pub async fn is_still_needed(cache: &Cache, scope: &Scope) -> Result<bool, Error> {
+    let node = Identity::node();
+    let Some(mut needs) = Needs::of(cache) else { return Ok(scope.resource.is_among(NODE_NEEDS)) };
+    let is_of_a_pod = scope.resource.is("", "pods") && scope.name().is_some();
+    if !is_of_a_pod && (scope.resource.is_among(NODE_NEEDS) || !needs.include(&node, Some(scope))) {
+        return Ok(scope.resource.is_among(NODE_NEEDS));
     }
+    // The held list may lag. A node that may not list its pods is no judge of them.
+    let Some(now) = list_metadata(&cache.cloud, &cache.own_pods().scope).await? else { return Ok(true) };
+    needs.pods.retain(|held| now.items.iter().any(|pod| pod.uid() == held.uid()));
+    let is_here = || now.items.iter().any(|pod| pod.namespace() == scope.namespace && Some(pod.name()) == scope.name());
+    Ok(if is_of_a_pod { is_here() } else { needs.name(scope) })
 }
 
 #[cfg(test)]

@@ -15,7 +15,7 @@ pub trait Observer: Send + Sync {
     /// The cloud is another cluster. The store's tables, the collections and their rewriters are gone.
     fn cluster_changed(&self) {}
 
-    /// What [`Cache::excludes`](super::Cache::excludes) says has changed.
+    /// What [`Policy::excludes`](super::Policy::excludes) says has changed.
     fn rules_changed(&self) {}
 
     /// Garbage has been collected, with these as the node's pods in the cloud.

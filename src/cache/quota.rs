@@ -1,5 +1,4 @@
-//! What is given up when a caller passes its share, or the cache its budget. What the node's pods need
-//! to restart is never given up, and always has room.
+//! How much each caller may make the hub hold, in memory and on disk. No I/O.
 
 use std::{
     collections::BTreeMap,
@@ -8,16 +7,12 @@ use std::{
 
 use parking_lot::Mutex;
 
-use super::{Cache, Entry, Key, needs::Needs, persist};
-use crate::{budget::Account, identity::Identity, store::Urgency, upstream::Reply};
+use crate::{budget::Account, identity::Identity, upstream::Reply};
 
-const COLLECTION_LIMIT: usize = 4096;
-/// Each of a caller's collections counts for at least this, which bounds its feeds on the WAN.
-const LEAST_COST: usize = 128 << 10;
+/// For the node's replies, which also have at most a quarter of the budget.
+pub(super) const NODE_REPLY_LIMIT: usize = 32 << 20;
 /// A caller that holds no more than this is stored on any disk.
 const ALWAYS_STORED: usize = 256 << 10;
-
-type Entries = BTreeMap<String, Arc<Entry>>;
 
 /// The account of each caller, for as long as something is charged to it.
 pub struct Budget {
@@ -51,137 +46,91 @@ impl Budget {
         let callers = accounts.iter().filter(|(owner, _)| !owner.is_node());
         callers.filter_map(|(owner, account)| Some((owner.clone(), account.upgrade()?.cached()))).collect()
     }
+
+    /// A larger list is streamed through, and not held.
+    pub(super) fn list_limit(&self, owner: &Identity) -> usize {
+        if owner.is_node() { Reply::LIMIT } else { self.share.min(Reply::LIMIT) }
+    }
+
+    /// How much a reader whose replies take `replies` now may have of them. `disk` is the store's capacity.
+    pub(super) fn reply_limit(&self, reader: &Identity, replies: usize, disk: usize) -> usize {
+        if reader.is_node() {
+            return NODE_REPLY_LIMIT.min(self.total.cache_limit() / 4);
+        }
+        let most = (self.share / 2).min((disk / 32).max(ALWAYS_STORED));
+        let account = self.account(reader);
+        let collections = account.cached().saturating_sub(replies);
+        let room = if self.total.is_over_limit() { 0 } else { account.cache_limit().saturating_sub(collections) };
+        // Discovery must fit beside full collections.
+        most.min(room.max(ALWAYS_STORED))
+    }
+
+    /// Whether an owner's data may be stored, where `disk` gives the store's capacity. The store takes several
+    /// times what it holds, and on a small disk the node's own data must always fit.
+    pub(super) fn fits_on_disk(&self, owner: &Identity, disk: impl FnOnce() -> usize) -> bool {
+        let holds = self.account(owner).cached();
+        if owner.is_node() || holds <= ALWAYS_STORED {
+            return true;
+        }
+        let capacity = disk();
+        let stored = self.callers().into_iter().map(|(_, holds)| holds).filter(|&holds| holds <= capacity / 16);
+        // Smaller callers come first, so that none pays for a larger one.
+        holds <= capacity / 16 && stored.filter(|&other| other <= holds).sum::<usize>() <= capacity / 8
+    }
+
+    /// The caller that must give something up for `asker`: one that holds far more.
+    pub(super) fn largest_caller(&self, asker: &Identity) -> Option<Identity> {
+        let asker_holds = if asker.is_node() { 0 } else { self.account(asker).cached() };
+        let modest = self.share.min(self.total.cache_limit()) / 4;
+        let (largest, holds) = self.callers().into_iter().max_by_key(|&(_, holds)| holds)?;
+        (holds > modest.max(2 * asker_holds)).then_some(largest)
+    }
 }
 
 /// There is no room for another collection. Its reader is proxied uncached.
 #[derive(Debug)]
 pub struct NoRoom;
 
-fn is_needed(needs: Option<&Needs>, key: &Key) -> bool {
-    needs.map_or(key.owner.is_node(), |needs| needs.include(&key.owner, Some(&key.scope)))
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::budget::Charge;
 
-impl Cache {
-    /// A larger list is streamed through, and not held.
-    pub fn list_limit(&self, owner: &Identity) -> usize {
-        if owner.is_node() { Reply::LIMIT } else { self.config.caller_bytes.min(Reply::LIMIT) }
+    const MIB: usize = 1 << 20;
+
+    fn holding(budget: &Budget, owner: &str, bytes: usize) -> (Identity, Charge) {
+        let owner = Identity::from_key(owner);
+        let mut charge = budget.account(&owner).charge();
+        charge.set(bytes);
+        (owner, charge)
     }
 
-    /// How much a caller whose replies take `replies` now may have of them.
-    pub(super) fn reply_limit(&self, reader: &Identity, replies: usize) -> usize {
-        let on_disk = self.store.figures().capacity.map_or(usize::MAX, |capacity| (capacity / 32) as usize);
-        let most = (self.config.caller_bytes / 2).min(on_disk.max(ALWAYS_STORED));
-        let account = self.budget.account(reader);
-        let collections = account.cached().saturating_sub(replies);
-        let room =
-            if self.budget.total.is_over_limit() { 0 } else { account.cache_limit().saturating_sub(collections) };
-        // Discovery must fit beside full collections.
-        most.min(room.max(ALWAYS_STORED))
+    #[test]
+    fn on_a_small_disk_the_node_and_then_the_smaller_callers_are_stored() {
+        let budget = Budget::new(1024 * MIB, 64 * MIB);
+        let sizes = [("node", 100), ("a", 3), ("b", 4), ("c", 2), ("d", 5)];
+        let callers = sizes.map(|(owner, size)| holding(&budget, owner, size * MIB));
+        let fits = callers.each_ref().map(|(owner, _)| budget.fits_on_disk(owner, || 64 * MIB));
+        assert_eq!(fits, [true, true, false, true, false]);
     }
 
-    /// Makes room for one more collection of `key`'s owner.
-    pub(super) fn make_room(&self, entries: &mut Entries, key: &Key) -> Result<(), NoRoom> {
-        let is_own = |entry: &Entry| entry.key.owner == key.owner;
-        let cost = |entries: &Entries| {
-            let own = entries.values().filter(|entry| is_own(entry));
-            own.map(|entry| entry.charged().max(LEAST_COST)).sum::<usize>()
-        };
-        while !key.owner.is_node() && cost(entries) >= self.config.caller_bytes {
-            self.evict(entries, |entry, _| is_own(entry)).ok_or(NoRoom)?;
-        }
-        while entries.len() >= COLLECTION_LIMIT || self.budget.total.is_over_limit() {
-            if self.free_some(entries, &key.owner).is_none() {
-                let needs = self.needs(&Vec::from_iter(entries.values().cloned()));
-                let is_vital = key.owner.is_node() && (is_needed(needs.as_ref(), key) || *key == self.settings());
-                return if is_vital && entries.len() < 4 * COLLECTION_LIMIT { Ok(()) } else { Err(NoRoom) };
-            }
-        }
-        Ok(())
+    #[test]
+    fn only_a_caller_that_holds_far_more_gives_way() {
+        let budget = Budget::new(128 * MIB, 64 * MIB);
+        let (large, _large) = holding(&budget, "large", 40 * MIB);
+        let (half, _half) = holding(&budget, "half", 20 * MIB);
+        let (small, _small) = holding(&budget, "small", MIB);
+        assert_eq!(budget.largest_caller(&small), Some(large.clone()));
+        assert_eq!(budget.largest_caller(&Identity::node()), Some(large));
+        assert_eq!(budget.largest_caller(&half), None);
     }
 
-    /// For a collection that has changed. If its owner has no room for it, it is given up.
-    pub(super) fn keep_within_budget(&self, entry: &Arc<Entry>) {
-        let (owner, account) = (&entry.key.owner, entry.account());
-        let is_over = || account.is_over_limit() || self.budget.total.is_over_limit();
-        if owner.is_node() || entry.collection.version().is_none() || !is_over() {
-            return;
-        }
-        let mut entries = self.entries.lock();
-        for own in entries.values().filter(|own| own.key.owner == *owner) {
-            own.collection.drop_history();
-            own.recount();
-        }
-        let is_older = |own: &Entry, _: Option<&Needs>| own.key.owner == *owner && own.id != entry.id;
-        while account.is_over_limit() && self.evict(&mut entries, is_older).is_some() {}
-        while !account.is_over_limit() && is_over() && self.free_some(&mut entries, owner).is_some() {}
-        if is_over() {
-            self.give_up(&mut entries, entry);
-        }
-    }
-
-    /// For the node's own collections, which grow without asking.
-    pub(super) fn enforce_budget(&self) {
-        let mut entries = self.entries.lock();
-        entries.values().for_each(|entry| entry.recount());
-        self.replies.recount();
-        while self.budget.total.is_over_limit() && self.free_some(&mut entries, &Identity::node()).is_some() {}
-    }
-
-    /// Frees something for `asker`: what nobody uses or needs, or else part of a caller that holds far more.
-    fn free_some(&self, entries: &mut Entries, asker: &Identity) -> Option<()> {
-        let is_spare = |entry: &Entry, needs: Option<&Needs>| {
-            !is_needed(needs, &entry.key) && (asker.is_node() || !entry.key.owner.is_node())
-        };
-        if self.evict(entries, is_spare).is_some() {
-            return Some(());
-        }
-        let asker_holds = if asker.is_node() { 0 } else { self.budget.account(asker).cached() };
-        let modest = self.config.caller_bytes.min(self.config.max_bytes) / 4;
-        let largest = self.budget.callers().into_iter().max_by_key(|&(_, holds)| holds);
-        let (largest, _) = largest.filter(|&(_, holds)| holds > modest.max(2 * asker_holds))?;
-        let held = entries.values().filter(|entry| entry.key.owner == largest && entry.charged() > 0);
-        let victim = held.max_by_key(|entry| entry.charged()).filter(|_| self.cloud.is_up()).cloned()?;
-        self.give_up(entries, &victim);
-        Some(())
-    }
-
-    /// Drops an unused collection. Never offline, when nothing could be fetched again.
-    fn evict(&self, entries: &mut Entries, may_go: impl Fn(&Entry, Option<&Needs>) -> bool) -> Option<()> {
-        let mut idle = entries.values().filter(|entry| !entry.is_fed() && self.cloud.is_up()).peekable();
-        idle.peek()?;
-        let needs = self.needs(&Vec::from_iter(entries.values().cloned()));
-        let victim = idle
-            .filter(|entry| may_go(entry, needs.as_ref()))
-            .min_by_key(|entry| (entry.key.owner.is_node(), entry.confirmed_on()))
-            .cloned()?;
-        self.give_up(entries, &victim);
-        Some(())
-    }
-
-    /// Drops a collection. Its watches end cleanly, and those that resume are proxied.
-    fn give_up(&self, entries: &mut Entries, entry: &Entry) {
-        entry.collection.dismiss_watchers();
-        entry.collection.reset(None);
-        entry.recount();
-        self.store.remove(&persist::name(&entry.id), Urgency::Second);
-        if entry.is_fed() {
-            entry.control.lock().has_no_room = true;
-            entry.restart_feed(self.cloud.answer_deadline());
-        } else {
-            entries.remove(&entry.id);
-        }
-    }
-
-    /// Whether a caller's data may be stored. The store takes several times what it holds, and on a
-    /// small disk the node's own data must always fit.
-    pub(super) fn fits_on_disk(&self, entry: &Entry) -> bool {
-        let holds = entry.account().cached();
-        if entry.key.owner.is_node() || holds <= ALWAYS_STORED {
-            return true;
-        }
-        let capacity = self.store.figures().capacity.map_or(usize::MAX, |capacity| capacity as usize);
-        let stored = self.budget.callers().into_iter().map(|(_, holds)| holds).filter(|&holds| holds <= capacity / 16);
-        // Smaller callers come first, so that none pays for a larger one.
-        holds <= capacity / 16 && stored.filter(|&other| other <= holds).sum::<usize>() <= capacity / 8
+    #[test]
+    fn a_caller_whose_share_is_full_still_has_room_for_discovery() {
+        let budget = Budget::new(1024 * MIB, 64 * MIB);
+        let (full, _full) = holding(&budget, "full", 64 * MIB);
+        assert_eq!(budget.reply_limit(&full, 0, usize::MAX), ALWAYS_STORED);
+        assert_eq!(budget.reply_limit(&Identity::from_key("new"), 0, usize::MAX), 32 * MIB);
+        assert_eq!(budget.reply_limit(&Identity::from_key("new"), 0, 64 * MIB), 2 * MIB);
     }
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::{Budget, Cache};
+use super::{Budget, needs::Needs, quota::NODE_REPLY_LIMIT};
 use crate::{
     api::{Encoding, Format, Object, Scope, gzip, list::List},
     budget::Charge,
@@ -19,8 +19,6 @@ use crate::{
 };
 
 pub const TABLE: &str = "reply";
-/// For the node, which also has at most a quarter of the budget.
-const BYTE_LIMIT: usize = 32 << 20;
 /// For each reader's 404s. There is no end to the names that do not exist.
 const MISSING_LIMIT: usize = 2 << 20;
 /// A 404 gives way to another only after this many seconds, so that a flood of them does not wear the disk.
@@ -148,6 +146,10 @@ impl Indexed {
     }
 }
 
+/// Called only when something must go, since it reads every pod.
+type FindNeeds<'a> = &'a dyn Fn() -> Option<Needs>;
+
+/// The kept replies of all readers, by reader, request and Accept header.
 pub struct ResponseCache {
     table: Table<CachedResponse>,
     budget: Arc<Budget>,
@@ -302,59 +304,56 @@ impl ResponseCache {
     pub(super) fn forget_versions(&self) {
         self.table.retain(|_, kept| kept.version == 0);
     }
-}
 
-/// The store has a reply's key in several places, and a caller chooses how long it and its Accept header are.
-fn size(key: &str, kept: &CachedResponse) -> usize {
-    OVERHEAD + 5 * key.len() + kept.accept.len() + kept.body.len()
-}
-
-fn prefix(reader: &Identity, uri: &str) -> String {
-    format!("{reader} {uri} ")
-}
-
-impl Cache {
-    /// Keeps a reply unless a newer one is kept. A reader that has too many loses its own.
-    pub fn keep_reply(&self, reader: &Identity, uri: &str, kept: CachedResponse, refresh: Urgency) -> Order {
-        if !kept.found && !self.make_room_for_missing(reader, uri) {
+    /// Keeps a reply unless a newer one is kept. `limit` gives the most that the reader's replies may take, from
+    /// what they take now; past it the reader loses its own.
+    pub(super) fn keep_within(
+        &self,
+        reader: &Identity,
+        uri: &str,
+        kept: CachedResponse,
+        refresh: Urgency,
+        limit: impl FnOnce(usize) -> usize,
+        needs: FindNeeds,
+    ) -> Order {
+        if !kept.found && !self.make_room_for_missing(reader, uri, needs) {
             return order(&kept, std::iter::empty());
         }
-        let order = self.replies.keep(reader, uri, kept, refresh);
-        let size = self.replies.count(reader);
-        let limit =
-            if reader.is_node() { BYTE_LIMIT.min(self.config.max_bytes / 4) } else { self.reply_limit(reader, size) };
-        self.trim_replies(reader, size, limit, |_| true);
+        let order = self.keep(reader, uri, kept, refresh);
+        let size = self.count(reader);
+        self.trim(reader, size, limit(size), |_| true, needs);
         order
     }
 
     /// Says whether a 404 may be kept. One that replaces a reply, or is about what a pod names, always may.
-    fn make_room_for_missing(&self, reader: &Identity, uri: &str) -> bool {
+    fn make_room_for_missing(&self, reader: &Identity, uri: &str, needs: FindNeeds) -> bool {
         let size_if_missing = |key: &str, kept: &CachedResponse| if kept.found { 0 } else { size(key, kept) };
-        let taken = || self.replies.table.sum(&format!("{reader} "), size_if_missing);
+        let taken = || self.table.sum(&format!("{reader} "), size_if_missing);
         let now = clock::seconds();
         let gives_way = |kept: &CachedResponse| !kept.found && kept.on.abs_diff(now) > MISSING_KEPT_FOR;
-        self.trim_replies(reader, taken(), MISSING_LIMIT, gives_way);
-        let is_named = |scope: Scope| self.needs(&self.all()).is_some_and(|needs| needs.name(&scope));
+        self.trim(reader, taken(), MISSING_LIMIT, gives_way, needs);
+        let is_named = |scope: Scope| needs().is_some_and(|needs| needs.name(&scope));
         taken() <= MISSING_LIMIT
-            || !self.replies.find(reader, uri).is_empty()
+            || !self.find(reader, uri).is_empty()
             || (reader.is_node() && Scope::from_uri(uri).is_some_and(is_named))
     }
 
     /// Brings a reader's replies of some sort, which take `taken`, an eighth below their limit, so that the
     /// next ones find room. 404s go first, and then the oldest. What the node's pods name never does.
-    fn trim_replies(
+    fn trim(
         &self,
         reader: &Identity,
         taken: usize,
         limit: usize,
         is_of_the_sort: impl Fn(&CachedResponse) -> bool,
+        needs: FindNeeds,
     ) {
         if taken <= limit {
             return;
         }
         let mut excess = taken - limit + limit / 8;
-        let needs = self.needs(&self.all()).filter(|_| reader.is_node());
-        let mut replies = self.replies.table.scan(&format!("{reader} "));
+        let needs = needs().filter(|_| reader.is_node());
+        let mut replies = self.table.scan(&format!("{reader} "));
         replies.retain(|(_, kept)| is_of_the_sort(kept));
         let scope_of = |key: &str| Scope::from_uri(key.split(' ').nth(1)?);
         // Any pod's reply is needed only while the list of the node's pods cannot answer for it.
@@ -367,15 +366,24 @@ impl Cache {
         for (key, kept) in replies {
             // A small budget is no reason to lose the Node or its Lease.
             let is_spared =
-                reader.is_node() && kept.found && taken <= BYTE_LIMIT && may_be_needed(scope_of(&key).as_ref());
+                reader.is_node() && kept.found && taken <= NODE_REPLY_LIMIT && may_be_needed(scope_of(&key).as_ref());
             if excess == 0 || is_spared {
                 break;
             }
             excess = excess.saturating_sub(size(&key, &kept));
-            self.replies.table.remove(&key);
+            self.table.remove(&key);
         }
-        self.replies.count(reader);
+        self.count(reader);
     }
+}
+
+/// The store has a reply's key in several places, and a caller chooses how long it and its Accept header are.
+fn size(key: &str, kept: &CachedResponse) -> usize {
+    OVERHEAD + 5 * key.len() + kept.accept.len() + kept.body.len()
+}
+
+fn prefix(reader: &Identity, uri: &str) -> String {
+    format!("{reader} {uri} ")
 }
 
 #[cfg(test)]

@@ -52,7 +52,7 @@ impl Fixture {
             Object::from_json(&object).unwrap()
         };
         let format = Format::new(Encoding::Json, Kind::new("v1", "Any"));
-        let entry = self.cache.find_or_make(&mut self.cache.entries.lock(), key.clone()).unwrap();
+        let entry = self.cache.find_or_make(key.clone()).unwrap();
         self.cache.replace(&entry, List::new(format, version, objects.iter().map(at_version).collect()));
     }
 

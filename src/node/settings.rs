@@ -101,7 +101,7 @@ impl LiveSettings {
     }
 
     async fn follow(self: Arc<Self>) {
-        let feed_guard = self.cache.pin(self.cache.settings()).await;
+        let feed_guard = self.cache.pin(self.cache.policy.settings().clone()).await;
         loop {
             let changed = feed_guard.next_change();
             self.apply();
@@ -136,7 +136,7 @@ impl LiveSettings {
     }
 
     fn apply(&self) {
-        let list = self.cache.entry(&self.cache.settings()).and_then(|entry| entry.collection.list());
+        let list = self.cache.entry(&self.cache.policy.settings().clone()).and_then(|entry| entry.collection.list());
         let is_known = list.is_some();
         let settings = list.and_then(|mut list| list.items.pop()?.to_json().ok()).unwrap_or_default();
         let data: BTreeMap<String, String> = serde_json::from_value(settings["data"].clone()).unwrap_or_default();
@@ -215,7 +215,7 @@ mod tests {
 
     fn receive(fixture: &Fixture, settings: &LiveSettings, version: u64, data: Value) {
         let config_map = json!({"metadata": {"namespace": "kube-system", "name": CONFIG_MAP}, "data": data});
-        fixture.list(&fixture.cache.settings(), version, &[config_map]);
+        fixture.list(&fixture.cache.policy.settings().clone(), version, &[config_map]);
         settings.apply();
     }
 
@@ -224,13 +224,13 @@ mod tests {
         let fixture = Fixture::new();
         let settings = start(&fixture);
         let secrets = Scope::from_uri("/api/v1/secrets").unwrap();
-        let is_excluded = || fixture.cache.excludes(&Identity::node(), Some(&secrets));
+        let is_excluded = || fixture.cache.policy.excludes(&Identity::node(), Some(&secrets));
         assert!(settings.may_be_excluded(&secrets));
 
         receive(&fixture, &settings, 1, json!({"never_cache": "resource=secrets"}));
         assert!(is_excluded() && !settings.may_be_excluded(&secrets));
 
-        fixture.cache.discard(&format!("collection/{}", fixture.cache.settings())).unwrap();
+        fixture.cache.discard(&format!("collection/{}", fixture.cache.policy.settings().clone())).unwrap();
         settings.apply();
         assert!(is_excluded());
 
@@ -249,7 +249,7 @@ mod tests {
         let yurthubs = r#"[{"Group": "discovery.k8s.io", "Version": "v1", "Resource": "endpointslices"}]"#;
         for (version, text) in [(1, "discovery.k8s.io/v1/endpointslices, /v1/secrets, junk"), (2, yurthubs)] {
             receive(&fixture, &settings, version, json!({"pool_scope_resources": text}));
-            assert_eq!(*fixture.cache.pool_scoped(), [Resource::services(), Resource::endpoint_slices()]);
+            assert_eq!(*fixture.cache.policy.pool_scoped(), [Resource::services(), Resource::endpoint_slices()]);
         }
     }
 }

@@ -167,7 +167,7 @@ impl Corrections {
         for event in batch.events.iter().filter(|event| self.is_own(event.object.uid())) {
             // The cloud marks a lost node's pods unready, but only kubelet moves one. A move from
             // before the reconnect is older than the correction.
-            let is_recent = event.object.version() > self.cache.version_at_reconnect();
+            let is_recent = event.object.version() > self.cache.history.version_at_reconnect();
             let ips = |pod: &Object| PodAddresses::of(pod).ok().map(|reach| reach.ips);
             if event.change == Change::Deleted {
                 self.by_uid.remove(event.object.uid());

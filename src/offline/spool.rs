@@ -160,7 +160,7 @@ impl Spool {
             cloud.until_up().await;
             // Another cluster must get neither the event nor its sender's token.
             // Nor may an expired node certificate cost the events.
-            if !cloud.state().accepts_node || self.cache.check_history().await.is_err() {
+            if !cloud.state().accepts_node || self.cache.history.check(&self.cache).await.is_err() {
                 retry.failed(DELIVER, "the API server does not answer the node's own requests");
                 tokio::time::sleep(RETRY).await;
                 continue;

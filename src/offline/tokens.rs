@@ -149,7 +149,7 @@ impl Observer for Tokens {
     }
 
     fn rules_changed(&self) {
-        self.retain(|_, account| !self.cache.excludes(&Identity::node(), Some(account)));
+        self.retain(|_, account| !self.cache.policy.excludes(&Identity::node(), Some(account)));
     }
 
     fn garbage_collected(&self, pods: &[Object]) {

@@ -21,7 +21,7 @@ use crate::{
         response::{self, Body},
     },
     budget,
-    cache::{CachedResponse, Key, ReadUnderWay},
+    cache::{self, CachedResponse, Key, ReadUnderWay},
     identity::{Caller, Identity},
     store::Urgency,
     sys::clock,
@@ -145,7 +145,7 @@ impl Exchange {
                 };
             }
         };
-        self.proxy.cache.history_checked().await;
+        self.proxy.cache.history.until_checked().await;
         if let Some(under_way) = under_way.filter(|_| !self.proxy.refusals.has_revoked_since(&read, asked)) {
             self.keep(&read, &head, &wire, &plain, newest, under_way).await;
         }
@@ -172,7 +172,7 @@ impl Exchange {
         let Ok(permit) = self.proxy.background_reads.clone().try_acquire_owned() else { return };
         let (cache, caller, uri) = (Arc::clone(&self.proxy.cache), caller.clone(), uri.to_owned());
         self.proxy.tasks.spawn_for_request(async move {
-            let _ = cache.fetch_again(&caller, &uri, &accept).await;
+            let _ = cache::fetch_again(&cache, &caller, &uri, &accept).await;
             drop(permit);
         });
     }
@@ -233,7 +233,7 @@ impl Exchange {
             old.is_empty() || old.iter().any(differs)
         };
         if read.objects.is_none() && read.uri.starts_with("/apis") && is_news() {
-            cache.recheck_apis();
+            cache.apis.recheck_all();
         }
         let refresh =
             refresh_urgency(&read.caller.identity, read.objects.as_ref().map(|objects| &objects.scope.resource));
@@ -270,7 +270,7 @@ impl Exchange {
     }
 
     async fn seed(&self, read: &Read, objects: &Objects, mut page: List, head: &Parts, asked: Instant) {
-        let named = self.proxy.cache.name_kind(&self.credential, &objects.scope.resource, &mut page);
+        let named = cache::name_kind(&self.proxy.cache, &self.credential, &objects.scope.resource, &mut page);
         if !timeout(self.cloud.answer_deadline() / 2, named).await.is_ok_and(|named| named.is_ok()) {
             return;
         }
@@ -280,7 +280,8 @@ impl Exchange {
         for (uri, accept) in cache.replies.uphold_missing(&owner, &objects.scope, &page, asked) {
             self.fetch_again(&read.caller, &uri, accept);
         }
-        cache.seed(
+        cache::seed(
+            cache,
             Key { owner, scope: objects.scope.clone(), shape, encoding },
             objects.options.continue_token.as_deref(),
             page,

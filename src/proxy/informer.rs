@@ -10,7 +10,7 @@ use super::{
 use crate::{
     api::{Encoding, Filter, Form, Resource, Shape, Status, Verb},
     cache::{
-        Entry, FeedGuard, Gap, Key, Missed, Settled, Source,
+        Entry, FeedGuard, Gap, Key, Missed, Settled, Source, fill_gap,
         serve::{CollectionRead, WatchLife},
     },
     meter,
@@ -36,8 +36,8 @@ impl Exchange {
         let (preferred, shape) = self.accept.preferred()?;
         let resource = &objects.scope.resource;
         let shared = Key::shared(resource);
-        if self.proxy.cache.pool_scoped().contains(resource)
-            && !self.proxy.cache.excludes_collection(&shared)
+        if self.proxy.cache.policy.pool_scoped().contains(resource)
+            && !self.proxy.cache.policy.excludes_collection(&shared)
             && let Some(filter) = shared.scope.narrow_to(&objects.scope, Shape::Whole)
         {
             match self.serve_from(shared, filter, read, objects).await {
@@ -94,7 +94,7 @@ impl Exchange {
         let source =
             if resumes_from.is_some() && source == Source::Cache { cache.source_for(&entry.key) } else { source };
         let gap = match resumes_from {
-            Some(from) => Box::pin(cache.fill_gap(&entry, &objects.scope, &read.caller, from)).await,
+            Some(from) => Box::pin(fill_gap(&cache, &entry, &objects.scope, &read.caller, from)).await,
             None => Gap::None,
         };
         let missed = match gap {
@@ -138,7 +138,7 @@ impl Exchange {
                 default_timeout,
                 stopping,
                 recheck: Default::default(),
-                invalidated_up_to: self.proxy.cache.invalidated_up_to(),
+                invalidated_up_to: self.proxy.cache.history.invalidated_up_to(),
                 is_feed: false,
                 feed_guard,
                 missed,

@@ -79,7 +79,7 @@ impl Read {
             objects.as_ref().map_or_else(|| exchange.head.uri.path().trim_end_matches('/').into(), Objects::reply_uri);
         Box::pin(exchange.proxy.live_settings.wait_for_first_rules()).await;
         let (caller, scope) = (exchange.caller().await?, objects.as_ref().map(|objects| &objects.scope));
-        Ok(caller.filter(|caller| !exchange.proxy.cache.excludes(&caller.identity, scope)).map(|caller| Self {
+        Ok(caller.filter(|caller| !exchange.proxy.cache.policy.excludes(&caller.identity, scope)).map(|caller| Self {
             caller,
             uri,
             objects,
@@ -167,11 +167,11 @@ impl Exchange {
         let Some(objects) = &read.objects else { return };
         if status == StatusCode::NOT_FOUND && objects.target.verb != Verb::Get {
             // What is held goes once discovery agrees that the API is gone.
-            cache.recheck_api(&objects.scope.resource);
+            cache.apis.recheck(cache, &objects.scope.resource);
         }
         // Leave needs no record unless it opens the shared collection or ends a refusal.
         let matters = matches!(status, StatusCode::OK | StatusCode::NOT_FOUND)
-            && (cache.pool_scoped().contains(&objects.scope.resource)
+            && (cache.policy.pool_scoped().contains(&objects.scope.resource)
                 || self.standing(&read.caller, objects.access_check()) == Some(false));
         if matters && !identity.is_node() && !self.proxy.refusals.has_revoked_since(read, asked) {
             self.proxy.authorizations.record(identity, objects.access_check(), true);

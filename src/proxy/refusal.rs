@@ -15,7 +15,7 @@ use tracing::info;
 use super::{Proxy, read::Read};
 use crate::{
     api::{Resource, Verb},
-    cache::NEEDED_REFUSAL_GRACE,
+    cache::{self, NEEDED_REFUSAL_GRACE},
     identity::{Identity, digest},
     upstream::{Call, Credential, Error},
 };
@@ -157,7 +157,7 @@ impl Proxy {
         let evidence = self.ask_again(read).await?;
         let of_the_node = read.objects.as_ref().filter(|_| read.caller.identity.is_node());
         match (evidence, of_the_node) {
-            (Evidence::Revoked, Some(objects)) if self.cache.is_still_needed(&objects.scope).await? => {
+            (Evidence::Revoked, Some(objects)) if cache::is_still_needed(&self.cache, &objects.scope).await? => {
                 Ok(Evidence::NotYet)
             }
             (evidence, _) => Ok(evidence),

@@ -105,9 +105,9 @@ impl Exchange {
     fn is_excluded(&self, writer: &Caller, target: &Target) -> bool {
         let cache = &self.proxy.cache;
         if self.offline_write(target) == Some(OfflineWrite::Status) && target.resource == Resource::pods() {
-            return cache.excludes_collection(&cache.own_pods());
+            return cache.policy.excludes_collection(&cache.own_pods());
         }
-        cache.excludes(&writer.identity, Some(&Scope::within(target.resource.clone(), &target.namespace)))
+        cache.policy.excludes(&writer.identity, Some(&Scope::within(target.resource.clone(), &target.namespace)))
     }
 
     async fn learn(
@@ -125,7 +125,7 @@ impl Exchange {
         let (offline_write, request) = offline_write.unzip();
         // A heartbeat waits for nothing, and the next one replaces what is kept of it.
         if offline_write != Some(OfflineWrite::Lease) {
-            cache.history_checked().await;
+            cache.history.until_checked().await;
         }
         let about_the_object = matches!(&*target.subresource, "" | "status") && !target.resource.is_events();
         match (offline_write, target.verb) {

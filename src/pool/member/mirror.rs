@@ -35,7 +35,7 @@ type Progress = watch::Sender<BTreeMap<Resource, bool>>;
 
 /// Every hub of a pool keeps the pool-scoped collections fed, so that any can take over at once.
 pub async fn run(node: String, client: Client, cache: Arc<Cache>, mut status: watch::Receiver<PoolStatus>) {
-    let (mut instance, mut pool_scoped) = (client.instance.subscribe(), cache.watch_pool_scoped());
+    let (mut instance, mut pool_scoped) = (client.instance.subscribe(), cache.policy.watch_pool_scoped());
     loop {
         let resources = pool_scoped.borrow_and_update().clone();
         let feed_guards = join_all(resources.iter().map(|resource| cache.pin(Key::shared(resource)))).await;
@@ -107,7 +107,7 @@ async fn mirror(
     let mut theirs = client.state(&StateQuery::default()).await?.versions.get(&resource.to_string()).copied();
     // Ahead of this hub is normal for a moment. Ahead of the cloud means that etcd was restored.
     let rewind =
-        theirs > collection.version() && cache.cloud_version().await?.is_some_and(|cloud| Some(cloud) < theirs);
+        theirs > collection.version() && cache.history.cloud_version().await?.is_some_and(|cloud| Some(cloud) < theirs);
     theirs.take_if(|_| rewind);
     let dropped = || Error::Failed("the collection was dropped".into());
     let mut parameters = if rewind { &[("rewind", "true")][..] } else { &[] };
