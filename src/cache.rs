@@ -1,7 +1,6 @@
 //! The registry of collections, the feeds that keep them current, and cached responses.
 
 mod apis;
-mod catch_up;
 mod client_lists;
 mod durability;
 mod entry;

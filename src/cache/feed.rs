@@ -1,18 +1,18 @@
 //! Keeps one collection current from one source at a time, resuming from the held version.
 
+mod catch_up;
+mod machine;
+mod router;
+
 use std::{convert::Infallible, panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
 use http::{Response, StatusCode};
-use tokio::{
-    sync::watch,
-    time::{Instant, sleep, sleep_until, timeout},
-};
-use tracing::{debug, warn};
+use tokio::time::{Instant, sleep, timeout};
+use tracing::{Instrument, debug, info_span, warn};
 
 use super::{
-    Cache, CoordinatorSource, Key, Source,
-    catch_up::shows_currency,
+    Cache, Source,
     entry::{Entry, FeedState},
     is_still_needed, name_kind,
     route::Route,
@@ -27,24 +27,22 @@ use crate::{
     budget::Charge,
     store::Urgency,
     sys::{retries::Retry, tasks::beat},
-    upstream::{self, Call, Credential, Link, LinkState, Reply},
+    upstream::{self, Call, Credential, Link, Reply},
 };
+use catch_up::shows_currency;
+pub use machine::NEEDED_REFUSAL_GRACE;
+use machine::{CollectionState, Failure, FeedMachine, Grace, HeldData, Reaction, Refusal, Step, is_unusable};
+use router::Router;
 
 /// Bounds the memory that a list needs beside its items.
 const PAGE: &str = "500";
 /// A bookmark a minute, with its packets, for the length of a watch.
 const BOOKMARK_BYTES: usize = 4096;
-/// How long the cloud stands in for a coordinator that is ready but cannot serve this collection.
-const FALLBACK_FOR: Duration = Duration::from_secs(10);
-/// How long a refusal must last before what is held is dropped. An API server that has just started
-/// refuses a node the Secrets of its own pods.
-const REFUSAL_GRACE: Duration = Duration::from_secs(10);
-/// The same, for what a pod on this node needs.
-pub const NEEDED_REFUSAL_GRACE: Duration = Duration::from_secs(30);
 /// A watch that has had a bookmark gets one each minute, so this much silence means that it is stuck.
 const BOOKMARK_SILENCE: Duration = Duration::from_secs(200);
 const AFTER_PANIC: Duration = Duration::from_secs(30);
 
+/// Feeds the collection until nobody has used it for a while.
 pub async fn run(cache: Arc<Cache>, entry: Arc<Entry>) {
     let unused = async {
         while !cache.release_if_unused(&entry) {
@@ -55,16 +53,8 @@ pub async fn run(cache: Arc<Cache>, entry: Arc<Entry>) {
     // A bug that one collection's data sets off must not stop the others, or freeze this one as current.
     let feeding = async {
         loop {
-            let feed = Feed { cache: &cache, entry: &entry, retry: &retry, expired: false, failures: 0, refused: None };
-            let router = Router {
-                cache: &cache,
-                entry: &entry,
-                cloud: cache.link_for(&entry.key).watch(),
-                coordinator: cache.coordinator.subscribe(),
-                may_be_shared: entry.key == Key::shared(&entry.key.scope.resource),
-                fallback_until: None,
-            };
-            let _ = AssertUnwindSafe(feed.run(router)).catch_unwind().await;
+            let feed = Feed { cache: &cache, entry: &entry, retry: &retry, machine: FeedMachine::default() };
+            let _ = AssertUnwindSafe(feed.run()).catch_unwind().await;
             entry.set_state(FeedState::Failing { at: Instant::now() }, Duration::ZERO);
             entry.control.lock().is_invalidated = true;
             retry.failed(format_args!("follow {}", entry.key.scope), "the feed has panicked");
@@ -73,7 +63,7 @@ pub async fn run(cache: Arc<Cache>, entry: Arc<Entry>) {
     };
     tokio::select! {
         () = unused => {}
-        () = feeding => {}
+        () = feeding.instrument(info_span!("feed", collection = entry.id)) => {}
     }
 }
 
@@ -86,95 +76,18 @@ pub(super) fn needs_bookmarks(cache: &Cache, entry: &Entry) -> bool {
         || entry.collection.version() <= Some(cache.history.invalidated_up_to())
 }
 
-enum Failure {
-    /// The source no longer has the held version.
-    Expired,
-    Answered(StatusCode),
-    Broken(upstream::Error),
-}
-
-impl From<upstream::Error> for Failure {
-    fn from(error: upstream::Error) -> Self {
-        match error {
-            upstream::Error::TooLarge => Self::Answered(StatusCode::PAYLOAD_TOO_LARGE),
-            error => Self::Broken(error),
-        }
-    }
-}
-
-impl From<Malformed> for Failure {
-    fn from(error: Malformed) -> Self {
-        Self::Broken(error.into())
-    }
-}
-
-impl From<StatusCode> for Failure {
-    fn from(code: StatusCode) -> Self {
-        if code == StatusCode::GONE { Self::Expired } else { Self::Answered(code) }
-    }
-}
-
-struct Router<'a> {
-    cache: &'a Cache,
-    entry: &'a Entry,
-    cloud: watch::Receiver<LinkState>,
-    coordinator: watch::Receiver<CoordinatorSource>,
-    may_be_shared: bool,
-    fallback_until: Option<Instant>,
-}
-
-impl Router<'_> {
-    fn route(&mut self) -> Route {
-        self.fallback_until.take_if(|until| *until <= Instant::now());
-        let (cloud, coordinator) =
-            (self.cloud.borrow_and_update().reachability, self.coordinator.borrow_and_update().clone());
-        let usable = self.cache.policy.is_shared(&self.entry.key)
-            && self.fallback_until.is_none()
-            && !self.entry.control.lock().is_invalidated;
-        Route::choose(
-            cloud,
-            usable.then_some(&coordinator),
-            &self.entry.key.scope.resource,
-            self.entry.collection.version(),
-        )
-    }
-
-    fn link(&self, route: Route) -> Option<Arc<Link>> {
-        match route {
-            Route::Cloud => Some(self.cache.link_for(&self.entry.key)),
-            Route::Coordinator => self.coordinator.borrow().link.clone(),
-            _ => None,
-        }
-    }
-
-    /// Waits until the feed must leave `route`.
-    async fn departure(&mut self, route: Route) {
-        // With several coordinators, an open watch may be on one that nobody feeds any more.
-        let instance = self.coordinator.borrow().instance.clone();
-        while self.route() == route && (route != Route::Coordinator || self.coordinator.borrow().instance == instance) {
-            tokio::select! {
-                _ = self.cloud.changed() => {}
-                _ = self.coordinator.changed(), if self.may_be_shared => self.fallback_until = None,
-                () = sleep_until(self.fallback_until.unwrap_or_else(Instant::now)), if self.fallback_until.is_some() => {}
-            }
-        }
-    }
-}
-
+/// Takes the steps that its machine asks for.
 struct Feed<'a> {
     cache: &'a Cache,
     entry: &'a Arc<Entry>,
     retry: &'a Retry,
-    expired: bool,
-    /// Since a watch last worked.
-    failures: u32,
-    /// Since when, and in which of the link's epochs: a server that has started again refuses afresh.
-    refused: Option<(Instant, u64)>,
+    machine: FeedMachine,
 }
 
 impl Feed<'_> {
-    async fn run(mut self, mut router: Router<'_>) -> Infallible {
+    async fn run(mut self) -> Infallible {
         let entry = self.entry;
+        let mut router = Router::new(self.cache, entry);
         let mut previous = None;
         loop {
             let route = router.route();
@@ -193,14 +106,10 @@ impl Feed<'_> {
             let attempt = async {
                 let Some(link) = link else { return std::future::pending().await };
                 let Err(failure) = self.follow(&link, route.source()).await;
-                let falls_back =
-                    route == Route::Coordinator && (self.failures >= 2 || matches!(failure, Failure::Answered(_)));
-                if !falls_back {
-                    let pause = Box::pin(self.handle(&link, failure)).await;
-                    // A new connection may have a new credential, or lead to another server.
-                    let _ = timeout(pause, link.watch().changed()).await;
-                }
-                falls_back
+                let Some(pause) = Box::pin(self.react(&link, route.source(), failure)).await else { return true };
+                // A new connection may have a new credential, or lead to another server.
+                let _ = timeout(pause, link.watch().changed()).await;
+                false
             };
             let falls_back = tokio::select! {
                 falls_back = attempt => falls_back,
@@ -208,78 +117,68 @@ impl Feed<'_> {
                 () = entry.restart_wanted.notified() => false,
             };
             if falls_back {
-                router.fallback_until = Some(Instant::now() + FALLBACK_FOR);
+                router.fall_back();
             }
         }
     }
 
-    /// Tells readers what a failure means for them, and returns the pause before the next attempt.
-    async fn handle(&mut self, link: &Link, failure: Failure) -> Duration {
-        self.failures += 1;
-        let pause = Duration::from_millis(125 << self.failures.min(13)).mul_f32(0.5 + fastrand::f32() / 2.0);
-        // For what may pass by itself: about a minute of quick retries, as for a reconnect.
-        let brief = pause.min(Duration::from_secs(if self.failures < 20 { 4 } else { 30 }));
-        let code = match failure {
-            Failure::Answered(code) if !code.is_server_error() => code,
-            // An aggregated API may give lists that no collection can be made of. From the API server
-            // itself, that is a passing fault.
-            Failure::Broken(upstream::Error::Malformed(error))
-                if self.entry.collection.version().is_none() && !is_built_in(&self.entry.key.scope.resource.group) =>
-            {
-                debug!(collection = self.entry.id, %error, "not a collection");
-                StatusCode::NOT_ACCEPTABLE
-            }
-            failure => {
-                match &failure {
-                    Failure::Broken(error) => self.note_failure(link, error),
-                    Failure::Answered(code) => self.note_failure(link, code),
-                    Failure::Expired if self.failures > 1 => self.note_failure(link, "its watches expire at once"),
-                    Failure::Expired => {}
+    fn state(&self) -> CollectionState {
+        let control = self.entry.control.lock();
+        CollectionState {
+            is_known: self.entry.collection.version().is_some(),
+            is_invalidated: control.is_invalidated,
+            current_with: self.entry.source(),
+            is_the_nodes: self.entry.key.owner.is_node(),
+            is_built_in: is_built_in(&self.entry.key.scope.resource.group),
+            has_client: control.client.is_some(),
+        }
+    }
+
+    /// Tells readers what a failure means for them. Gives the pause before the next attempt, or `None` if the
+    /// cloud is to stand in for the coordinator.
+    async fn react(&mut self, link: &Link, source: Source, failure: Failure) -> Option<Duration> {
+        match self.machine.handle_failure(source, &failure, self.state(), fastrand::f32()) {
+            Reaction::FallBack => None,
+            Reaction::Retry { pause, is_reported, is_failing } => {
+                if is_reported {
+                    self.note_failure(link, &failure);
                 }
-                self.expired |= matches!(failure, Failure::Expired);
-                if self.failures > 1 && !matches!(failure, Failure::Expired) {
+                if is_failing {
                     self.set(FeedState::Failing { at: Instant::now() });
                 } else if self.entry.source() != Source::Cache {
                     self.set(FeedState::Syncing { until: Instant::now() + link.answer_deadline() });
                 }
-                return if self.failures == 1 { Duration::ZERO } else { brief };
+                Some(pause)
             }
-        };
-        debug!(collection = self.entry.id, %code, "the feed was refused");
+            Reaction::Refused(refusal) => {
+                debug!(%failure, "the feed was refused");
+                self.heed(link, &refusal).await;
+                Some(refusal.pause)
+            }
+        }
+    }
+
+    async fn heed(&mut self, link: &Link, refusal: &Refusal) {
+        let code = refusal.code;
         self.set(FeedState::Refused { code, at: Instant::now() });
-        // The hub also asks for what few clusters have, such as NodePools. Nothing is amiss without them.
-        let is_wanted = self.entry.collection.version().is_some() || self.entry.control.lock().client.is_some();
-        match code {
-            StatusCode::PAYLOAD_TOO_LARGE | StatusCode::NOT_ACCEPTABLE => self.retry.clear(),
-            _ if is_wanted => self.note_failure(link, code),
-            _ => {}
+        if refusal.is_reported {
+            self.note_failure(link, code);
+        } else if is_unusable(code) {
+            self.retry.clear();
         }
         if code == StatusCode::NOT_FOUND {
             self.cache.apis.recheck(self.cache, &self.entry.key.scope.resource);
         }
-        let is_owners_token = code == StatusCode::UNAUTHORIZED && !self.entry.key.owner.is_node();
-        let is_definite = !matches!(code, StatusCode::UNAUTHORIZED | StatusCode::TOO_MANY_REQUESTS);
-        if is_owners_token || is_definite {
-            // They come back with a newer token, or hear the refusal from the API server.
+        if refusal.dismisses_watchers {
             self.entry.collection.dismiss_watchers();
         }
-        if code == StatusCode::PAYLOAD_TOO_LARGE && !self.entry.key.owner.is_node() {
-            warn!(
-                collection = self.entry.id,
-                "no room in the cache for this caller's collection; proxying it uncached"
-            );
-            self.cache.drop_contents(self.entry);
-        }
-        let needs_recheck = is_definite && self.entry.collection.version().is_some();
-        if needs_recheck && self.is_revoked(link).await {
-            self.cache.forget(self.entry);
-        }
-        match code {
-            // The whole list would be downloaded again.
-            StatusCode::PAYLOAD_TOO_LARGE | StatusCode::NOT_ACCEPTABLE => Duration::from_secs(3600),
-            StatusCode::TOO_MANY_REQUESTS => brief.max(Duration::from_secs(1)),
-            _ if needs_recheck && self.failures < 12 => pause.clamp(Duration::from_secs(1), REFUSAL_GRACE / 2),
-            _ => pause.max(Duration::from_secs(1)),
+        match refusal.held {
+            HeldData::Drop => {
+                warn!("no room in the cache for this caller's collection; proxying it uncached");
+                self.cache.drop_contents(self.entry);
+            }
+            HeldData::DropIfRevoked if self.is_revoked(link).await => self.cache.forget(self.entry),
+            HeldData::DropIfRevoked | HeldData::Keep => {}
         }
     }
 
@@ -291,26 +190,19 @@ impl Feed<'_> {
     }
 
     fn note_success(&mut self) {
-        if std::mem::take(&mut self.failures) > 0 {
+        if self.machine.handle_success() {
             self.retry.clear();
         }
-        self.refused = None;
     }
 
     /// Whether a refusal has lasted on one run of a ready server.
     async fn is_revoked(&mut self, link: &Link) -> bool {
-        let epoch = link.state().epoch;
-        self.refused.take_if(|(_, known)| *known != epoch);
-        let lasted = self.refused.get_or_insert((Instant::now(), epoch)).0.elapsed();
-        let Key { owner, scope, .. } = &self.entry.key;
-        if lasted < REFUSAL_GRACE {
-            return false;
-        }
-        if owner.is_node() && lasted < NEEDED_REFUSAL_GRACE && is_still_needed(self.cache, scope).await.unwrap_or(true)
-        {
-            return false;
-        }
-        link.is_ready().await && self.may_not_list(link).await
+        let has_lasted = match self.machine.grace(Instant::now(), link.state().epoch, self.state()) {
+            Grace::Running => false,
+            Grace::OverUnlessNeeded => !is_still_needed(self.cache, &self.entry.key.scope).await.unwrap_or(true),
+            Grace::Over => true,
+        };
+        has_lasted && link.is_ready().await && self.may_not_list(link).await
     }
 
     /// An owner may be allowed to list and not to watch; what it listed then stays.
@@ -326,30 +218,24 @@ impl Feed<'_> {
         if source == Source::Cloud && self.cache.cloud.is_up() {
             Box::pin(self.cache.history.check(&self.cache)).await?;
         }
-        let must_list = self.expired || self.entry.collection.version().is_none();
-        if source == Source::Cloud && must_list && self.refused.is_none() {
-            Box::pin(self.take_head_start()).await;
-        }
-        if self.expired || self.entry.control.lock().is_invalidated || self.entry.collection.version().is_none() {
-            Box::pin(self.relist(link, source)).await?;
-        }
-        // A resumed watch does not say when it has caught up. A short one does, by going quiet before
-        // its end or by the bookmark that the API server sends 2 s before a timeout of 3 s or more.
-        // The coordinator sends a bookmark at once.
-        let mut seconds = 1;
-        while source == Source::Cloud && self.entry.source() != source {
-            if self.watch(link, source, seconds).await? {
-                self.set(FeedState::Live(source));
-            }
-            seconds = 3;
-        }
+        self.machine.handle_start();
         loop {
-            let length = self.cache.config.watch_timeout.mul_f32(0.75 + fastrand::f32() / 2.0);
-            self.watch(link, source, length.as_secs().max(4)).await?;
+            match self.machine.poll_step(source, self.state()) {
+                Step::HeadStart => _ = Box::pin(self.take_head_start()).await,
+                Step::List => Box::pin(self.relist(link, source)).await?,
+                Step::CatchUp { seconds } => {
+                    if self.watch(link, source, seconds).await? {
+                        self.set(FeedState::Live(source));
+                    }
+                }
+                Step::Watch => {
+                    let length = self.cache.config.watch_timeout.mul_f32(0.75 + fastrand::f32() / 2.0);
+                    self.watch(link, source, length.as_secs().max(4)).await?;
+                }
+            }
         }
     }
 
-    /// Lists from the coordinator if that is ahead, so that only the changes since cross the WAN.
     async fn take_head_start(&mut self) -> Option<()> {
         let (coordinator, held) = (self.cache.coordinator.borrow().clone(), self.entry.collection.version());
         let is_ahead = coordinator.head_starts.get(&self.entry.key.scope.resource).copied() > held;
@@ -361,7 +247,7 @@ impl Feed<'_> {
         let cloud = self.cache.history.cloud_version().await.ok()??;
         (list.version <= cloud && list.version > self.cache.history.invalidated_up_to()).then(|| {
             self.cache.replace(self.entry, list);
-            self.expired = false;
+            self.machine.handle_list();
         })
     }
 
@@ -382,12 +268,12 @@ impl Feed<'_> {
         }
         // The cloud's list is consistent, so one behind what was held before it is a restored etcd's.
         if std::mem::take(&mut self.entry.control.lock().is_invalidated) || behind {
-            warn!(collection = self.entry.id, "the cloud's history has changed; starting this collection over");
+            warn!("the cloud's history has changed; starting this collection over");
             self.cache.changed(self.entry, &self.entry.collection.reset(Some(list)));
         } else {
             self.cache.replace(self.entry, list);
         }
-        self.expired = false;
+        self.machine.handle_list();
         self.entry.confirm();
         self.set(FeedState::Live(source));
         Ok(())
@@ -428,8 +314,9 @@ impl Feed<'_> {
         let response = self.open(link, Call { accept: &accept, ..Call::get(&uri) }).await?;
         let progress = || self.progress(link, Duration::ZERO);
         let reply = Reply::read_up_to(self.size_limit(), Some(charge), response, link.pause_limit(), progress).await;
-        let reply =
-            reply.map_err(|error| if let upstream::Error::TooLarge = error { self.lack_of_room() } else { error })?;
+        let reply = reply.map_err(|error| {
+            if let upstream::Error::TooLarge = error { self.machine.lack_of_room(self.state()) } else { error }
+        })?;
         Ok(List::parse(reply.encoding()?, &reply.body)?)
     }
 
@@ -479,7 +366,7 @@ impl Feed<'_> {
             let messages = decoder.feed(&chunk)?;
             partial.set(0);
             if !partial.try_add(decoder.buffered()) {
-                return Err(self.lack_of_room().into());
+                return Err(self.machine.lack_of_room(self.state()).into());
             }
             if source == Source::Cloud && messages.iter().any(|message| matches!(message, Message::Bookmark(_))) {
                 silence_limit = silence_limit.min(BOOKMARK_SILENCE);
@@ -561,14 +448,6 @@ impl Feed<'_> {
     fn confirm(&self) {
         self.entry.confirm();
         self.cache.save_if_known(self.entry, Urgency::Hour);
-    }
-
-    /// Buffers may be full for a moment, which is no reason to give up what is held.
-    fn lack_of_room(&self) -> upstream::Error {
-        match self.entry.collection.version() {
-            Some(_) if self.failures < 6 => upstream::Error::Failed("its caller's buffers are full".into()),
-            _ => upstream::Error::TooLarge,
-        }
     }
 
     fn size_limit(&self) -> usize {
