@@ -22,84 +22,77 @@ pub fn shown_credential(headers: &HeaderMap) -> Option<Credential> {
         .or(has_protocol_token.then_some(Credential::None))
 }
 
-pub fn impersonates(headers: &HeaderMap) -> bool {
-    headers.keys().any(|name| name.as_str().starts_with("impersonate-"))
+/// `None` for a token that the API server does not vouch for. A token never seen fails offline.
+pub async fn caller(exchange: &mut Exchange) -> Result<Option<Caller>, Status> {
+    let (proxy, credential) = (exchange.proxy.clone(), exchange.credential.clone());
+    let (remembered, token) = match (proxy.callers.remembered(&credential), &credential) {
+        (remembered @ (None | Some((_, false))), Credential::Caller(token)) => {
+            let issued =
+                || Some(Caller { identity: proxy.offline.tokens.identity_of(token)?, credential: credential.clone() });
+            (remembered.map(|(caller, _)| caller).or_else(issued).filter(|_| !is_dead(exchange, token)), token)
+        }
+        (remembered, _) => return Ok(remembered.map(|(caller, _)| caller)),
+    };
+    match (unless_overdue(exchange, remembered.is_some(), proxy.callers.review(token)).await, remembered) {
+        (Ok(None), _) => {
+            proxy.refusals.heed_refused_token(token).await;
+            Ok(None)
+        }
+        (Ok(reviewed), _) => Ok(reviewed),
+        (Err(_), Some(remembered)) => Ok(Some(remembered)),
+        // The API server may still answer the request itself.
+        (Err(_), None) if proxy.cloud.is_up() => Ok(None),
+        (Err(error), None) => Err(error.into()),
+    }
 }
 
-impl Exchange {
-    /// `None` for a token that the API server does not vouch for. A token never seen fails offline.
-    pub(super) async fn caller(&mut self) -> Result<Option<Caller>, Status> {
-        let (proxy, credential) = (self.proxy.clone(), self.credential.clone());
-        let (remembered, token) = match (proxy.callers.remembered(&credential), &credential) {
-            (remembered @ (None | Some((_, false))), Credential::Caller(token)) => {
-                let issued = || {
-                    Some(Caller { identity: proxy.offline.tokens.identity_of(token)?, credential: credential.clone() })
-                };
-                (remembered.map(|(caller, _)| caller).or_else(issued).filter(|_| !self.is_dead(token)), token)
-            }
-            (remembered, _) => return Ok(remembered.map(|(caller, _)| caller)),
-        };
-        match (self.unless_overdue(remembered.is_some(), proxy.callers.review(token)).await, remembered) {
-            (Ok(None), _) => {
-                proxy.heed_refused_token(token).await;
-                Ok(None)
-            }
-            (Ok(reviewed), _) => Ok(reviewed),
-            (Err(_), Some(remembered)) => Ok(Some(remembered)),
-            // The API server may still answer the request itself.
-            (Err(_), None) if proxy.cloud.is_up() => Ok(None),
-            (Err(error), None) => Err(error.into()),
-        }
-    }
+/// Whether the API server would have refused a token before the outage, had it been asked again.
+fn is_dead(exchange: &Exchange, token: &HeaderValue) -> bool {
+    let (claims, cache) = (claims_of(token.as_bytes()), &exchange.proxy.cache);
+    let bound = &claims["kubernetes.io"];
+    let own_pods = cache.entry(&cache.own_pods()).and_then(|pods| pods.collection.list());
+    let has_lost_its_pod = bound["node"]["name"] == *exchange.proxy.config.node
+        && bound["pod"].is_object()
+        && own_pods.is_some_and(|pods| !pods.items.iter().any(|pod| bound["pod"]["uid"] == pod.uid()));
+    has_lost_its_pod || exchange.proxy.callers.expired_online(&claims)
+}
 
-    /// Whether the API server would have refused a token before the outage, had it been asked again.
-    fn is_dead(&self, token: &HeaderValue) -> bool {
-        let (claims, cache) = (claims_of(token.as_bytes()), &self.proxy.cache);
-        let bound = &claims["kubernetes.io"];
-        let own_pods = cache.entry(&cache.own_pods()).and_then(|pods| pods.collection.list());
-        let has_lost_its_pod = bound["node"]["name"] == *self.proxy.config.node
-            && bound["pod"].is_object()
-            && own_pods.is_some_and(|pods| !pods.items.iter().any(|pod| bound["pod"]["uid"] == pod.uid()));
-        has_lost_its_pod || self.proxy.callers.expired_online(&claims)
+/// The API server's verdict on a read: a recent one, a new one, or offline the one that stands.
+pub async fn may(exchange: &mut Exchange, read: &Read, access_check: AccessCheck<'_>) -> Option<bool> {
+    let proxy = exchange.proxy.clone();
+    if proxy.authorizations.recent(&read.caller.identity, access_check) == Some(true) {
+        return Some(true);
     }
+    let standing = standing(exchange, &read.caller, access_check);
+    unless_overdue(exchange, standing.is_some(), proxy.authorizations.ask(&read.caller, access_check))
+        .await
+        .unwrap_or(standing)
+}
 
-    /// The API server's verdict on a read: a recent one, a new one, or offline the one that stands.
-    pub(super) async fn may(&mut self, read: &Read, access_check: AccessCheck<'_>) -> Option<bool> {
-        let proxy = self.proxy.clone();
-        if proxy.authorizations.recent(&read.caller.identity, access_check) == Some(true) {
-            return Some(true);
-        }
-        let standing = self.standing(&read.caller, access_check);
-        self.unless_overdue(standing.is_some(), proxy.authorizations.ask(&read.caller, access_check))
-            .await
-            .unwrap_or(standing)
+/// What the node holds it may read: a confirmed refusal removes the data instead. The Node
+/// authorizer refuses briefly while it learns of a new pod, and that must not stand offline.
+pub fn standing(exchange: &Exchange, caller: &Caller, access_check: AccessCheck) -> Option<bool> {
+    if caller.identity.is_node() {
+        Some(true)
+    } else {
+        exchange.proxy.authorizations.standing(&caller.identity, access_check)
     }
+}
 
-    /// What the node holds it may read: a confirmed refusal removes the data instead. The Node
-    /// authorizer refuses briefly while it learns of a new pod, and that must not stand offline.
-    pub(super) fn standing(&self, caller: &Caller, access_check: AccessCheck) -> Option<bool> {
-        if caller.identity.is_node() {
-            Some(true)
-        } else {
-            self.proxy.authorizations.standing(&caller.identity, access_check)
+/// Waits for the cloud, but with a fallback at hand only until the request's deadline.
+async fn unless_overdue<T>(
+    exchange: &mut Exchange,
+    has_fallback: bool,
+    call: impl Future<Output = Result<T, upstream::Error>>,
+) -> Result<T, upstream::Error> {
+    if !has_fallback {
+        return call.await;
+    }
+    if !exchange.stalled && exchange.cloud.judged_up().await {
+        match tokio::time::timeout(exchange.cloud.answer_deadline(), call).await {
+            Ok(outcome) => return outcome,
+            Err(_) => exchange.stalled = true,
         }
     }
-
-    /// Waits for the cloud, but with a fallback at hand only until the request's deadline.
-    async fn unless_overdue<T>(
-        &mut self,
-        has_fallback: bool,
-        call: impl Future<Output = Result<T, upstream::Error>>,
-    ) -> Result<T, upstream::Error> {
-        if !has_fallback {
-            return call.await;
-        }
-        if !self.stalled && self.cloud.judged_up().await {
-            match tokio::time::timeout(self.cloud.answer_deadline(), call).await {
-                Ok(outcome) => return outcome,
-                Err(_) => self.stalled = true,
-            }
-        }
-        Err(upstream::Error::Stalled)
-    }
+    Err(upstream::Error::Stalled)
 }

@@ -23,56 +23,54 @@ use crate::{
 /// A small share must not keep kube-proxy from listing.
 const LEAST_LIST_LIMIT: usize = 64 << 20;
 
-impl Exchange {
-    pub(super) async fn select_filters(&mut self, target: &Target) {
-        let agent = self.head.headers.get(header::USER_AGENT).and_then(|agent| agent.to_str().ok()).unwrap_or_default();
-        self.selector = Selector::new(agent, &target.resource, target.verb)
-            .filter(|_| matches!(&*target.subresource, "" | "status"));
-        if let Some(selector) = &self.selector {
-            self.proxy.filters.prepare(selector, self.cloud.answer_deadline()).await;
-            if target.verb == Verb::Watch {
-                self.head.headers.remove(header::ACCEPT_ENCODING);
-            }
+pub async fn select_filters(exchange: &mut Exchange, target: &Target) {
+    let agent = exchange.head.headers.get(header::USER_AGENT).and_then(|agent| agent.to_str().ok()).unwrap_or_default();
+    exchange.selector =
+        Selector::new(agent, &target.resource, target.verb).filter(|_| matches!(&*target.subresource, "" | "status"));
+    if let Some(selector) = &exchange.selector {
+        exchange.proxy.filters.prepare(selector, exchange.cloud.answer_deadline()).await;
+        if target.verb == Verb::Watch {
+            exchange.head.headers.remove(header::ACCEPT_ENCODING);
         }
     }
+}
 
-    pub(super) async fn filter(&self, verb: Verb, response: Response<Body>) -> Result<Response<Body>, Status> {
-        let encoding = Encoding::of(response.headers()).filter(|_| response.status().is_success());
-        let Some((selector, encoding)) = self.selector.as_ref().zip(encoding) else { return Ok(response) };
-        let filters = &self.proxy.filters;
-        if verb == Verb::Watch {
-            let (mut head, body) = response.into_parts();
-            head.headers.remove(header::CONTENT_LENGTH);
-            return Ok(Response::from_parts(head, filter_watch(body, encoding, filters.client_view(selector, None))));
-        }
-        if filters.chain(selector).is_empty() {
-            return Ok(response);
-        }
-        // A filter needs a list whole, so a caller has one at a time.
-        let account = self.permit.as_ref().filter(|_| verb == Verb::List).map(|permit| &permit.account);
-        let turn = OptionFuture::from(account.map(|account| account.turn_for_whole_reply())).await;
-        let limit =
-            if account.is_some() { self.proxy.cache.budget.share().max(LEAST_LIST_LIMIT) } else { Reply::LIMIT };
-        let mut reply = match Reply::read_up_to(limit, None, response, self.cloud.pause_limit(), || {}).await {
-            Err(upstream::Error::TooLarge) => {
-                let advice = "ask for it in pages, or raise --caller-max-bytes";
-                return Err(Status::unavailable(format!("a list of over {limit} bytes cannot be filtered; {advice}")));
-            }
-            reply => reply?,
-        };
-        let chain = filters.chain(selector);
-        let show = |object: &_| chain.show(object);
-        let failed = |error| Status::unavailable(format!("the reply cannot be filtered: {error}"));
-        if verb != Verb::List {
-            // No filter hides an object from a get or a patch.
-            reply.body = edit::standalone(encoding, &reply.body, &show).map_err(failed)?.unwrap_or(reply.body);
-            return Ok(reply.into_response());
-        }
-        let whole = budget::guarded(std::mem::take(&mut reply.body), turn);
-        let (chunks, version) = edit::list(encoding, &whole, &show).map_err(failed)?;
-        filters.note_list(version);
-        Ok(reply.into_response().map(|_| response::streamed(stream::iter(chunks.map(|chunk| Ok(chunk?))))))
+pub async fn filter(exchange: &Exchange, verb: Verb, response: Response<Body>) -> Result<Response<Body>, Status> {
+    let encoding = Encoding::of(response.headers()).filter(|_| response.status().is_success());
+    let Some((selector, encoding)) = exchange.selector.as_ref().zip(encoding) else { return Ok(response) };
+    let filters = &exchange.proxy.filters;
+    if verb == Verb::Watch {
+        let (mut head, body) = response.into_parts();
+        head.headers.remove(header::CONTENT_LENGTH);
+        return Ok(Response::from_parts(head, filter_watch(body, encoding, filters.client_view(selector, None))));
     }
+    if filters.chain(selector).is_empty() {
+        return Ok(response);
+    }
+    // A filter needs a list whole, so a caller has one at a time.
+    let account = exchange.permit.as_ref().filter(|_| verb == Verb::List).map(|permit| &permit.account);
+    let turn = OptionFuture::from(account.map(|account| account.turn_for_whole_reply())).await;
+    let limit =
+        if account.is_some() { exchange.proxy.cache.budget.share().max(LEAST_LIST_LIMIT) } else { Reply::LIMIT };
+    let mut reply = match Reply::read_up_to(limit, None, response, exchange.cloud.pause_limit(), || {}).await {
+        Err(upstream::Error::TooLarge) => {
+            let advice = "ask for it in pages, or raise --caller-max-bytes";
+            return Err(Status::unavailable(format!("a list of over {limit} bytes cannot be filtered; {advice}")));
+        }
+        reply => reply?,
+    };
+    let chain = filters.chain(selector);
+    let show = |object: &_| chain.show(object);
+    let failed = |error| Status::unavailable(format!("the reply cannot be filtered: {error}"));
+    if verb != Verb::List {
+        // No filter hides an object from a get or a patch.
+        reply.body = edit::standalone(encoding, &reply.body, &show).map_err(failed)?.unwrap_or(reply.body);
+        return Ok(reply.into_response());
+    }
+    let whole = budget::guarded(std::mem::take(&mut reply.body), turn);
+    let (chunks, version) = edit::list(encoding, &whole, &show).map_err(failed)?;
+    filters.note_list(version);
+    Ok(reply.into_response().map(|_| response::streamed(stream::iter(chunks.map(|chunk| Ok(chunk?))))))
 }
 
 /// The hub does not hold what such a watch has shown, so a change of its filters ends it with a 410.

@@ -6,9 +6,10 @@ use http::{HeaderValue, Response, StatusCode, header};
 use serde_json::Value;
 
 use super::{
-    Answer, Exchange,
-    informer::Serving,
-    read::{Objects, Read},
+    Answer, Exchange, access,
+    informer::{Serving, serve_view},
+    plan::Objects,
+    read::Read,
 };
 use crate::{
     api::{Accept, Encoding, Filter, Form, Format, Object, Scope, Shape, Status, Target, Verb, VersionMatch, response},
@@ -35,181 +36,182 @@ impl Found {
     }
 }
 
-impl Exchange {
-    /// `None` if the answer is unknown.
-    pub(super) fn held(&self, read: &Read) -> Option<Result<Answer, Status>> {
-        let (cache, reader) = (&self.proxy.cache, &read.caller.identity);
-        let accept = self.accept_header();
-        let mut kept = cache.replies.find(reader, &read.uri);
-        kept.retain(|kept| !kept.found || kept.accept.as_bytes() == accept || self.suits(kept));
-        kept.sort_by_key(|kept| kept.accept.as_bytes() != accept);
-        let kept = kept.into_iter().next();
-        let Some(objects) = &read.objects else { return self.replay(&*kept?).map(Ok) };
+/// `None` if the answer is unknown.
+pub fn held(exchange: &Exchange, read: &Read) -> Option<Result<Answer, Status>> {
+    let (cache, reader) = (&exchange.proxy.cache, &read.caller.identity);
+    let accept = exchange.accept_header();
+    let mut kept = cache.replies.find(reader, &read.uri);
+    kept.retain(|kept| !kept.found || kept.accept.as_bytes() == accept || suits(exchange, kept));
+    kept.sort_by_key(|kept| kept.accept.as_bytes() != accept);
+    let kept = kept.into_iter().next();
+    let Some(objects) = &read.objects else { return replay(exchange, &*kept?).map(Ok) };
 
-        if self.proxy.live_settings.may_be_excluded(&objects.scope) {
-            return None;
-        }
-        let standing = self.standing(&read.caller, objects.access_check());
-        if standing == Some(false) {
-            return Some(Err(Status::forbidden("the API server refused this request when it was last asked")));
-        }
-        let entries = cache.readable(reader, standing == Some(true), &objects.scope.resource);
-        match objects.target.verb {
-            Verb::Get => self.held_get(reader, objects, &entries, kept),
-            _ => self.held_list(objects, &entries, kept),
-        }
+    if exchange.proxy.live_settings.may_be_excluded(&objects.scope) {
+        return None;
     }
-
-    fn accept_header(&self) -> &[u8] {
-        self.head.headers.get(header::ACCEPT).map_or(b"", HeaderValue::as_bytes)
+    let standing = access::standing(exchange, &read.caller, objects.access_check());
+    if standing == Some(false) {
+        return Some(Err(Status::forbidden("the API server refused this request when it was last asked")));
     }
-
-    /// Whether a reply that was made for another Accept header will do.
-    fn suits(&self, kept: &CachedResponse) -> bool {
-        let plain = Encoding::from_media_type(&kept.content_type).filter(|_| !kept.content_type.contains("as="));
-        let made_plain = plain.is_some() && Accept::parse(&kept.accept).preferred().is_some();
-        match kept.object() {
-            Some((format, _)) => format.negotiate(&self.accept).is_some(),
-            None => made_plain && plain.is_some_and(|encoding| self.accept.allows(encoding, Shape::Whole)),
-        }
+    let entries = cache.readable(reader, standing == Some(true), &objects.scope.resource);
+    match objects.target.verb {
+        Verb::Get => held_get(exchange, reader, objects, &entries, kept),
+        _ => held_list(exchange, objects, &entries, kept),
     }
+}
 
-    /// The newest collection that covers a scope; or one with the same objects, in a form that the
-    /// client likes better.
-    fn best_covering<'a>(&self, scope: &Scope, entries: &'a [Arc<Entry>]) -> Option<(&'a Arc<Entry>, Filter, Form)> {
-        let mut covering = entries.iter().filter_map(|entry| {
-            let format = entry.collection.format()?;
-            Some((entry, entry.key.scope.narrow_to(scope, format.shape()?)?, format.negotiate(&self.accept)?))
-        });
-        let newest = covering.next()?;
-        let mut better =
-            Vec::from_iter(covering.filter(|other| fit(other.0, &self.accept) < fit(newest.0, &self.accept)));
-        better.sort_by_key(|other| fit(other.0, &self.accept));
-        Some(
-            better
-                .into_iter()
-                .find(|(entry, filter, _)| contents(entry, filter) == contents(newest.0, &newest.1))
-                .unwrap_or(newest),
-        )
+/// Whether a reply that was made for another Accept header will do.
+fn suits(exchange: &Exchange, kept: &CachedResponse) -> bool {
+    let plain = Encoding::from_media_type(&kept.content_type).filter(|_| !kept.content_type.contains("as="));
+    let made_plain = plain.is_some() && Accept::parse(&kept.accept).preferred().is_some();
+    match kept.object() {
+        Some((format, _)) => format.negotiate(&exchange.accept).is_some(),
+        None => made_plain && plain.is_some_and(|encoding| exchange.accept.allows(encoding, Shape::Whole)),
     }
+}
 
-    fn held_list(
-        &self,
-        objects: &Objects,
-        entries: &[Arc<Entry>],
-        kept: Option<Arc<CachedResponse>>,
-    ) -> Option<Result<Answer, Status>> {
-        let covering = self.best_covering(&objects.scope, entries);
-        let rewritten = self.proxy.cache.rewriter(&objects.scope.resource).is_some();
-        let unchanged_since = |kept: &CachedResponse| {
-            covering.as_ref().is_none_or(|(entry, filter, form)| {
-                let same_rows = || kept.table_rows().is_some_and(|rows| rows == contents(entry, filter));
-                !(rewritten && matches!(form, Form::Table(_)))
-                    && (kept.version == 0 || entry.collection.changed_at() <= Some(kept.version) || same_rows())
-            })
-        };
-        let is_new_enough = |kept: &CachedResponse| match objects.options.version {
-            VersionMatch::Exact(version) => kept.version == version,
-            _ => !kept.found || kept.version >= objects.options.least_version(),
-        };
-        if objects.options.continue_token.is_some() && !serve::is_own_continue_token(&objects.options) && kept.is_some()
+/// The newest collection that covers a scope; or one with the same objects, in a form that the
+/// client likes better.
+fn best_covering<'a>(
+    exchange: &Exchange,
+    scope: &Scope,
+    entries: &'a [Arc<Entry>],
+) -> Option<(&'a Arc<Entry>, Filter, Form)> {
+    let mut covering = entries.iter().filter_map(|entry| {
+        let format = entry.collection.format()?;
+        Some((entry, entry.key.scope.narrow_to(scope, format.shape()?)?, format.negotiate(&exchange.accept)?))
+    });
+    let newest = covering.next()?;
+    let mut better =
+        Vec::from_iter(covering.filter(|other| fit(other.0, &exchange.accept) < fit(newest.0, &exchange.accept)));
+    better.sort_by_key(|other| fit(other.0, &exchange.accept));
+    Some(
+        better
+            .into_iter()
+            .find(|(entry, filter, _)| contents(entry, filter) == contents(newest.0, &newest.1))
+            .unwrap_or(newest),
+    )
+}
+
+fn held_list(
+    exchange: &Exchange,
+    objects: &Objects,
+    entries: &[Arc<Entry>],
+    kept: Option<Arc<CachedResponse>>,
+) -> Option<Result<Answer, Status>> {
+    let covering = best_covering(exchange, &objects.scope, entries);
+    let rewritten = exchange.proxy.cache.rewriter(&objects.scope.resource).is_some();
+    let unchanged_since = |kept: &CachedResponse| {
+        covering.as_ref().is_none_or(|(entry, filter, form)| {
+            let same_rows = || kept.table_rows().is_some_and(|rows| rows == contents(entry, filter));
+            !(rewritten && matches!(form, Form::Table(_)))
+                && (kept.version == 0 || entry.collection.changed_at() <= Some(kept.version) || same_rows())
+        })
+    };
+    let is_new_enough = |kept: &CachedResponse| match objects.options.version {
+        VersionMatch::Exact(version) => kept.version == version,
+        _ => !kept.found || kept.version >= objects.options.least_version(),
+    };
+    if objects.options.continue_token.is_some() && !serve::is_own_continue_token(&objects.options) && kept.is_some() {
+        return replay(exchange, &*kept?).map(Ok);
+    }
+    if let Some(kept) =
+        kept.filter(|kept| objects.target.verb == Verb::List && is_new_enough(kept) && unchanged_since(kept))
+    {
+        return replay(exchange, &kept).map(Ok);
+    }
+    let (entry, filter, form) = covering?;
+    let feed_guard = (objects.target.verb == Verb::Watch)
+        .then(|| exchange.proxy.cache.keep_fed(entry.key.clone(), &exchange.credential, None).ok())
+        .flatten();
+    Some(serve_view(
+        exchange,
+        entry,
+        filter,
+        form,
+        objects,
+        Serving { feed_guard, missed: None, source: Source::Cache },
+    ))
+}
+
+fn held_get(
+    exchange: &Exchange,
+    reader: &Identity,
+    objects: &Objects,
+    entries: &[Arc<Entry>],
+    kept: Option<Arc<CachedResponse>>,
+) -> Option<Result<Answer, Status>> {
+    let target = &objects.target;
+    let found = find(&objects.scope, &target.key(), entries, kept, &exchange.accept);
+    let object = found.as_ref().and_then(Found::object);
+    let confirmed_on = match &found {
+        Some(Found::Reply(kept)) => kept.on,
+        Some(Found::Item(entry, _) | Found::Absent(entry)) => entry.confirmed_on(),
+        None => clock::seconds(),
+    };
+    let held = |response| Some(Ok(Answer::held(response, Source::Cache, confirmed_on)));
+    if let Some(reported) = exchange.proxy.offline.overlay.reported(&target.resource, &target.key())
+        && object.as_ref().map_or(reader.is_node(), |(_, object)| reported["metadata"]["uid"] == object.uid())
+        && exchange.accept.preferred().is_some_and(|(_, shape)| shape == Shape::Whole)
+        && let Ok(response) = response::object(StatusCode::OK, &reported, &exchange.accept)
+    {
+        return held(response);
+    }
+    let rewriter = exchange.proxy.cache.rewriter(&target.resource);
+    let rewritten = object
+        .as_ref()
+        .filter(|(format, _)| format.shape() == Some(Shape::Whole))
+        .zip(rewriter)
+        .and_then(|((_, object), rewrite)| rewrite(object));
+    match (found?, object) {
+        (Found::Reply(kept), object)
+            if kept.found
+                && rewritten.is_none()
+                && (object.is_none() || kept.accept.as_bytes() == exchange.accept_header()) =>
         {
-            return self.replay(&*kept?).map(Ok);
+            replay(exchange, &kept).map(Ok)
         }
-        if let Some(kept) =
-            kept.filter(|kept| objects.target.verb == Verb::List && is_new_enough(kept) && unchanged_since(kept))
-        {
-            return self.replay(&kept).map(Ok);
+        (_, Some((format, object))) => {
+            let form = format.negotiate(&exchange.accept)?;
+            held(response::whole(
+                StatusCode::OK,
+                form.encoding().media_type(),
+                format.present(&rewritten.unwrap_or(object), form).ok()?,
+            ))
         }
-        let (entry, filter, form) = covering?;
-        let feed_guard = (objects.target.verb == Verb::Watch)
-            .then(|| self.proxy.cache.keep_fed(entry.key.clone(), &self.credential, None).ok())
-            .flatten();
-        Some(self.serve_view(entry, filter, form, objects, Serving { feed_guard, missed: None, source: Source::Cache }))
+        (_, None) => {
+            held(Status::not_found(&target.resource, &target.name).response(exchange.accept.status_encoding()))
+        }
     }
+}
 
-    fn held_get(
-        &self,
-        reader: &Identity,
-        objects: &Objects,
-        entries: &[Arc<Entry>],
-        kept: Option<Arc<CachedResponse>>,
-    ) -> Option<Result<Answer, Status>> {
-        let target = &objects.target;
-        let found = find(&objects.scope, &target.key(), entries, kept, &self.accept);
-        let object = found.as_ref().and_then(Found::object);
-        let confirmed_on = match &found {
-            Some(Found::Reply(kept)) => kept.on,
-            Some(Found::Item(entry, _) | Found::Absent(entry)) => entry.confirmed_on(),
-            None => clock::seconds(),
-        };
-        let held = |response| Some(Ok(Answer::held(response, Source::Cache, confirmed_on)));
-        if let Some(reported) = self.proxy.offline.overlay.reported(&target.resource, &target.key())
-            && object.as_ref().map_or(reader.is_node(), |(_, object)| reported["metadata"]["uid"] == object.uid())
-            && self.accept.preferred().is_some_and(|(_, shape)| shape == Shape::Whole)
-            && let Ok(response) = response::object(StatusCode::OK, &reported, &self.accept)
-        {
-            return held(response);
-        }
-        let rewriter = self.proxy.cache.rewriter(&target.resource);
-        let rewritten = object
-            .as_ref()
-            .filter(|(format, _)| format.shape() == Some(Shape::Whole))
-            .zip(rewriter)
-            .and_then(|((_, object), rewrite)| rewrite(object));
-        match (found?, object) {
-            (Found::Reply(kept), object)
-                if kept.found
-                    && rewritten.is_none()
-                    && (object.is_none() || kept.accept.as_bytes() == self.accept_header()) =>
-            {
-                self.replay(&kept).map(Ok)
-            }
-            (_, Some((format, object))) => {
-                let form = format.negotiate(&self.accept)?;
-                held(response::whole(
-                    StatusCode::OK,
-                    form.encoding().media_type(),
-                    format.present(&rewritten.unwrap_or(object), form).ok()?,
-                ))
-            }
-            (_, None) => {
-                held(Status::not_found(&target.resource, &target.name).response(self.accept.status_encoding()))
-            }
-        }
+/// One of the node's objects as JSON, with the overlay applied. An error if it is known not to exist.
+pub fn held_json(exchange: &Exchange, target: &Target, name: &str) -> Option<Result<Value, Status>> {
+    let (cache, resource, node) = (&exchange.proxy.cache, &target.resource, Identity::node());
+    let key = Object::key_of(&target.namespace, name);
+    if let Some(reported) = exchange.proxy.offline.overlay.reported(resource, &key) {
+        return Some(Ok(reported));
     }
+    let json = Accept::parse(Encoding::Json.media_type());
+    let as_json = |kept: &Arc<CachedResponse>| {
+        !kept.found || kept.object().is_some_and(|(format, _)| format.negotiate(&json).is_some())
+    };
+    let kept = cache.replies.find(&node, &resource.path_of(&target.namespace, name)).into_iter().find(as_json);
+    let scope = Scope::named(resource.clone(), &target.namespace, name);
+    let Some((format, object)) = find(&scope, &key, &cache.readable(&node, false, resource), kept, &json)?.object()
+    else {
+        return Some(Err(Status::not_found(resource, name)));
+    };
+    serde_json::from_slice(&format.standalone(&object, Encoding::Json).ok()?).ok().map(Ok)
+}
 
-    /// One of the node's objects as JSON, with the overlay applied. An error if it is known not to exist.
-    pub(super) fn held_json(&self, target: &Target, name: &str) -> Option<Result<Value, Status>> {
-        let (cache, resource, node) = (&self.proxy.cache, &target.resource, Identity::node());
-        let key = Object::key_of(&target.namespace, name);
-        if let Some(reported) = self.proxy.offline.overlay.reported(resource, &key) {
-            return Some(Ok(reported));
-        }
-        let json = Accept::parse(Encoding::Json.media_type());
-        let as_json = |kept: &Arc<CachedResponse>| {
-            !kept.found || kept.object().is_some_and(|(format, _)| format.negotiate(&json).is_some())
-        };
-        let kept = cache.replies.find(&node, &resource.path_of(&target.namespace, name)).into_iter().find(as_json);
-        let scope = Scope::named(resource.clone(), &target.namespace, name);
-        let Some((format, object)) = find(&scope, &key, &cache.readable(&node, false, resource), kept, &json)?.object()
-        else {
-            return Some(Err(Status::not_found(resource, name)));
-        };
-        serde_json::from_slice(&format.standalone(&object, Encoding::Json).ok()?).ok().map(Ok)
-    }
-
-    fn replay(&self, kept: &CachedResponse) -> Option<Answer> {
-        let compressed = kept.gzip && self.takes_gzip();
-        let mut response =
-            Response::new(response::body(if compressed { kept.body.clone() } else { kept.plain_body()? }));
-        *response.status_mut() = if kept.found { StatusCode::OK } else { StatusCode::NOT_FOUND };
-        response.headers_mut().insert(header::CONTENT_TYPE, kept.content_type.parse().ok()?);
-        response
-            .headers_mut()
-            .extend(compressed.then_some((header::CONTENT_ENCODING, HeaderValue::from_static("gzip"))));
-        Some(Answer::held(response, Source::Cache, kept.on))
-    }
+fn replay(exchange: &Exchange, kept: &CachedResponse) -> Option<Answer> {
+    let compressed = kept.gzip && exchange.takes_gzip();
+    let mut response = Response::new(response::body(if compressed { kept.body.clone() } else { kept.plain_body()? }));
+    *response.status_mut() = if kept.found { StatusCode::OK } else { StatusCode::NOT_FOUND };
+    response.headers_mut().insert(header::CONTENT_TYPE, kept.content_type.parse().ok()?);
+    response.headers_mut().extend(compressed.then_some((header::CONTENT_ENCODING, HeaderValue::from_static("gzip"))));
+    Some(Answer::held(response, Source::Cache, kept.on))
 }
 
 /// Lower is better: the client's preference, then the API server's own bytes before converted ones.

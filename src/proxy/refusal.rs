@@ -12,12 +12,14 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::info;
 
-use super::{Proxy, read::Read};
+use super::read::Read;
 use crate::{
     api::{Resource, Verb},
-    cache::{self, NEEDED_REFUSAL_GRACE},
-    identity::{Identity, digest},
-    upstream::{Call, Credential, Error},
+    cache::{self, Cache, Entry, NEEDED_REFUSAL_GRACE},
+    identity::{AuthorizationCache, Callers, Identity, digest},
+    offline::Tokens,
+    sys::tasks::Tasks,
+    upstream::{Call, Credential, Error, Link},
 };
 
 /// For each caller. Further refusals are confirmed when they are next heard.
@@ -35,8 +37,14 @@ fn recheck_of(read: &Read) -> Recheck {
     (read.caller.identity.clone(), read.uri.clone())
 }
 
-#[derive(Default)]
+/// Confirms refusals, and then takes away what is held.
 pub struct Refusals {
+    cloud: Arc<Link>,
+    cache: Arc<Cache>,
+    callers: Arc<Callers>,
+    authorizations: Arc<AuthorizationCache>,
+    tokens: Arc<Tokens>,
+    tasks: Tasks,
     /// The reads that will be asked again.
     rechecks: Mutex<BTreeMap<Identity, BTreeSet<String>>>,
     /// When a refusal last took effect. A reply that was asked for before that must not undo it.
@@ -44,6 +52,27 @@ pub struct Refusals {
 }
 
 impl Refusals {
+    /// Its rechecks run among `tasks`.
+    pub fn new(
+        cache: &Arc<Cache>,
+        callers: &Arc<Callers>,
+        authorizations: &Arc<AuthorizationCache>,
+        tokens: &Arc<Tokens>,
+        tasks: &Tasks,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            cloud: Arc::clone(cache.cloud()),
+            cache: Arc::clone(cache),
+            callers: Arc::clone(callers),
+            authorizations: Arc::clone(authorizations),
+            tokens: Arc::clone(tokens),
+            tasks: tasks.clone(),
+            rechecks: Mutex::default(),
+            revoked: Mutex::default(),
+        })
+    }
+
+    /// Whether a refusal has taken effect after this read was sent.
     pub fn has_revoked_since(&self, read: &Read, asked: Instant) -> bool {
         let Some(objects) = &read.objects else { return false };
         let key = (read.caller.identity.clone(), objects.scope.resource.clone());
@@ -73,30 +102,20 @@ impl Refusals {
         rechecks.get_mut(identity).map(|uris| uris.remove(uri));
         rechecks.retain(|_, uris| !uris.is_empty());
     }
-}
 
-enum Evidence {
-    /// The same request has been allowed since.
-    Allowed,
-    Revoked,
-    /// The server is not ready, or a pod on this node still needs the object.
-    NotYet,
-}
-
-impl Proxy {
     /// The API server has answered 403 to this read. Its client hears that afterwards, so that what it
     /// has been refused is refused offline too.
-    pub(super) async fn heed_refusal(self: &Arc<Self>, read: &Read) {
+    pub async fn heed_refusal(self: &Arc<Self>, read: &Read) {
         if !self.holds_an_answer_to(read) {
             return self.revoke(read);
         }
-        if self.refusals.is_rechecking(&recheck_of(read)) {
+        if self.is_rechecking(&recheck_of(read)) {
             return;
         }
         match timeout(self.cloud.answer_deadline() * 2, Box::pin(self.weigh(read))).await {
             Ok(Ok(Evidence::Allowed)) => {}
             Ok(Ok(Evidence::Revoked)) => self.revoke(read),
-            _ if self.refusals.begin_recheck(&recheck_of(read)) => {
+            _ if self.begin_recheck(&recheck_of(read)) => {
                 self.tasks.spawn_for_request(Arc::clone(self).recheck(read.clone()))
             }
             _ => {}
@@ -104,27 +123,24 @@ impl Proxy {
     }
 
     /// The API server has answered 401 to this token. It does that to every token while it cannot read etcd.
-    pub(super) async fn heed_refused_token(self: &Arc<Self>, token: &HeaderValue) {
+    pub async fn heed_refused_token(self: &Arc<Self>, token: &HeaderValue) {
         let is_known = self.callers.remembered(&Credential::Caller(token.clone())).is_some()
-            || self.offline.tokens.identity_of(token).is_some();
+            || self.tokens.identity_of(token).is_some();
         let key = (Identity::from_key("tokens"), digest(token.as_bytes()));
-        if !is_known
-            || self.refusals.is_rechecking(&key)
-            || self.settle_token(token).await
-            || !self.refusals.begin_recheck(&key)
-        {
+        if !is_known || self.is_rechecking(&key) || self.settle_token(token).await || !self.begin_recheck(&key) {
             return;
         }
-        let (proxy, token) = (Arc::clone(self), token.clone());
+        let refusals = Arc::clone(self);
+        let token = token.clone();
         self.tasks.spawn_for_request(async move {
             for _ in 0..RECHECK_ROUNDS {
-                proxy.cloud.until_up().await;
+                refusals.cloud.until_up().await;
                 sleep(NEEDED_REFUSAL_GRACE).await;
-                if proxy.settle_token(&token).await {
+                if refusals.settle_token(&token).await {
                     break;
                 }
             }
-            proxy.refusals.end_recheck(&key);
+            refusals.end_recheck(&key);
         });
     }
 
@@ -136,7 +152,7 @@ impl Proxy {
         };
         if reviewed.is_none() {
             self.callers.forget(token);
-            self.offline.tokens.note_refused(token);
+            self.tokens.note_refused(token);
         }
         true
     }
@@ -145,7 +161,7 @@ impl Proxy {
         let identity = &read.caller.identity;
         self.cache.replies.is_read(identity, &read.uri)
             || read.objects.as_ref().is_some_and(|objects| {
-                let has_item = |entry: &Arc<crate::cache::Entry>| entry.collection.get(&objects.target.key()).is_some();
+                let has_item = |entry: &Arc<Entry>| entry.collection.get(&objects.target.key()).is_some();
                 !self.cache.covering(identity, &objects.scope).is_empty()
                     || (!identity.is_node()
                         && self.cache.readable(identity, false, &objects.scope.resource).iter().any(has_item))
@@ -200,7 +216,7 @@ impl Proxy {
                 _ => {}
             }
         }
-        self.refusals.end_recheck(&recheck_of(&read));
+        self.end_recheck(&recheck_of(&read));
     }
 
     fn revoke(&self, read: &Read) {
@@ -211,8 +227,16 @@ impl Proxy {
             self.cache.revoke(identity, &objects.scope, objects.target.verb == Verb::Get);
         }
         if !identity.is_node() {
-            self.refusals.note_revoked(identity, &objects.scope.resource);
+            self.note_revoked(identity, &objects.scope.resource);
             self.authorizations.record(identity, objects.access_check(), false);
         }
     }
+}
+
+enum Evidence {
+    /// The same request has been allowed since.
+    Allowed,
+    Revoked,
+    /// The server is not ready, or a pod on this node still needs the object.
+    NotYet,
 }
