@@ -35,6 +35,8 @@ use crate::{
     upstream::Link,
 };
 
+pub use status::{status, summary};
+
 const TEXT: &str = "text/plain; charset=utf-8";
 const BODY_LIMIT: usize = 128 << 10;
 const NODE_ONLY: &str = "only the node's own users may do this, on loopback and from outside a pod";
@@ -140,7 +142,11 @@ impl Hub {
             ["openyurt.io", "v1", "namespaces", namespace, "pods", name, action @ ("upgrade" | "imagepull")] => {
                 self.posted(origin, request).await?;
                 // A line of text with this label is what YurtHub's clients get.
-                response::whole(StatusCode::OK, "application/json", self.act_on_pod(namespace, name, action).await?)
+                response::whole(
+                    StatusCode::OK,
+                    "application/json",
+                    upgrade::act_on_pod(self, namespace, name, action).await?,
+                )
             }
             _ if !reads => return Err((StatusCode::METHOD_NOT_ALLOWED, "use GET".into())),
             ["v1", "readyz"] if !self.pending().is_empty() => {
@@ -148,13 +154,13 @@ impl Hub {
             }
             // Installers compare the body with exactly this.
             ["v1", "healthz" | "readyz"] => response::whole(StatusCode::OK, TEXT, "OK"),
-            ["v1", "status"] => response::json(&self.status()),
+            ["v1", "status"] => response::json(&status(self)),
             ["metrics"] => {
                 response::whole(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", metrics::render(self))
             }
             ["pods"] => {
                 self.check_node(origin).await?;
-                self.pod_list().await?
+                upgrade::pod_list(self).await?
             }
             _ => return Err((StatusCode::NOT_FOUND, ROUTES.into())),
         })

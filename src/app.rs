@@ -19,7 +19,7 @@ use tokio::{
 use tracing::{info, warn};
 
 use crate::{
-    admin::{Hub, Manifests},
+    admin::{self, Hub, Manifests},
     cache::Cache,
     config::Config,
     enrol::Enrolment,
@@ -196,7 +196,7 @@ async fn serve(config: Config, store: &Store) -> Result<(), Vec<String>> {
             // Without that task the hub might serve stale data as current. A new process has them all.
             () = tasks::panicked() => break Err(vec!["a background task has panicked".into()]),
             _ = hang_up.recv() => reload::reload(&admin, &config.texts).await,
-            _ = dump.recv() => info!(status = %admin.status()),
+            _ = dump.recv() => info!(status = %admin::status(&admin)),
         }
     };
     info!("draining");

@@ -127,7 +127,7 @@ pub struct Snapshot {
 impl Snapshot {
     /// What a start would find now.
     pub fn read(store: &StoreConfig, thorough: bool) -> Result<Self, String> {
-        let inspection = store.inspect(thorough).map_err(|error| {
+        let inspection = crate::store::inspect(store, thorough).map_err(|error| {
             let advice = match error.kind() {
                 io::ErrorKind::PermissionDenied => "Run this as root",
                 _ => "If the hub has other settings, give its --disk-cache-path, and --root-dir or --store-key-file",

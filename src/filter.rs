@@ -20,10 +20,11 @@ use std::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
+    time::Duration,
 };
 
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::{sync::watch, time::timeout};
 use tracing::debug;
 
 use crate::{
@@ -200,7 +201,7 @@ impl Filters {
             following: follow::Following::default(),
         });
         filters.update(|inputs| inputs.configure(&filters.config));
-        filters.follow_settings(live_settings.watch());
+        follow::follow_settings(&filters, live_settings.watch());
         filters
     }
 
@@ -257,7 +258,7 @@ impl Filters {
         let (filters, selector, transform) = (Arc::clone(self), selector.clone(), Arc::clone(&present));
         let renew = move || {
             // The live settings may have given this agent a filter whose inputs nobody needed before.
-            filters.follow_inputs_of(&selector);
+            follow::follow_inputs_of(&filters, &selector);
             let chain = filters.chain(&selector);
             (!std::mem::replace(&mut present, chain.clone()).is_like(&chain)).then_some(chain as _)
         };
@@ -268,5 +269,28 @@ impl Filters {
             changes: self.changes.subscribe(),
             renew: Box::new(renew),
         }
+    }
+
+    /// Waits briefly for inputs that are being fetched for the first time. If they come later, the
+    /// client's watch is told.
+    pub async fn prepare(self: &Arc<Self>, selector: &Selector, answer_deadline: Duration) {
+        if follow::follow_inputs_of(self, selector) {
+            let _ = timeout(answer_deadline, self.following.until_asked()).await;
+        }
+    }
+
+    /// Names a pool for as long as [`Self::set_members`] must be called for it.
+    pub fn wanted_pool(&self) -> watch::Receiver<Option<String>> {
+        self.following.wanted_pool.subscribe()
+    }
+
+    /// `None` keeps the members that are remembered. Returns how many other nodes count as members.
+    pub fn set_members(&self, members: Option<&BTreeSet<String>>) -> usize {
+        if let Some(members) = members {
+            let others = members.iter().filter(|member| **member != self.config.node).cloned().collect();
+            self.update(|inputs| inputs.members = Arc::new(others));
+        }
+        self.following.members_asked.send_replace(true);
+        self.inputs().members.len()
     }
 }

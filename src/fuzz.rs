@@ -159,7 +159,7 @@ fn objects(data: &[u8]) {
         let objects =
             ENCODINGS.into_iter().flat_map(|to| [Shape::Whole, Shape::Metadata].map(|shape| Form::Objects(to, shape)));
         for form in objects.chain([Form::Table(Some(Shape::Metadata))]) {
-            list.clone().present(form).into_iter().flatten().for_each(drop);
+            form.present_list(list.clone()).into_iter().flatten().for_each(drop);
         }
     }
 }

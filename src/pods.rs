@@ -102,7 +102,7 @@ impl Pods {
             state: Mutex::default(),
             tried: watch::Sender::default(),
         });
-        tasks.spawn(Arc::clone(&pods).keep_certified());
+        tasks.spawn(certificate::keep_certified(Arc::clone(&pods)));
         tasks.spawn(Arc::clone(&pods).keep_listening(Arc::clone(proxy), tasks.clone()));
         pods
     }

@@ -30,6 +30,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use disk::Disk;
+pub use inspect::{inspect, is_in_use};
 pub use key::remove_stray_key_copy;
 pub use record::{KEY_LENGTH, Stored};
 pub use table::{Table, base64_bytes};

@@ -9,16 +9,14 @@ mod plain;
 mod relay;
 mod reply;
 mod server;
+mod server_set;
 mod timing;
 mod watchdog;
 mod window;
 
 use std::{
     net::IpAddr,
-    sync::{
-        Arc, OnceLock,
-        atomic::{AtomicUsize, Ordering},
-    },
+    sync::{Arc, atomic::Ordering},
     time::Duration,
 };
 
@@ -39,10 +37,10 @@ pub use connection::STREAM_WINDOW;
 pub use dial::{Address, Dialer, Dialled, Direct, HttpProxy, Io, Tls};
 pub use health::Reachability;
 pub use plain::ask_plainly;
-use relay::Relay;
 pub use relay::Tunnels;
 pub use reply::Reply;
 use server::Server;
+use server_set::{Relay, ServerSet};
 pub use timing::Timing;
 
 const USER_AGENT: &str = concat!("poolhub/", env!("CARGO_PKG_VERSION"));
@@ -161,72 +159,6 @@ pub struct Link {
     for_heartbeat: bool,
 }
 
-struct ServerSet {
-    servers: Vec<Arc<Server>>,
-    relay: OnceLock<Relay>,
-    balancing: Balancing,
-    turn: AtomicUsize,
-    /// Without the relay.
-    direct: watch::Sender<Reachability>,
-    /// For all traffic, and for heartbeats.
-    states: [watch::Sender<LinkState>; 2],
-}
-
-impl ServerSet {
-    fn new(servers: Vec<Arc<Server>>, balancing: Balancing) -> Self {
-        let unknown = LinkState { reachability: Reachability::Unknown, via: Via::None, epoch: 0, accepts_node: false };
-        Self {
-            servers,
-            relay: OnceLock::new(),
-            balancing,
-            turn: AtomicUsize::new(0),
-            direct: watch::Sender::new(Reachability::Unknown),
-            states: [unknown; 2].map(watch::Sender::new),
-        }
-    }
-
-    fn relay_for(&self, heartbeat: bool) -> Option<&Arc<Server>> {
-        let is_usable = |relay: &&Relay| {
-            heartbeat || relay.server.reachability() != Reachability::Up || relay.tunnels.carries_all()
-        };
-        self.relay
-            .get()
-            .filter(|_| *self.direct.borrow() == Reachability::Down)
-            .filter(is_usable)
-            .map(|relay| &relay.server)
-    }
-
-    fn publish(&self, reconnected: bool) {
-        let direct = self.servers.iter().map(|server| server.reachability()).max().unwrap_or(Reachability::Down);
-        let was_up = *self.direct.borrow() == Reachability::Up;
-        self.direct.send_if_modified(|known| std::mem::replace(known, direct) != direct);
-        if let Some(relay) =
-            self.relay.get().filter(|relay| was_up && direct == Reachability::Down && relay.tunnels.expects_a_peer())
-        {
-            relay.server.expect();
-        }
-        for (state, heartbeat) in self.states.iter().zip([false, true]) {
-            let server_set = || self.servers.iter().chain(self.relay_for(heartbeat));
-            let reachability = server_set().map(|server| server.reachability()).max().unwrap_or(Reachability::Down);
-            let via = match (direct, reachability) {
-                (Reachability::Up, _) => Via::Direct,
-                (_, Reachability::Up) => Via::Peer,
-                _ => Via::None,
-            };
-            let accepts_node = server_set().any(|server| server.accepts_node());
-            state.send_if_modified(|state| {
-                let new = LinkState {
-                    reachability,
-                    via,
-                    epoch: state.epoch + u64::from(reconnected && reachability == Reachability::Up),
-                    accepts_node,
-                };
-                std::mem::replace(state, new) != new
-            });
-        }
-    }
-}
-
 impl Link {
     /// Starts judging the servers. `round_trips` remembers each one's across restarts.
     pub fn start(config: LinkConfig, round_trips: &Arc<Table<Duration>>, tasks: &Tasks) -> Arc<Self> {
@@ -237,7 +169,8 @@ impl Link {
         let network_changes = netlink::changes(tasks);
         for server in &server_set.servers {
             let server_set = Arc::clone(&server_set);
-            tasks.spawn(Arc::clone(server).monitor(
+            tasks.spawn(server::monitor(
+                Arc::clone(server),
                 server.answer_deadline(),
                 network_changes.clone(),
                 move |reconnected| server_set.publish(reconnected),
@@ -358,7 +291,7 @@ impl Link {
 
     /// Ends when a watch that is opened now should be opened again, to leave the heartbeats' connection.
     pub fn next_backlog(&self) -> impl Future<Output = ()> + use<> {
-        let sharing = self.servers().filter(|server| !server.has_had_a_backlog());
+        let sharing = self.servers().filter(|server| !server.connections.has_had_a_backlog());
         let backlogs = Vec::from_iter(sharing.map(|server| Box::pin(server.next_backlog())));
         async move {
             if backlogs.is_empty() {

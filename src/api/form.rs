@@ -21,82 +21,66 @@ impl Form {
             Self::Table(_) => Encoding::Json,
         }
     }
+
+    /// The best form that the client takes and items of this format can be given in.
+    pub fn negotiate(format: &Format, accept: &Accept) -> Option<Self> {
+        let whole = format.shape()? == Shape::Whole;
+        accept.forms().find(|&form| match form {
+            Self::Objects(encoding, Shape::Whole) => {
+                whole && (encoding == format.encoding || schema::of(&format.kind).is_some())
+            }
+            Self::Objects(_, Shape::Metadata) => true,
+            Self::Table(_) => {
+                table::is_printable(&format.kind)
+                    && (format.encoding == Encoding::Json || schema::of(&format.kind).is_some())
+            }
+        })
+    }
+
+    /// Whether this form is the objects as they are held, apart from their encoding.
+    pub fn keeps_shape_of(self, format: &Format) -> bool {
+        matches!(self, Self::Objects(_, shape) if Some(shape) == format.shape())
+    }
+
+    /// The kind that a watch's bookmarks name. A watch of Tables gets none.
+    pub fn kind_of(self, format: &Format) -> Option<Kind> {
+        match self {
+            Self::Objects(_, Shape::Whole) => Some(format.kind.clone()),
+            Self::Objects(_, Shape::Metadata) => Some(metadata_kind()),
+            Self::Table(_) => None,
+        }
+    }
+
+    /// One object as a get or a watch event holds it.
+    pub fn present(self, format: &Format, object: &Object) -> Result<Bytes, Malformed> {
+        match self {
+            Self::Objects(to, Shape::Whole) => format.standalone(object, to),
+            Self::Objects(to, Shape::Metadata) => {
+                Format::new(to, metadata_kind()).standalone(&metadata_only(object, to)?, to)
+            }
+            Self::Table(rows) => {
+                table_of(format, &List::new(format.clone(), object.version(), vec![object.clone()]), rows)
+            }
+        }
+    }
+
+    /// A whole list, in pieces that are encoded as they are taken.
+    pub fn present_list(self, list: List) -> Result<Chunks, Malformed> {
+        Ok(match self {
+            Self::Objects(to, Shape::Whole) => list.encode(to),
+            Self::Objects(to, Shape::Metadata) => {
+                let items = list.items.iter().map(|object| metadata_only(object, to)).collect::<Result<_, _>>()?;
+                List { format: Format::new(to, metadata_kind()), items, ..list }.encode(to)
+            }
+            Self::Table(rows) => Box::new(std::iter::once(Ok(table_of(&list.format, &list, rows)?))),
+        })
+    }
 }
 
 pub type Chunks = Box<dyn Iterator<Item = Result<Bytes, Malformed>> + Send>;
 
 fn metadata_kind() -> Kind {
     Kind::new("meta.k8s.io/v1", "PartialObjectMetadata")
-}
-
-impl Format {
-    /// The best form that the client takes and these items can be given in.
-    pub fn negotiate(&self, accept: &Accept) -> Option<Form> {
-        let whole = self.shape()? == Shape::Whole;
-        accept.forms().find(|&form| match form {
-            Form::Objects(encoding, Shape::Whole) => {
-                whole && (encoding == self.encoding || schema::of(&self.kind).is_some())
-            }
-            Form::Objects(_, Shape::Metadata) => true,
-            Form::Table(_) => {
-                table::is_printable(&self.kind) && (self.encoding == Encoding::Json || schema::of(&self.kind).is_some())
-            }
-        })
-    }
-
-    /// Whether a form is the objects as they are held, apart from their encoding.
-    pub fn keeps_shape(&self, form: Form) -> bool {
-        matches!(form, Form::Objects(_, shape) if Some(shape) == self.shape())
-    }
-
-    /// The kind that a watch's bookmarks name. A watch of Tables gets none.
-    pub fn kind_in(&self, form: Form) -> Option<Kind> {
-        match form {
-            Form::Objects(_, Shape::Whole) => Some(self.kind.clone()),
-            Form::Objects(_, Shape::Metadata) => Some(metadata_kind()),
-            Form::Table(_) => None,
-        }
-    }
-
-    /// One object as a get or a watch event holds it.
-    pub fn present(&self, object: &Object, form: Form) -> Result<Bytes, Malformed> {
-        match form {
-            Form::Objects(to, Shape::Whole) => self.standalone(object, to),
-            Form::Objects(to, Shape::Metadata) => {
-                Format::new(to, metadata_kind()).standalone(&metadata_only(object, to)?, to)
-            }
-            Form::Table(rows) => self.table(&List::new(self.clone(), object.version(), vec![object.clone()]), rows),
-        }
-    }
-
-    fn table(&self, list: &List, rows: Option<Shape>) -> Result<Bytes, Malformed> {
-        let row = |object: &Object| {
-            let whole: Value = serde_json::from_slice(&self.standalone(object, Encoding::Json)?)?;
-            let cells = table::cells(&self.kind, &whole, jiff::Timestamp::now());
-            let shown = match rows {
-                Some(Shape::Whole) => whole,
-                Some(Shape::Metadata) => metadata_json(&whole),
-                None => Value::Null,
-            };
-            Ok(json!({"cells": cells, "object": shown}))
-        };
-        let rows = list.items.iter().map(row).collect::<Result<Value, Malformed>>()?;
-        let table = json!({"kind": "Table", "apiVersion": "meta.k8s.io/v1", "metadata": list.json_metadata(), "columnDefinitions": table::columns(&self.kind), "rows": rows});
-        Ok(table.to_string().into())
-    }
-}
-
-impl List {
-    pub fn present(self, form: Form) -> Result<Chunks, Malformed> {
-        Ok(match form {
-            Form::Objects(to, Shape::Whole) => self.encode(to),
-            Form::Objects(to, Shape::Metadata) => {
-                let items = self.items.iter().map(|object| metadata_only(object, to)).collect::<Result<_, _>>()?;
-                Self { format: Format::new(to, metadata_kind()), items, ..self }.encode(to)
-            }
-            Form::Table(rows) => Box::new(std::iter::once(Ok(self.format.table(&self, rows)?))),
-        })
-    }
 }
 
 fn metadata_json(object: &Value) -> Value {
@@ -122,4 +106,20 @@ fn metadata_only(object: &Object, to: Encoding) -> Result<Object, Malformed> {
         (_, Encoding::Json) => return Object::from_json(&metadata_json(&object.read(schema::METADATA_ONLY)?)),
     };
     Object::from_item(to, &message)
+}
+
+fn table_of(format: &Format, list: &List, rows: Option<Shape>) -> Result<Bytes, Malformed> {
+    let row = |object: &Object| {
+        let whole: Value = serde_json::from_slice(&format.standalone(object, Encoding::Json)?)?;
+        let cells = table::cells(&format.kind, &whole, jiff::Timestamp::now());
+        let shown = match rows {
+            Some(Shape::Whole) => whole,
+            Some(Shape::Metadata) => metadata_json(&whole),
+            None => Value::Null,
+        };
+        Ok(json!({"cells": cells, "object": shown}))
+    };
+    let rows = list.items.iter().map(row).collect::<Result<Value, Malformed>>()?;
+    let table = json!({"kind": "Table", "apiVersion": "meta.k8s.io/v1", "metadata": list.json_metadata(), "columnDefinitions": table::columns(&format.kind), "rows": rows});
+    Ok(table.to_string().into())
 }

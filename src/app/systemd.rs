@@ -7,7 +7,11 @@ use sd_notify::NotifyState;
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
-use crate::{admin::Hub, sys::tasks::beat, upstream};
+use crate::{
+    admin::{self, Hub},
+    sys::tasks::beat,
+    upstream,
+};
 
 const STATUS_REVIEW: Duration = Duration::from_secs(2);
 
@@ -20,7 +24,7 @@ pub fn notify(state: NotifyState) {
 pub async fn keep_status(hub: Arc<Hub>) {
     let (mut cloud, mut told) = (hub.cloud.watch(), String::new());
     while std::env::var_os("NOTIFY_SOCKET").is_some() {
-        let summary = hub.summary();
+        let summary = admin::summary(&hub);
         if summary != told {
             notify(NotifyState::Status(&summary));
             told = summary;

@@ -216,7 +216,7 @@ impl Feed<'_> {
             return Err(upstream::Error::TooLarge.into());
         }
         if source == Source::Cloud && self.cache.cloud.is_up() {
-            Box::pin(self.cache.history.check(&self.cache)).await?;
+            Box::pin(self.cache.history.check(self.cache)).await?;
         }
         self.machine.handle_start();
         loop {
@@ -303,7 +303,7 @@ impl Feed<'_> {
             return Err(Malformed::new("the list has no numeric resourceVersion, or not the form asked for").into());
         }
         if link.leads_to(&self.cache.cloud) {
-            name_kind(&self.cache, &self.credential(), &self.entry.key.scope.resource, &mut list).await?;
+            name_kind(self.cache, &self.credential(), &self.entry.key.scope.resource, &mut list).await?;
         }
         Ok(list)
     }

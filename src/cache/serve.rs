@@ -75,7 +75,7 @@ impl CollectionRead<'_> {
             return Err(Status::expired("the resourceVersion is older than the one held here"));
         }
         self.cut_page(&mut list)?;
-        let chunks = self.collection.track(list.present(self.form)?, self.account.map(Account::buffer));
+        let chunks = self.collection.track(self.form.present_list(list)?, self.account.map(Account::buffer));
         let chunks = stream::iter(chunks.map(|chunk| Ok(chunk??)));
         Ok(response::with_body(StatusCode::OK, self.form.encoding().media_type(), response::streamed(chunks)))
     }
@@ -229,7 +229,7 @@ impl Watcher {
         };
         for object in self.initial.by_ref() {
             if let Some(object) = Some(object?).filter(|object| self.filter.matches(object)).and_then(show) {
-                let standalone = self.subscription.format.present(&object, self.form)?;
+                let standalone = self.form.present(&self.subscription.format, &object)?;
                 return Ok(Some(watch::change_frame(self.form.encoding(), Change::Added, &standalone)));
             }
         }
@@ -303,7 +303,7 @@ impl Watcher {
     }
 
     fn bookmark(&self, ends_initial_events: bool) -> Option<Bytes> {
-        let kind = self.subscription.format.kind_in(self.form).filter(|_| self.bookmarks)?;
+        let kind = self.form.kind_of(&self.subscription.format).filter(|_| self.bookmarks)?;
         Some(watch::bookmark_frame(self.form.encoding(), &kind, self.subscription.version(), ends_initial_events))
     }
 }

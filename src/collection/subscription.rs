@@ -50,7 +50,7 @@ impl Event {
     /// selection is added or deleted.
     pub fn frame(&self, filter: &Filter, format: &Format, form: Form) -> Result<Option<Bytes>, Malformed> {
         let encode = |change, object: &Object| {
-            Ok(Some(watch::change_frame(form.encoding(), change, &format.present(object, form)?)))
+            Ok(Some(watch::change_frame(form.encoding(), change, &form.present(format, object)?)))
         };
         let selected = self.change != Change::Deleted && filter.matches(&self.object);
         match (self.previous.as_ref().filter(|previous| filter.matches(previous)), selected, self.change) {
@@ -59,7 +59,7 @@ impl Event {
             (Some(previous), false, Change::Modified) => {
                 encode(Change::Deleted, &previous.at_version(self.object.version())?)
             }
-            _ if !format.keeps_shape(form) => encode(self.change, &self.object),
+            _ if !form.keeps_shape_of(format) => encode(self.change, &self.object),
             _ => match &self.frames[form.encoding() as usize] {
                 shared if shared.get().is_some() => Ok(shared.get().cloned()),
                 shared => Ok(encode(self.change, &self.object)?.map(|frame| shared.get_or_init(|| frame).clone())),

@@ -187,7 +187,7 @@ fn object(format: &Format, item: &Object, is_secret: bool) -> Value {
 }
 
 async fn remove(hub: SocketAddr, config: &StoreConfig, found: &[&StoredAnswer]) -> Result<(), String> {
-    if config.is_in_use() {
+    if crate::store::is_in_use(config) {
         for held in found {
             ask(hub, Method::POST, "/v1/cache/remove", &held.name).await?;
         }

@@ -55,158 +55,149 @@ impl ServingCertificate {
     }
 }
 
-impl Pods {
-    pub(super) async fn keep_certified(self: Arc<Self>) {
-        let written = Notify::new();
-        let obtain = async {
-            let cluster_ips = self.cluster_ips().await;
-            let local = self.ensure_local(&cluster_ips, &written);
-            tokio::join!(local, self.keep_requested(&cluster_ips, &written))
+/// Shows pods the best certificate that there is, and gets new ones as they are needed.
+pub async fn keep_certified(pods: Arc<Pods>) {
+    let written = Notify::new();
+    let obtain = async {
+        let cluster_ips = cluster_ips(&pods).await;
+        let local = ensure_local(&pods, &cluster_ips, &written);
+        tokio::join!(local, keep_requested(&pods, &cluster_ips, &written))
+    };
+    tokio::join!(biased; keep_chosen(&pods, &written), obtain);
+}
+
+fn cluster_file(pods: &Pods) -> PathBuf {
+    Request::current_file(&pods.config.pki, STEM)
+}
+
+/// The cluster's certificate while pods would accept it by this node's clock, else the local one.
+async fn keep_chosen(pods: &Pods, written: &Notify) {
+    let (mut read, mut cluster, mut local) = (None, None, None);
+    let mut renewed = pods.credential.next_change();
+    loop {
+        let stamps = [cluster_file(pods), pods.config.pki.join(LOCAL_FILE)].map(|file| Stamp::of(&file));
+        if read.replace(stamps) != Some(stamps) || renewed.is_cancelled() {
+            renewed = pods.credential.next_change();
+            // Running pods trust the local CA that they were given, even if its file has gone.
+            (cluster, local) = (
+                read_cluster(pods).inspect_err(|problem| problem.iter().for_each(|problem| warn!("{problem}"))).ok(),
+                read_local(pods).or(local),
+            );
+            pods.update(|state| {
+                state.local_ca = local.as_ref().and_then(|local: &ServingCertificate| local.local_ca.clone())
+            });
+        }
+        let is_current = |shown: &&ServingCertificate| {
+            (shown.cert_info.not_before..shown.cert_info.not_after).contains(&Timestamp::now())
         };
-        tokio::join!(biased; self.keep_chosen(&written), obtain);
-    }
-
-    fn cluster_file(&self) -> PathBuf {
-        Request::current_file(&self.config.pki, STEM)
-    }
-
-    /// The cluster's certificate while pods would accept it by this node's clock, else the local one.
-    async fn keep_chosen(&self, written: &Notify) {
-        let (mut read, mut cluster, mut local) = (None, None, None);
-        let mut renewed = self.credential.next_change();
-        loop {
-            let stamps = [self.cluster_file(), self.config.pki.join(LOCAL_FILE)].map(|file| Stamp::of(&file));
-            if read.replace(stamps) != Some(stamps) || renewed.is_cancelled() {
-                renewed = self.credential.next_change();
-                // Running pods trust the local CA that they were given, even if its file has gone.
-                (cluster, local) = (
-                    self.read_cluster()
-                        .inspect_err(|problem| problem.iter().for_each(|problem| warn!("{problem}")))
-                        .ok(),
-                    self.read_local().or(local),
-                );
-                self.update(|state| {
-                    state.local_ca = local.as_ref().and_then(|local: &ServingCertificate| local.local_ca.clone())
-                });
-            }
-            let is_current = |shown: &&ServingCertificate| {
-                (shown.cert_info.not_before..shown.cert_info.not_after).contains(&Timestamp::now())
-            };
-            let chosen = cluster.as_ref().filter(is_current).or(local.as_ref());
-            let known = self.state.lock().shown.as_ref().map(|shown| shown.key.cert.clone());
-            if known.as_ref() != chosen.map(|shown| &shown.key.cert) {
-                info!(issuer = chosen.map_or("none", ServingCertificate::issuer), "the certificate for pods changed");
-                self.update(|state| state.shown = chosen.cloned());
-            }
-            tokio::select! { () = beat(FILE_CHECK) => {}, () = written.notified() => {} }
+        let chosen = cluster.as_ref().filter(is_current).or(local.as_ref());
+        let known = pods.state.lock().shown.as_ref().map(|shown| shown.key.cert.clone());
+        if known.as_ref() != chosen.map(|shown| &shown.key.cert) {
+            info!(issuer = chosen.map_or("none", ServingCertificate::issuer), "the certificate for pods changed");
+            pods.update(|state| state.shown = chosen.cloned());
         }
+        tokio::select! { () = beat(FILE_CHECK) => {}, () = written.notified() => {} }
     }
+}
 
-    /// The error is empty if there is none.
-    fn read_cluster(&self) -> Result<ServingCertificate, Option<String>> {
-        let key =
-            identity::read_pair(&self.cluster_file()).filter(|_| self.config.issuer != Issuer::Local).ok_or(None)?;
-        let ((leaf, chain), cert_info) = key.cert.split_first().zip(CertificateInfo::of(&key)).ok_or(None)?;
-        let verifier = WebPkiServerVerifier::builder_with_provider(
-            self.credential.authorities().ok_or(None)?,
-            identity::provider(),
-        );
-        let verified = verifier.build().or(Err(None))?.verify_server_cert(
-            leaf,
-            chain,
-            &self.config.ip.into(),
-            &[],
-            cert_info.midlife(),
-        );
-        verified.map_err(|error| format!("pods would not accept the cluster's serving certificate: {error}"))?;
-        Ok(ServingCertificate { key, local_ca: None, cert_info })
-    }
+/// The error is empty if there is none.
+fn read_cluster(pods: &Pods) -> Result<ServingCertificate, Option<String>> {
+    let key = identity::read_pair(&cluster_file(pods)).filter(|_| pods.config.issuer != Issuer::Local).ok_or(None)?;
+    let ((leaf, chain), cert_info) = key.cert.split_first().zip(CertificateInfo::of(&key)).ok_or(None)?;
+    let verifier =
+        WebPkiServerVerifier::builder_with_provider(pods.credential.authorities().ok_or(None)?, identity::provider());
+    let verified = verifier.build().or(Err(None))?.verify_server_cert(
+        leaf,
+        chain,
+        &pods.config.ip.into(),
+        &[],
+        cert_info.midlife(),
+    );
+    verified.map_err(|error| format!("pods would not accept the cluster's serving certificate: {error}"))?;
+    Ok(ServingCertificate { key, local_ca: None, cert_info })
+}
 
-    fn read_local(&self) -> Option<ServingCertificate> {
-        let file = self.config.pki.join(LOCAL_FILE);
-        let key = identity::read_pair(&file).filter(|_| self.config.issuer != Issuer::Cluster)?;
-        let cert_info = CertificateInfo::of(&key).filter(|cert_info| cert_info.ips.contains(&self.config.ip))?;
-        let authority = fs::read_to_string(file).ok()?.split_inclusive("-----END CERTIFICATE-----\n").nth(1)?.into();
-        Some(ServingCertificate { key, local_ca: Some(authority), cert_info })
-    }
+fn read_local(pods: &Pods) -> Option<ServingCertificate> {
+    let file = pods.config.pki.join(LOCAL_FILE);
+    let key = identity::read_pair(&file).filter(|_| pods.config.issuer != Issuer::Cluster)?;
+    let cert_info = CertificateInfo::of(&key).filter(|cert_info| cert_info.ips.contains(&pods.config.ip))?;
+    let authority = fs::read_to_string(file).ok()?.split_inclusive("-----END CERTIFICATE-----\n").nth(1)?.into();
+    Some(ServingCertificate { key, local_ca: Some(authority), cert_info })
+}
 
-    async fn cluster_ips(&self) -> Vec<IpAddr> {
-        let (uri, mut pause) = (Resource::services().path_of("default", "kubernetes"), Duration::from_secs(1));
-        loop {
-            self.cloud.until_accepted().await;
-            match self.cloud.call(&Credential::Node, Call::get(&uri)).await {
-                Ok(reply) if reply.status.is_success() || reply.status == http::StatusCode::FORBIDDEN => {
-                    let service = reply.json().unwrap_or_default();
-                    return serde_json::from_value(service["spec"]["clusterIPs"].clone()).unwrap_or_default();
-                }
-                _ => sleep(pause).await,
+async fn cluster_ips(pods: &Pods) -> Vec<IpAddr> {
+    let (uri, mut pause) = (Resource::services().path_of("default", "kubernetes"), Duration::from_secs(1));
+    loop {
+        pods.cloud.until_accepted().await;
+        match pods.cloud.call(&Credential::Node, Call::get(&uri)).await {
+            Ok(reply) if reply.status.is_success() || reply.status == http::StatusCode::FORBIDDEN => {
+                let service = reply.json().unwrap_or_default();
+                return serde_json::from_value(service["spec"]["clusterIPs"].clone()).unwrap_or_default();
             }
-            pause = (pause * 2).min(Duration::from_secs(60));
+            _ => sleep(pause).await,
         }
+        pause = (pause * 2).min(Duration::from_secs(60));
     }
+}
 
-    /// It names the cluster IP from the start, since running pods would not trust a second CA.
-    async fn ensure_local(&self, cluster_ips: &[IpAddr], written: &Notify) {
-        let ips = [&[self.config.ip], cluster_ips].concat();
-        let is_adequate = |local: ServingCertificate| ips.iter().all(|ip| local.cert_info.ips.contains(ip));
-        while self.config.issuer != Issuer::Cluster && !self.read_local().is_some_and(is_adequate) {
-            let created = local_ca::create(&self.config.node, &NAMES, &ips).map_err(std::io::Error::other);
-            let pki = self.config.pki.clone();
-            let stored = files::off_thread(move || {
-                let (authority, serving) = created?;
-                files::write_durably(&pki.join(LOCAL_CA_FILE), authority.as_bytes())?;
-                files::write_durably(&pki.join(LOCAL_FILE), serving.as_bytes())
-            })
-            .await;
-            match stored {
-                Ok(()) => return written.notify_one(),
-                Err(error) => warn!(%error, directory = %self.config.pki.display(), "cannot make the local CA"),
-            }
-            sleep(Duration::from_secs(60)).await;
+/// It names the cluster IP from the start, since running pods would not trust a second CA.
+async fn ensure_local(pods: &Pods, cluster_ips: &[IpAddr], written: &Notify) {
+    let ips = [&[pods.config.ip], cluster_ips].concat();
+    let is_adequate = |local: ServingCertificate| ips.iter().all(|ip| local.cert_info.ips.contains(ip));
+    while pods.config.issuer != Issuer::Cluster && !read_local(pods).is_some_and(is_adequate) {
+        let created = local_ca::create(&pods.config.node, &NAMES, &ips).map_err(std::io::Error::other);
+        let pki = pods.config.pki.clone();
+        let stored = files::off_thread(move || {
+            let (authority, serving) = created?;
+            files::write_durably(&pki.join(LOCAL_CA_FILE), authority.as_bytes())?;
+            files::write_durably(&pki.join(LOCAL_FILE), serving.as_bytes())
+        })
+        .await;
+        match stored {
+            Ok(()) => return written.notify_one(),
+            Err(error) => warn!(%error, directory = %pods.config.pki.display(), "cannot make the local CA"),
         }
+        sleep(Duration::from_secs(60)).await;
     }
+}
 
-    async fn keep_requested(&self, cluster_ips: &[IpAddr], written: &Notify) {
-        if self.config.issuer == Issuer::Local {
-            return;
-        }
-        let mut ips = [&[self.config.ip], cluster_ips, &self.config.other_ips].concat();
-        ips.sort();
-        ips.dedup();
-        let request = Request::serving(&self.config.node, &NAMES, ips, &self.config.pki, STEM);
-        let (mut renewal, mut pause) = (Renewal::default(), Duration::from_secs(1));
-        let retry = Retry::default();
-        let held = || {
-            let cert_info = self.read_cluster().ok()?.cert_info;
-            [&[self.config.ip], cluster_ips].concat().iter().all(|ip| cert_info.ips.contains(ip)).then_some(cert_info)
+async fn keep_requested(pods: &Pods, cluster_ips: &[IpAddr], written: &Notify) {
+    if pods.config.issuer == Issuer::Local {
+        return;
+    }
+    let mut ips = [&[pods.config.ip], cluster_ips, &pods.config.other_ips].concat();
+    ips.sort();
+    ips.dedup();
+    let request = Request::serving(&pods.config.node, &NAMES, ips, &pods.config.pki, STEM);
+    let (mut renewal, mut pause) = (Renewal::default(), Duration::from_secs(1));
+    let retry = Retry::default();
+    let held = || {
+        let cert_info = read_cluster(pods).ok()?.cert_info;
+        [&[pods.config.ip], cluster_ips].concat().iter().all(|ip| cert_info.ips.contains(ip)).then_some(cert_info)
+    };
+    loop {
+        renewal.until_due(held).await;
+        pods.cloud.until_accepted().await;
+        let note = |text: String| pods.state.lock().request = Some(text);
+        let issued = request.obtain(&pods.cloud, "node", note).await;
+        let usable = |issued| {
+            read_cluster(pods)
+                .map(|_| issued)
+                .map_err(|problem| Failure::Denied(format!("was in vain: {}", problem.unwrap_or_default())))
         };
-        loop {
-            renewal.until_due(held).await;
-            self.cloud.until_accepted().await;
-            let note = |text: String| self.state.lock().request = Some(text);
-            let issued = request.obtain(&self.cloud, "node", note).await;
-            let usable = |issued| {
-                self.read_cluster()
-                    .map(|_| issued)
-                    .map_err(|problem| Failure::Denied(format!("was in vain: {}", problem.unwrap_or_default())))
-            };
-            match issued.and_then(usable) {
-                Ok(issued) => {
-                    retry.succeeded();
-                    renewal.handle_issued(issued);
-                    (self.state.lock().request, pause) = (None, Duration::from_secs(1));
-                    written.notify_one();
-                }
-                Err(failure) => {
-                    retry.failed("get a serving certificate from the cluster", &failure);
-                    note(failure.to_string());
-                    pause = if matches!(failure, Failure::Denied(_)) {
-                        LONGEST_PAUSE
-                    } else {
-                        (pause * 2).min(LONGEST_PAUSE)
-                    };
-                    sleep(pause).await;
-                }
+        match issued.and_then(usable) {
+            Ok(issued) => {
+                retry.succeeded();
+                renewal.handle_issued(issued);
+                (pods.state.lock().request, pause) = (None, Duration::from_secs(1));
+                written.notify_one();
+            }
+            Err(failure) => {
+                retry.failed("get a serving certificate from the cluster", &failure);
+                note(failure.to_string());
+                pause =
+                    if matches!(failure, Failure::Denied(_)) { LONGEST_PAUSE } else { (pause * 2).min(LONGEST_PAUSE) };
+                sleep(pause).await;
             }
         }
     }

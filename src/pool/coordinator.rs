@@ -29,7 +29,7 @@ use super::{
 };
 use crate::{
     api::{
-        Accept, Malformed, Object, Resource, Scope, Shape, Status, Target, Verb,
+        Accept, Form, Malformed, Object, Resource, Scope, Shape, Status, Target, Verb,
         response::{self, Body},
     },
     cache::serve::{CollectionRead, FEED_PARAMETER, WatchLife},
@@ -158,11 +158,11 @@ impl Server {
                 self.read(&*data.collection(&target.resource).ok_or_else(unknown)?, &target, &accept)
             }
             (Some(target), ..) if target.resource == Resource::leases() => {
-                self.write_lease(node, &target, head, body).await
+                writes::write_lease(self, node, &target, head, body).await
             }
             (Some(_), ..) => Err(Status::method_not_allowed()),
             (None, _, MIRROR_PATH | UPLOAD_PATH | CORRECTIONS_PATH) => {
-                self.write_data(node, head, body).await.map(|()| response::json(&json!({})))
+                writes::write_data(self, node, head, body).await.map(|()| response::json(&json!({})))
             }
             (None, &Method::POST, READER_PATH) => {
                 let life = Duration::from_secs(
@@ -201,11 +201,11 @@ impl Server {
 
     fn read(&self, collection: &Collection, target: &Target, accept: &Accept) -> Result<Response<Body>, Status> {
         let format = collection.format().ok_or_else(|| Status::unavailable("the coordinator has no data yet"))?;
-        let form = format.negotiate(accept).ok_or_else(Status::not_acceptable)?;
+        let form = Form::negotiate(&format, accept).ok_or_else(Status::not_acceptable)?;
         if target.verb == Verb::Get {
             let object =
                 collection.get(&target.key()).ok_or_else(|| Status::not_found(&target.resource, &target.name))?;
-            return Ok(response::whole(StatusCode::OK, form.encoding().media_type(), format.present(&object, form)?));
+            return Ok(response::whole(StatusCode::OK, form.encoding().media_type(), form.present(&format, &object)?));
         }
         let filter = Scope::all(target.resource.clone()).narrow_to(&target.scope()?, Shape::Whole);
         let filter =

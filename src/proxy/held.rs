@@ -65,7 +65,7 @@ fn suits(exchange: &Exchange, kept: &CachedResponse) -> bool {
     let plain = Encoding::from_media_type(&kept.content_type).filter(|_| !kept.content_type.contains("as="));
     let made_plain = plain.is_some() && Accept::parse(&kept.accept).preferred().is_some();
     match kept.object() {
-        Some((format, _)) => format.negotiate(&exchange.accept).is_some(),
+        Some((format, _)) => Form::negotiate(&format, &exchange.accept).is_some(),
         None => made_plain && plain.is_some_and(|encoding| exchange.accept.allows(encoding, Shape::Whole)),
     }
 }
@@ -79,7 +79,7 @@ fn best_covering<'a>(
 ) -> Option<(&'a Arc<Entry>, Filter, Form)> {
     let mut covering = entries.iter().filter_map(|entry| {
         let format = entry.collection.format()?;
-        Some((entry, entry.key.scope.narrow_to(scope, format.shape()?)?, format.negotiate(&exchange.accept)?))
+        Some((entry, entry.key.scope.narrow_to(scope, format.shape()?)?, Form::negotiate(&format, &exchange.accept)?))
     });
     let newest = covering.next()?;
     let mut better =
@@ -172,11 +172,11 @@ fn held_get(
             replay(exchange, &kept).map(Ok)
         }
         (_, Some((format, object))) => {
-            let form = format.negotiate(&exchange.accept)?;
+            let form = Form::negotiate(&format, &exchange.accept)?;
             held(response::whole(
                 StatusCode::OK,
                 form.encoding().media_type(),
-                format.present(&rewritten.unwrap_or(object), form).ok()?,
+                form.present(&format, &rewritten.unwrap_or(object)).ok()?,
             ))
         }
         (_, None) => {
@@ -194,7 +194,7 @@ pub fn held_json(exchange: &Exchange, target: &Target, name: &str) -> Option<Res
     }
     let json = Accept::parse(Encoding::Json.media_type());
     let as_json = |kept: &Arc<CachedResponse>| {
-        !kept.found || kept.object().is_some_and(|(format, _)| format.negotiate(&json).is_some())
+        !kept.found || kept.object().is_some_and(|(format, _)| Form::negotiate(&format, &json).is_some())
     };
     let kept = cache.replies.find(&node, &resource.path_of(&target.namespace, name)).into_iter().find(as_json);
     let scope = Scope::named(resource.clone(), &target.namespace, name);
@@ -217,7 +217,7 @@ fn replay(exchange: &Exchange, kept: &CachedResponse) -> Option<Answer> {
 /// Lower is better: the client's preference, then the API server's own bytes before converted ones.
 fn fit(entry: &Entry, accept: &Accept) -> Option<(usize, bool)> {
     let format = entry.collection.format()?;
-    let form = format.negotiate(accept)?;
+    let form = Form::negotiate(&format, accept)?;
     Some((accept.forms().position(|accepted| accepted == form)?, form.encoding() != format.encoding))
 }
 
@@ -240,7 +240,8 @@ fn find(
         Some(item) => Some((entry, Some(item))),
         None => entry.key.scope.contains(scope).then_some((entry, None)),
     });
-    let servable = |entry: &Entry| entry.collection.format().is_some_and(|format| format.negotiate(accept).is_some());
+    let servable =
+        |entry: &Entry| entry.collection.format().is_some_and(|format| Form::negotiate(&format, accept).is_some());
     let word = words.find(|(entry, item)| item.is_none() || servable(entry));
     let outranks = |kept: &CachedResponse| match &word {
         None => true,

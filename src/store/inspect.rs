@@ -22,66 +22,64 @@ pub struct Inspection {
     pub damage: Vec<String>,
 }
 
-impl StoreConfig {
-    pub fn is_in_use(&self) -> bool {
-        File::open(self.directory.join("lock"))
-            .is_ok_and(|lock| matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock)))
-    }
+/// Whether a hub has the store open.
+pub fn is_in_use(config: &StoreConfig) -> bool {
+    File::open(config.directory.join("lock"))
+        .is_ok_and(|lock| matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock)))
+}
 
-    /// Looks at sled only if the log will not do, or if `thorough`.
-    pub fn inspect(&self, thorough: bool) -> io::Result<Inspection> {
-        let mut inspection = self.inspect_once(thorough);
-        for _ in 1..ATTEMPTS {
-            if inspection.as_ref().is_ok_and(|found| found.damage.is_empty()) || !self.is_in_use() {
-                break;
-            }
-            std::thread::sleep(std::time::Duration::from_millis(150));
-            inspection = self.inspect_once(thorough);
+/// Looks at sled only if the log will not do, or if `thorough`.
+pub fn inspect(config: &StoreConfig, thorough: bool) -> io::Result<Inspection> {
+    let mut inspection = inspect_once(config, thorough);
+    for _ in 1..ATTEMPTS {
+        if inspection.as_ref().is_ok_and(|found| found.damage.is_empty()) || !is_in_use(config) {
+            break;
         }
-        inspection
+        std::thread::sleep(std::time::Duration::from_millis(150));
+        inspection = inspect_once(config, thorough);
     }
+    inspection
+}
 
-    fn inspect_once(&self, thorough: bool) -> io::Result<Inspection> {
-        let (data, mut damage) = (self.data(), Vec::new());
-        fs::read_dir(&data)?;
-        let mark = Mark::read(&data);
-        let durable = match mark {
-            Mark::Durable(commit) => Some(commit),
-            Mark::NewerFormat(format) => {
-                return Err(io::Error::other(format!("it has format {format}, of a newer poolhub")));
-            }
-            Mark::Unreadable => None,
-        };
-        let log = self.current_log(mark);
-        let codec = self.key.read(log.as_ref())?.ok_or_else(|| io::Error::other("its key is missing"))?;
-        damage.extend(durable.is_none().then(|| "the mark is unreadable".into()));
-        damage.extend(log.is_none().then(|| "the log is missing, damaged or behind".into()));
-        let mut sled = None;
-        if thorough || log.is_none() {
-            match read_copy(&data)? {
-                Err(cause) => damage.push(format!("sled is damaged: {cause}")),
-                Ok(contents) if Some(contents.commit) < durable => {
-                    damage.push(format!("sled has gone back to commit {}", contents.commit))
-                }
-                Ok(contents)
-                    if log.as_ref().is_some_and(|log| log.commit == contents.commit && !is_same(log, &contents)) =>
-                {
-                    damage.push("sled has lost records".into());
-                }
-                Ok(contents) => sled = Some(contents.records).filter(|_| durable.is_some()),
-            }
+fn inspect_once(config: &StoreConfig, thorough: bool) -> io::Result<Inspection> {
+    let (data, mut damage) = (config.data(), Vec::new());
+    fs::read_dir(&data)?;
+    let mark = Mark::read(&data);
+    let durable = match mark {
+        Mark::Durable(commit) => Some(commit),
+        Mark::NewerFormat(format) => {
+            return Err(io::Error::other(format!("it has format {format}, of a newer poolhub")));
         }
-        let (documents, broken) = match (log, sled) {
-            (Some(log), _) => codec.read_all(&log)?,
-            (None, Some(records)) => codec.read_all(&records)?,
-            (None, None) => Default::default(),
-        };
-        damage.extend(
-            (!broken.is_empty())
-                .then(|| format!("{} records are damaged, or were written with another key", broken.len())),
-        );
-        Ok(Inspection { documents, damage })
+        Mark::Unreadable => None,
+    };
+    let log = config.current_log(mark);
+    let codec = config.key.read(log.as_ref())?.ok_or_else(|| io::Error::other("its key is missing"))?;
+    damage.extend(durable.is_none().then(|| "the mark is unreadable".into()));
+    damage.extend(log.is_none().then(|| "the log is missing, damaged or behind".into()));
+    let mut sled = None;
+    if thorough || log.is_none() {
+        match read_copy(&data)? {
+            Err(cause) => damage.push(format!("sled is damaged: {cause}")),
+            Ok(contents) if Some(contents.commit) < durable => {
+                damage.push(format!("sled has gone back to commit {}", contents.commit))
+            }
+            Ok(contents)
+                if log.as_ref().is_some_and(|log| log.commit == contents.commit && !is_same(log, &contents)) =>
+            {
+                damage.push("sled has lost records".into());
+            }
+            Ok(contents) => sled = Some(contents.records).filter(|_| durable.is_some()),
+        }
     }
+    let (documents, broken) = match (log, sled) {
+        (Some(log), _) => codec.read_all(&log)?,
+        (None, Some(records)) => codec.read_all(&records)?,
+        (None, None) => Default::default(),
+    };
+    damage.extend(
+        (!broken.is_empty()).then(|| format!("{} records are damaged, or were written with another key", broken.len())),
+    );
+    Ok(Inspection { documents, damage })
 }
 
 /// sled writes whenever it is opened, so it is given a copy. The inner error is damage.

@@ -132,7 +132,7 @@ pub fn systemctl(line: &str) -> Result<String, String> {
 }
 
 pub fn require_unused(store: &StoreConfig) -> Result<(), String> {
-    if store.is_in_use() {
+    if crate::store::is_in_use(store) {
         let directory = store.directory.display();
         return Err(format!("a hub other than poolhub.service uses {directory}; stop it, or leave out --purge"));
     }

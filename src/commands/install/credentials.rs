@@ -13,7 +13,8 @@ impl Component for Credentials {
     fn check(&self, node: &Survey, checks: &mut Checks) {
         let Some(config) = node.config.as_ref().filter(|_| node.direction == Direction::Install) else { return };
         check_writable(&config.root, checks);
-        let holds_any = |store: &StoreConfig| store.inspect(false).is_ok_and(|found| !found.documents.is_empty());
+        let holds_any =
+            |store: &StoreConfig| crate::store::inspect(store, false).is_ok_and(|found| !found.documents.is_empty());
         if let (Some(old), Some(new)) =
             (node.earlier.as_ref().ok().and_then(|earlier| earlier.store.as_ref()), &config.store)
             && old.directory == new.directory
