@@ -1,6 +1,7 @@
 //! The management port: health, readiness, status, metrics, and what the node's own users may ask for.
 
 mod metrics;
+mod report;
 mod status;
 mod upgrade;
 
@@ -35,6 +36,7 @@ use crate::{
     upstream::Link,
 };
 
+pub use report::{Mode, Reloaded, StatusReport};
 pub use status::{status, summary};
 
 const TEXT: &str = "text/plain; charset=utf-8";
@@ -49,14 +51,6 @@ pub struct Manifests {
     /// Where kubelet finds its static pods.
     pub directory: PathBuf,
     pub backups: PathBuf,
-}
-
-/// What came of the last reload.
-#[derive(Default, serde::Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Reloaded {
-    pub problems: Vec<String>,
-    pub need_restart: Vec<&'static str>,
 }
 
 pub struct Hub {
@@ -101,8 +95,8 @@ impl Handler for Hub {
     }
 }
 
-fn bad(cause: &str) -> Refusal {
-    (StatusCode::BAD_REQUEST, cause.into())
+fn bad(cause: impl ToString) -> Refusal {
+    (StatusCode::BAD_REQUEST, cause.to_string())
 }
 
 impl Hub {
@@ -154,7 +148,7 @@ impl Hub {
             }
             // Installers compare the body with exactly this.
             ["v1", "healthz" | "readyz"] => response::whole(StatusCode::OK, TEXT, "OK"),
-            ["v1", "status"] => response::json(&status(self)),
+            ["v1", "status"] => response::json(&serde_json::json!(status(self))),
             ["metrics"] => {
                 response::whole(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", metrics::render(self))
             }
@@ -182,7 +176,7 @@ impl Hub {
     async fn kubeconfig(&self, query: Option<&str>) -> Result<Value, Refusal> {
         let seconds = query.and_then(|query| query.strip_prefix("seconds=")?.parse().ok());
         let life = Duration::from_secs(seconds.ok_or_else(|| bad("give ?seconds=N"))?);
-        self.coordinator.kubeconfig(life).await.map_err(|cause| (StatusCode::SERVICE_UNAVAILABLE, cause))
+        self.coordinator.kubeconfig(life).await.map_err(|cause| (StatusCode::SERVICE_UNAVAILABLE, cause.to_string()))
     }
 
     async fn set_token(&self, body: &[u8]) -> Result<(), Refusal> {
@@ -197,7 +191,7 @@ impl Hub {
         self.enrolment
             .set_token(&token.parse().map_err(bad)?)
             .await
-            .map_err(|cause| (StatusCode::INTERNAL_SERVER_ERROR, cause))
+            .map_err(|cause| (StatusCode::INTERNAL_SERVER_ERROR, cause.to_string()))
     }
 }
 

@@ -34,6 +34,7 @@ use crate::{
     store::{self, Store, Table},
     sys::{
         heap, logs,
+        problems::Problems,
         tasks::{self, Tasks},
     },
     upstream::{Direct, Link, LinkConfig},
@@ -48,7 +49,7 @@ const POD_LISTENER_LEAD: Duration = Duration::from_millis(250);
 const ADMIN_DRAIN_LIMIT: Duration = Duration::from_secs(1);
 const FIRST_HEALTH_CHECK: &str = "the first verdict on the cloud";
 
-pub fn run(config: Config) -> Result<(), Vec<String>> {
+pub fn run(config: Config) -> Result<(), Problems> {
     heap::configure();
     logs::start(config.logs);
     listener::inherit();
@@ -63,12 +64,11 @@ pub fn run(config: Config) -> Result<(), Vec<String>> {
         .store
         .clone()
         .map_or_else(|| Ok(Store::forgetful()), Store::open)
-        .map_err(|error| vec![format!("--disk-cache-path or --root-dir: {error}")])?;
+        .map_err(|error| Problems::one(format!("--disk-cache-path or --root-dir: {error}")))?;
     let key_file = config.texts.get("store-key-file").map_or("", String::as_str).as_ref();
     config.store.iter().for_each(|store| store::remove_stray_key_copy(&store.key, &config.root, key_file));
     // One thread is enough for a node's traffic, and the least memory.
-    let runtime =
-        tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(|error| vec![error.to_string()])?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(serve(config, &store));
     // A name lookup may hang for as long as the link is down.
     runtime.shutdown_background();
@@ -76,11 +76,9 @@ pub fn run(config: Config) -> Result<(), Vec<String>> {
     outcome.inspect(|()| info!("stopped"))
 }
 
-async fn serve(config: Config, store: &Store) -> Result<(), Vec<String>> {
-    let failed = |error: &dyn std::fmt::Display| vec![error.to_string()];
-    let listen_for = |kind| signal(kind).map_err(|error| failed(&error));
-    let (mut terminate, mut interrupt) = (listen_for(SignalKind::terminate())?, listen_for(SignalKind::interrupt())?);
-    let (mut hang_up, mut dump) = (listen_for(SignalKind::hangup())?, listen_for(SignalKind::user_defined1())?);
+async fn serve(config: Config, store: &Store) -> Result<(), Problems> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (mut hang_up, mut dump) = (signal(SignalKind::hangup())?, signal(SignalKind::user_defined1())?);
     let [proxy_port, admin_port, coordinator_port] = bind_all(&config)?;
 
     // In the order in which they stop.
@@ -134,7 +132,7 @@ async fn serve(config: Config, store: &Store) -> Result<(), Vec<String>> {
         server_tasks: coordinator_server.clone(),
         tasks: core.clone(),
     };
-    let coordinator = Coordinator::start(config.pool, coordinator_port, wiring).map_err(|error| failed(&error))?;
+    let coordinator = Coordinator::start(config.pool, coordinator_port, wiring)?;
     cache.start();
     if !is_cloud_mode {
         AutonomyCondition::start(&cache, store, &events, &core);
@@ -194,9 +192,9 @@ async fn serve(config: Config, store: &Store) -> Result<(), Vec<String>> {
         tokio::select! {
             () = stop_signal() => break Ok(()),
             // Without that task the hub might serve stale data as current. A new process has them all.
-            () = tasks::panicked() => break Err(vec!["a background task has panicked".into()]),
+            () = tasks::panicked() => break Err(Problems::one("a background task has panicked")),
             _ = hang_up.recv() => reload::reload(&admin, &config.texts).await,
-            _ = dump.recv() => info!(status = %admin::status(&admin)),
+            _ = dump.recv() => info!(status = %serde_json::json!(admin::status(&admin))),
         }
     };
     info!("draining");
@@ -218,7 +216,7 @@ async fn serve(config: Config, store: &Store) -> Result<(), Vec<String>> {
     outcome
 }
 
-fn bind_all(config: &Config) -> Result<[Option<TcpListener>; 3], Vec<String>> {
+fn bind_all(config: &Config) -> Result<[Option<TcpListener>; 3], Problems> {
     let mut problems = Vec::new();
     let ports = [
         ("--bind-proxy-address, --proxy-port", config.proxy_address),
@@ -231,5 +229,5 @@ fn bind_all(config: &Config) -> Result<[Option<TcpListener>; 3], Vec<String>> {
             .map_err(|error| problems.push(format!("{flags}: cannot listen on {address}: {error}")))
             .ok()
     });
-    if problems.is_empty() { Ok(bound) } else { Err(problems) }
+    if problems.is_empty() { Ok(bound) } else { Err(Problems(problems)) }
 }

@@ -1,6 +1,7 @@
 //! Gets the node its client certificate with a bootstrap credential, and renews it.
 
 mod discovery;
+mod error;
 mod renewal;
 mod request;
 
@@ -13,6 +14,7 @@ use std::{
 use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::{sync::Notify, time::timeout};
 use tracing::{info, warn};
@@ -24,6 +26,7 @@ use crate::{
     upstream::{Address, Balancing, Direct, Link, LinkConfig, LinkState, Reachability, Timing, Tls},
 };
 pub use discovery::{JoinToken, Pin};
+use error::EnrolError;
 use renewal::Issued;
 pub use renewal::Renewal;
 pub use request::{Failure, Request};
@@ -95,6 +98,31 @@ pub struct Progress {
     new_token: Notify,
 }
 
+/// The node's client certificate or token, as the status shows it.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CredentialReport {
+    pub state: CredentialState,
+    pub expires: Option<Timestamp>,
+    /// What the present attempt to enrol waits for, or why the last one failed.
+    pub enrolment: Option<String>,
+    /// What the operator can do, unless the credential is valid.
+    pub advice: Option<String>,
+}
+
+/// Whether the node's credential works.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum CredentialState {
+    Valid,
+    #[default]
+    Missing,
+    /// The API server does not accept it.
+    Refused,
+    /// By this node's clock.
+    Expired,
+}
+
 /// A link that ends when it is dropped.
 struct TemporaryLink(Arc<Link>, Tasks);
 
@@ -113,19 +141,17 @@ impl Enrolment {
         CertificateInfo::of(&*self.credential.certificate()?)
     }
 
-    pub fn status(&self) -> Value {
+    /// This part of the hub's status.
+    pub fn status(&self) -> CredentialReport {
+        let expires = self.cert_info().map(|cert_info| cert_info.not_after);
         let state = match is_refused(&self.cloud.state()) {
-            _ if !self.credential.is_complete() => "missing",
-            true => "refused",
-            false if self.cert_info().is_some_and(|cert_info| cert_info.not_after < Timestamp::now()) => "expired",
-            false => "valid",
+            _ if !self.credential.is_complete() => CredentialState::Missing,
+            true => CredentialState::Refused,
+            false if expires.is_some_and(|expires| expires < Timestamp::now()) => CredentialState::Expired,
+            false => CredentialState::Valid,
         };
-        json!({
-            "state": state,
-            "expires": self.cert_info().map(|cert_info| cert_info.not_after.to_string()),
-            "enrolment": *self.progress.note.lock(),
-            "advice": (state != "valid").then(|| self.advice()),
-        })
+        let advice = (state != CredentialState::Valid).then(|| self.advice());
+        CredentialReport { state, expires, enrolment: self.progress.note.lock().clone(), advice }
     }
 
     fn advice(&self) -> String {
@@ -170,10 +196,7 @@ impl Enrolment {
             let attempt = async {
                 match bootstraps {
                     true => self.bootstrap(mode, &request).await,
-                    false => request
-                        .obtain(&self.cloud, "node", |note| self.note(note))
-                        .await
-                        .map_err(|failure| failure.to_string()),
+                    false => Ok(request.obtain(&self.cloud, "node", |note| self.note(note)).await?),
                 }
             };
             let outcome = tokio::select! {
@@ -211,12 +234,12 @@ impl Enrolment {
     }
 
     /// Tries each bootstrap credential: any of them may have expired.
-    async fn bootstrap(&self, mode: &TokenMode, request: &Request) -> Result<Issued, String> {
+    async fn bootstrap(&self, mode: &TokenMode, request: &Request) -> Result<Issued, EnrolError> {
         let mut causes = Vec::new();
         let files = [Some(mode.layout.bootstrap()), mode.bootstrap_file.clone()];
         for file in files.iter().flatten().filter(|file| file.exists()) {
             match self.bootstrap_with(file, mode, request).await {
-                Err(cause) => causes.push(format!("{}: {cause}", file.display())),
+                Err(cause) => causes.push(EnrolError::WithFile(file.clone(), cause.into())),
                 enrolled => return enrolled,
             }
         }
@@ -226,30 +249,28 @@ impl Enrolment {
                 self.bootstrap_with(&mode.layout.bootstrap(), mode, request).await
             };
             match joined.await {
-                Err(cause) => causes.push(format!("--join-token: {cause}")),
+                Err(cause) => causes.push(EnrolError::WithToken(cause.into())),
                 enrolled => return enrolled,
             }
         }
-        causes.extend(causes.is_empty().then(|| "there is no bootstrap credential".into()));
-        Err(causes.join("; "))
+        Err(if causes.is_empty() { EnrolError::NoCredential } else { EnrolError::Several(causes) })
     }
 
-    async fn bootstrap_with(&self, file: &Path, mode: &TokenMode, request: &Request) -> Result<Issued, String> {
-        let access = ClusterAccess::read(file).map_err(|problems| problems.join("; "))?;
+    async fn bootstrap_with(&self, file: &Path, mode: &TokenMode, request: &Request) -> Result<Issued, EnrolError> {
+        let access = ClusterAccess::read(file)?;
         let authority = access.authority.as_ref().map(|pem| pem.read("certificate-authority")).transpose()?;
-        let credential =
-            NodeCredential::load(CredentialSource::Fixed(access)).map_err(|problems| problems.join("; "))?;
+        let credential = NodeCredential::load(CredentialSource::Fixed(access))?;
         // Approval depends on who asks, so each credential makes a request of its own.
         let asker = digest(
             credential.node_token().as_ref().map_or(file.as_os_str().as_encoded_bytes(), |token| token.as_bytes()),
         );
         let temporary = self.temporary(Arc::new(credential)).await?;
         let issued = timeout(APPROVAL_TURN, request.obtain(&temporary.0, &asker, |note| self.note(note))).await;
-        let issued = issued.map_err(|_| "its request has not been approved")?.map_err(|failure| failure.to_string())?;
+        let issued = issued.map_err(|_| EnrolError::NotApproved)??;
         write(mode.layout.authority(), authority.unwrap_or_default()).await.map(|()| issued)
     }
 
-    async fn temporary(&self, tls: Arc<dyn Tls>) -> Result<TemporaryLink, String> {
+    async fn temporary(&self, tls: Arc<dyn Tls>) -> Result<TemporaryLink, EnrolError> {
         let (addresses, timing, tasks) = (self.servers.clone(), self.timing, Tasks::default());
         let config = LinkConfig {
             sets_clock: false,
@@ -263,13 +284,13 @@ impl Enrolment {
         let temporary = TemporaryLink(Link::start(config, &self.round_trips, &tasks), tasks);
         if timeout(REACH_LIMIT, temporary.0.until_up()).await.is_err() {
             let cause = temporary.0.report().into_iter().find_map(|server| server.problem);
-            return Err(format!("no API server is reachable: {}", cause.unwrap_or_default()));
+            return Err(EnrolError::Unreachable(cause.unwrap_or_default()));
         }
         Ok(temporary)
     }
 
     /// Takes a new join token for the next time that the node must enrol.
-    pub async fn set_token(&self, token: &JoinToken) -> Result<(), String> {
+    pub async fn set_token(&self, token: &JoinToken) -> Result<(), EnrolError> {
         if let Some(mode) = &self.mode {
             self.discover(mode, token).await?;
             self.progress.new_token.notify_waiters();
@@ -278,7 +299,7 @@ impl Enrolment {
     }
 
     /// Finds the cluster's CA, and writes the bootstrap kubeconfig.
-    async fn discover(&self, mode: &TokenMode, token: &JoinToken) -> Result<(), String> {
+    async fn discover(&self, mode: &TokenMode, token: &JoinToken) -> Result<(), EnrolError> {
         let temporary = self.temporary(Arc::new(discovery::Unverified)).await?;
         let authority = discovery::cluster_ca(&temporary.0, token, &mode.pins).await?;
         let cluster = json!({"certificate-authority-data": BASE64_STANDARD.encode(authority)});
@@ -297,6 +318,6 @@ impl Enrolment {
     }
 }
 
-async fn write(file: PathBuf, bytes: Vec<u8>) -> Result<(), String> {
-    files::write(file.clone(), bytes).await.map_err(|error| format!("cannot write {}: {error}", file.display()))
+async fn write(file: PathBuf, bytes: Vec<u8>) -> Result<(), EnrolError> {
+    files::write(file.clone(), bytes).await.map_err(|error| EnrolError::Write(file, error))
 }

@@ -3,6 +3,7 @@
 mod authorization;
 mod callers;
 mod certificate;
+mod error;
 mod kubeconfig;
 mod local;
 mod node;
@@ -13,6 +14,7 @@ pub use callers::{Caller, Callers, Identity};
 pub use certificate::{
     CertificateInfo, authorities, certificates, certified_key, new_key, provider, read_pair, timeless_params,
 };
+pub use error::CredentialError;
 pub use kubeconfig::{ClusterAccess, Pem};
 pub use local::{LocalCallers, Origin};
 pub use node::{CredentialSource, FILE_CHECK, NodeCredential, client_builder};

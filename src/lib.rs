@@ -38,13 +38,14 @@ mod upstream;
 use std::process::ExitCode;
 
 use commands::install;
+use sys::problems::Problems;
 
 /// `EX_USAGE` of sysexits.h.
 const BAD_CONFIGURATION: u8 = 64;
 
 /// Runs the program with the process's arguments and environment, until it is told to stop.
 pub fn run() -> ExitCode {
-    let outcome = match config::read(std::env::args_os(), |name| std::env::var_os(name)) {
+    let outcome = match config::read(std::env::args_os(), &|name| std::env::var_os(name)) {
         Ok(config) => app::run(config),
         Err(config::Stop::Print(text)) => {
             commands::text::print(&text);
@@ -57,8 +58,7 @@ pub fn run() -> ExitCode {
 }
 
 fn run_command(command: config::Command) -> commands::Outcome {
-    let runtime =
-        tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(|error| vec![error.to_string()])?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = match command {
         config::Command::Operate { hub, json, operation } => runtime.block_on(commands::run(hub, json, operation)),
         config::Command::Install(setup) => runtime.block_on(install::run(install::Direction::Install, setup)),
@@ -69,7 +69,7 @@ fn run_command(command: config::Command) -> commands::Outcome {
     outcome
 }
 
-fn fail(problems: &[String], code: u8) -> ExitCode {
+fn fail(Problems(problems): &Problems, code: u8) -> ExitCode {
     let lines =
         String::from_iter(problems.iter().map(|problem| format!("poolhub: {}\n", sys::logs::printable(problem))));
     // The terminal may have gone.

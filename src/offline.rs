@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use crate::{cache::Cache, store::Store, sys::tasks::Tasks};
 pub use corrections::Corrections;
-pub use misses::Misses;
+pub use misses::{MissReport, Misses};
 pub use overlay::Overlay;
 pub use spool::Spool;
 pub use tokens::Tokens;

@@ -5,19 +5,21 @@ mod link;
 mod local_ca;
 
 use std::{
+    io,
     net::{IpAddr, SocketAddr},
     path::PathBuf,
     sync::Arc,
     time::Duration,
 };
 
+use jiff::Timestamp;
 use parking_lot::Mutex;
 use rustls::{
     ServerConfig,
     server::{ClientHello, ResolvesServerCert},
     sign::CertifiedKey,
 };
-use serde_json::{Value, json};
+use serde::{Deserialize, Serialize};
 use tokio::{
     sync::watch,
     time::{sleep, timeout},
@@ -29,7 +31,7 @@ use crate::{
     identity::{self, NodeCredential},
     listener,
     proxy::Proxy,
-    sys::{netlink, tasks::Tasks},
+    sys::{files, netlink, tasks::Tasks},
     upstream::Link,
 };
 pub use certificate::LOCAL_FILES;
@@ -64,10 +66,52 @@ pub struct PodsConfig {
     pub pki: PathBuf,
 }
 
+/// The listener for pods, as the status shows it.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PodsReport {
+    pub address: SocketAddr,
+    pub listening: bool,
+    pub problem: Option<String>,
+    pub certificate: IssuedBy,
+    /// Only of a certificate from the cluster.
+    pub expires: Option<Timestamp>,
+    /// Why the cluster has given no certificate.
+    pub request: Option<String>,
+    pub pointed_at_hub: bool,
+}
+
+/// Who signed the certificate that pods are shown.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum IssuedBy {
+    Cluster,
+    Local,
+    None,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum ListenError {
+    #[error("cannot make the link {0} with {1}: {2}. That needs CAP_NET_ADMIN; or set --enable-dummy-if=false")]
+    Link(String, IpAddr, io::Error),
+    #[error("cannot listen on {0}: {1}")]
+    Bind(SocketAddr, io::Error),
+    #[error(transparent)]
+    Tls(#[from] rustls::Error),
+}
+
+#[derive(Default, PartialEq)]
+enum Listening {
+    #[default]
+    NotTried,
+    Yes,
+    /// With the cause, for the status.
+    No(String),
+}
+
 #[derive(Default)]
 struct State {
-    /// `None` until it has been tried.
-    listening: Option<Result<(), String>>,
+    listening: Listening,
     shown: Option<ServingCertificate>,
     /// Pods are given it even while the cluster's certificate is shown, since that may expire offline.
     local_ca: Option<String>,
@@ -112,17 +156,21 @@ impl Pods {
         let _ = self.tried.subscribe().wait_for(|tried| *tried).await;
     }
 
-    pub fn status(&self) -> Value {
+    /// This part of the hub's status.
+    pub fn status(&self) -> PodsReport {
         let state = self.state.lock();
-        json!({
-            "address": self.dialled(),
-            "listening": state.listening == Some(Ok(())),
-            "problem": state.listening.clone().and_then(Result::err).or(self.has_wrong_family(&state).then(|| WRONG_FAMILY.into())),
-            "certificate": state.shown.as_ref().map_or("none", ServingCertificate::issuer),
-            "expires": state.shown.as_ref().and_then(ServingCertificate::expires),
-            "request": state.request,
-            "pointedAtHub": self.filters.points_pods_at_hub(),
-        })
+        PodsReport {
+            address: self.dialled(),
+            listening: state.listening == Listening::Yes,
+            problem: match &state.listening {
+                Listening::No(cause) => Some(cause.clone()),
+                _ => self.has_wrong_family(&state).then(|| WRONG_FAMILY.into()),
+            },
+            certificate: state.shown.as_ref().map_or(IssuedBy::None, ServingCertificate::issuer),
+            expires: state.shown.as_ref().and_then(ServingCertificate::expires),
+            request: state.request.clone(),
+            pointed_at_hub: self.filters.points_pods_at_hub(),
+        }
     }
 
     fn dialled(&self) -> SocketAddr {
@@ -135,7 +183,7 @@ impl Pods {
     }
 
     fn route(&self, state: &State) -> Option<PodRoute> {
-        let is_reachable = state.listening == Some(Ok(())) && !self.config.ip.to_canonical().is_loopback();
+        let is_reachable = state.listening == Listening::Yes && !self.config.ip.to_canonical().is_loopback();
         let shown = state.shown.as_ref().filter(|_| is_reachable && !self.has_wrong_family(state))?;
         Some(PodRoute { address: self.dialled(), local_ca: state.local_ca.clone(), is_local: shown.local_ca.is_some() })
     }
@@ -144,7 +192,7 @@ impl Pods {
         let mut state = self.state.lock();
         change(&mut state);
         // Until then the filters keep the route of the last run, so that a restart changes nothing for pods.
-        if state.listening.is_some() {
+        if state.listening != Listening::NotTried {
             self.filters.set_pod_route(self.route(&state));
             self.tried.send_replace(true);
         }
@@ -158,12 +206,13 @@ impl Pods {
                 outcome = self.listen(&proxy, &tasks);
                 is_bound = outcome.is_ok();
             }
-            match &outcome {
-                _ if self.state.lock().listening.as_ref() == Some(&outcome) => {}
-                Ok(()) => info!(address = %self.config.address, "listening for pods"),
-                Err(problem) => warn!("pods cannot use the hub: {problem}"),
+            let listening = outcome.map_or_else(|error| Listening::No(error.to_string()), |()| Listening::Yes);
+            match &listening {
+                _ if self.state.lock().listening == listening => {}
+                Listening::No(problem) => warn!("pods cannot use the hub: {problem}"),
+                _ => info!(address = %self.config.address, "listening for pods"),
             }
-            self.update(|state| state.listening = Some(outcome));
+            self.update(|state| state.listening = listening);
             if is_bound && self.config.link.is_none() {
                 return;
             }
@@ -174,21 +223,17 @@ impl Pods {
         }
     }
 
-    async fn ensure_link(&self) -> Result<(), String> {
-        let Some(name) = self.config.link.clone() else { return Ok(()) };
-        let ip = self.config.ip;
-        let ensure = move || {
-            link::ensure(&name, ip).map_err(|error| {
-                format!("cannot make the link {name} with {ip}: {error}. That needs CAP_NET_ADMIN; or set --enable-dummy-if=false")
-            })
-        };
-        tokio::task::spawn_blocking(ensure).await.map_err(|error| error.to_string())?
+    async fn ensure_link(&self) -> Result<(), ListenError> {
+        let Some(name) = &self.config.link else { return Ok(()) };
+        let (link, ip) = (name.clone(), self.config.ip);
+        let ensured = files::off_thread(move || link::ensure(&link, ip)).await;
+        ensured.map_err(|error| ListenError::Link(name.clone(), ip, error))
     }
 
-    fn listen(self: &Arc<Self>, proxy: &Arc<Proxy>, tasks: &Tasks) -> Result<(), String> {
-        let bind = |address| listener::bind(address).map_err(|error| format!("cannot listen on {address}: {error}"));
+    fn listen(self: &Arc<Self>, proxy: &Arc<Proxy>, tasks: &Tasks) -> Result<(), ListenError> {
+        let bind = |address| listener::bind(address).map_err(|error| ListenError::Bind(address, error));
         let builder = ServerConfig::builder_with_provider(identity::provider()).with_safe_default_protocol_versions();
-        let tls = builder.map_err(|error| error.to_string())?.with_no_client_auth();
+        let tls = builder?.with_no_client_auth();
         let mut tls = tls.with_cert_resolver(Arc::new(Resolver(Arc::clone(self))));
         tls.alpn_protocols = listener::protocols();
         listener::serve(bind(self.config.address)?, Some(tls), Arc::clone(proxy), tasks);

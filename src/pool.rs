@@ -16,6 +16,7 @@ use std::{
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http::Method;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::{net::TcpListener, sync::watch, time::timeout};
 use tracing::warn;
@@ -29,23 +30,26 @@ use crate::{
     offline::Corrections,
     store::{Store, Table},
     sys::tasks::Tasks,
-    upstream::{Address, Balancing, Call, Link, LinkConfig, ServerReport, Timing, Via},
+    upstream::{self, Address, Balancing, Call, Link, LinkConfig, ServerReport, Timing, Via},
 };
 #[cfg(any(test, fuzzing))]
 pub use coordinator::fuzz;
 pub use coordinator::{AUTHORITY_FILE, EtcdConfig, LONGEST_LIFE};
 use coordinator::{ReaderCredential, Readers, SERVER_NAME, Server};
-pub use member::elector::{ElectionTiming, Role};
 use member::{
     client::Client,
     election, mirror,
-    peers::{Advertiser, Peer, Peers},
+    peers::{Advertiser, Peers},
     readiness,
     service::ServiceDialer,
     upload,
 };
-pub use membership::MemberSource;
-use membership::{Members, Membership};
+pub use member::{
+    elector::{ElectionTiming, Role},
+    peers::Peer,
+};
+use membership::Members;
+pub use membership::{MemberSource, Membership};
 use protocol::READER_PATH;
 pub use protocol::{Class, LeaseName};
 use relay::{TunnelDialer, carrier::Carrier};
@@ -92,6 +96,33 @@ impl PoolStatus {
     pub fn is_healthy(&self) -> bool {
         matches!(self.role, Role::Leader | Role::Follower)
     }
+}
+
+/// The way to the cloud through a peer, and what this hub carries for others.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct RelayReport {
+    /// This hub's `--pool-relay`.
+    pub mode: Class,
+    pub healthy: bool,
+    /// The peer in use, and what it carries.
+    pub peer: Option<String>,
+    pub class: Option<Class>,
+    /// The peers that use this hub.
+    pub carrying: Vec<String>,
+    pub problem: Option<String>,
+    pub seconds_since_success: Option<u64>,
+}
+
+/// Why `poolhub kubeconfig` gets none.
+#[derive(Debug, thiserror::Error)]
+pub enum KubeconfigError {
+    #[error("this hub is not in a pool: it has no --enable-coordinator")]
+    NoPool,
+    #[error("the coordinator does not answer: {0}")]
+    Unanswered(#[from] upstream::Error),
+    #[error("the coordinator's answer is malformed")]
+    Malformed,
 }
 
 /// The hub's view of its pool. Every change goes out on the status channel.
@@ -192,25 +223,29 @@ impl Coordinator {
         self.joined.get().map(|joined| joined.asker.peers.all()).unwrap_or_default()
     }
 
-    pub fn relay_status(&self, cloud: &Link) -> Value {
-        let Some(Joined { asker, carrier, .. }) = self.joined.get() else { return Value::Null };
-        let (report, is_used) = (cloud.relay_report(), cloud.heartbeat().state().via == Via::Peer);
+    /// `None` outside a pool.
+    pub fn relay_status(&self, cloud: &Link) -> Option<RelayReport> {
+        let Joined { asker, carrier, .. } = self.joined.get()?;
+        let report = cloud.relay_report();
+        let is_used = cloud.heartbeat().state().via == Via::Peer;
         let (peer, class) = asker.last.lock().clone().filter(|_| is_used).unzip();
-        json!({
-            "mode": asker.class, "healthy": is_used, "peer": peer, "class": class, "carrying": carrier.carried(),
-            "problem": report.as_ref().and_then(|report| report.problem.clone()),
-            "secondsSinceSuccess": report.and_then(|report| report.silent_for).map(|silence| silence.as_secs()),
+        Some(RelayReport {
+            mode: asker.class,
+            healthy: is_used,
+            peer,
+            class,
+            carrying: carrier.carried(),
+            problem: report.as_ref().and_then(|report| report.problem.clone()),
+            seconds_since_success: report.and_then(|report| report.silent_for).map(|silence| silence.as_secs()),
         })
     }
 
     /// A read-only kubeconfig for the coordinator.
-    pub async fn kubeconfig(&self, life: Duration) -> Result<Value, String> {
-        let client = &self.joined.get().ok_or("this hub is not in a pool: it has no --enable-coordinator")?.client;
+    pub async fn kubeconfig(&self, life: Duration) -> Result<Value, KubeconfigError> {
+        let client = &self.joined.get().ok_or(KubeconfigError::NoPool)?.client;
         let reply =
-            client.send(Call::write(Method::POST, &format!("{READER_PATH}?seconds={}", life.as_secs()), "")).await;
-        let reply = reply.map_err(|error| format!("the coordinator does not answer: {error}"))?;
-        let pass: ReaderCredential =
-            serde_json::from_slice(&reply.body).map_err(|_| "the coordinator's answer is malformed")?;
+            client.send(Call::write(Method::POST, &format!("{READER_PATH}?seconds={}", life.as_secs()), "")).await?;
+        let pass: ReaderCredential = serde_json::from_slice(&reply.body).map_err(|_| KubeconfigError::Malformed)?;
         let [authority, certificate, key] =
             [pass.authority, pass.certificate, pass.key].map(|pem| BASE64_STANDARD.encode(pem));
         let cluster =

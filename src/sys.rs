@@ -5,5 +5,6 @@ pub mod files;
 pub mod heap;
 pub mod logs;
 pub mod netlink;
+pub mod problems;
 pub mod retries;
 pub mod tasks;

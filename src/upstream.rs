@@ -34,7 +34,7 @@ use crate::{
     sys::{netlink, tasks::Tasks},
 };
 pub use connection::STREAM_WINDOW;
-pub use dial::{Address, Dialer, Dialled, Direct, HttpProxy, Io, Tls};
+pub use dial::{Address, AddressError, Dialer, Dialled, Direct, HttpProxy, Io, Tls};
 pub use health::Reachability;
 pub use plain::ask_plainly;
 pub use relay::Tunnels;
@@ -116,11 +116,12 @@ impl LinkState {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Via {
     Direct,
     Peer,
+    #[default]
     None,
 }
 

@@ -109,8 +109,8 @@ fn state(hub: &Hub, out: &mut Families) {
     }
     out.counter("poolhub_store_commits_total", "Commits to disk.", &[], store.commits as f64);
     out.counter("poolhub_store_recoveries_total", "Times that damage to the store was found.", &[], health.recoveries as f64);
-    for (certificate, status) in [("node", Some(hub.enrolment.status())), ("pods", hub.pods.as_ref().map(|pods| pods.status()))] {
-        if let Some(expires) = status.and_then(|status| status["expires"].as_str()?.parse::<jiff::Timestamp>().ok()) {
+    for (certificate, expires) in [("node", hub.enrolment.status().expires), ("pods", hub.pods.as_ref().and_then(|pods| pods.status().expires))] {
+        if let Some(expires) = expires {
             let (name, at) = ("poolhub_certificate_expiry_timestamp_seconds", expires.as_second().max(0).cast_unsigned());
             out.gauge(name, "When a certificate from the cluster expires.", &[("certificate", certificate)], at);
         }

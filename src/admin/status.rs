@@ -1,11 +1,16 @@
 //! The hub's state: as JSON for `/v1/status`, and as one line for systemd.
 
-use std::{collections::BTreeMap, sync::atomic::Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
 use jiff::Timestamp;
-use serde_json::{Value, json};
 
-use super::Hub;
+use super::{
+    Hub,
+    report::{
+        CacheReport, CallersReport, CloudReport, CoordinatorConditions, CoordinatorReport, KubeletReport, Mode,
+        ServerHealth, StatusReport, WanReport,
+    },
+};
 use crate::{
     pool::Role,
     store::StoreKey,
@@ -13,68 +18,91 @@ use crate::{
     upstream::Via,
 };
 
-pub fn status(hub: &Hub) -> Value {
-    let store = hub.store.watch_health().borrow().clone();
+/// Asks each part of the hub for its state.
+pub fn status(hub: &Hub) -> StatusReport {
     let (pod_check, reason) = hub.local_callers.pod_check();
-    let (pool, cloud, (collections, object_bytes)) = (hub.coordinator.status(), hub.cloud.state(), hub.cache.size());
-    let servers = hub.cloud.report().into_iter().map(|server| {
-        json!({"address": server.address, "healthy": server.healthy, "problem": server.problem,
-               "roundTripMs": server.round_trip.as_millis() as u64})
-    });
-    let (source_age, place) = (hub.cache.source_age(), hub.store_config.as_ref());
-    let key_file = place.and_then(|place| if let StoreKey::File(file) = &place.key { file.to_str() } else { None });
-    json!({
-        "node": hub.node,
-        "pool": hub.pool,
-        "mode": if place.is_some() { "edge" } else { "cloud" },
-        "pending": hub.pending(),
-        "role": format!("{:?}", pool.role),
-        "leader": pool.leader.as_deref().unwrap_or_default(),
-        "members": pool.members,
-        "membership": pool.membership,
-        "credential": hub.enrolment.status(),
-        "callers": {"podCheck": pod_check, "reason": reason},
-        "kubelet": {"secondsSinceHeartbeat": hub.kubelet.silence().map(|silence| silence.as_secs())},
-        "pods": hub.pods.as_ref().map(|pods| pods.status()),
-        "filters": hub.filters.acting(),
-        "cloud": {"healthy": cloud.via != Via::None, "via": cloud.via, "servers": Vec::from_iter(servers)},
-        "relay": hub.coordinator.relay_status(&hub.cloud),
-        "peers": hub.coordinator.peers(),
-        "coordinator": {"healthy": pool.is_healthy(), "ready": pool.ready},
-        "coordinatorConditions": {"healthy": pool.is_healthy(), "synced": pool.synced, "uploaded": pool.uploaded},
-        "poolScopedSource": hub.cache.pool_scoped_source().name(),
-        "sourceSeconds": source_age.as_secs(),
-        "sourceSince": Timestamp::now().checked_sub(source_age).ok().map(|since| format!("{since:.0}")),
-        "cache": {"collections": collections, "bytes": hub.cache.budget.total.used(),
-                  "objectBytes": object_bytes, "ageSeconds": hub.cache.age(),
-                  "correctedPods": hub.offline.corrections.count(), "spooledEvents": hub.offline.spool.count(),
-                  "unsaved": hub.store.unsaved(), "storeHealthy": store.problem.is_none(),
-                  "storeProblem": store.problem, "storeRecoveries": store.recoveries,
-                  "directory": place.and_then(|place| place.directory.to_str()), "keyFile": key_file},
-        "misses": hub.proxy.misses.recent(),
-        "retrying": retries::report(),
-        "wan": wan(hub),
-        "settings": *hub.reloaded.lock(),
-        "logLevel": logs::level(),
-        "uptimeSeconds": hub.started.elapsed().as_secs(),
-        "version": env!("CARGO_PKG_VERSION"),
-    })
+    let pool = hub.coordinator.status();
+    let healthy = pool.is_healthy();
+    let source_age = hub.cache.source_age();
+    StatusReport {
+        node: hub.node.clone(),
+        pool: hub.pool.clone(),
+        mode: if hub.store_config.is_some() { Mode::Edge } else { Mode::Cloud },
+        pending: hub.pending().into_iter().map(String::from).collect(),
+        role: pool.role,
+        leader: pool.leader.unwrap_or_default(),
+        members: pool.members,
+        membership: pool.membership,
+        credential: hub.enrolment.status(),
+        callers: CallersReport { pod_check: pod_check.into(), reason: reason.map(String::from) },
+        kubelet: KubeletReport { seconds_since_heartbeat: hub.kubelet.silence().map(|silence| silence.as_secs()) },
+        pods: hub.pods.as_ref().map(|pods| pods.status()),
+        filters: hub.filters.acting().into_iter().map(String::from).collect(),
+        cloud: cloud(hub),
+        relay: hub.coordinator.relay_status(&hub.cloud),
+        peers: hub.coordinator.peers(),
+        coordinator: CoordinatorReport { healthy, ready: pool.ready },
+        coordinator_conditions: CoordinatorConditions { healthy, synced: pool.synced, uploaded: pool.uploaded },
+        pool_scoped_source: hub.cache.pool_scoped_source().name().into(),
+        source_seconds: source_age.as_secs(),
+        source_since: Timestamp::now().checked_sub(source_age).ok().map(|since| format!("{since:.0}")),
+        cache: cache(hub),
+        misses: hub.proxy.misses.recent(),
+        retrying: retries::report(),
+        wan: wan(hub),
+        settings: hub.reloaded.lock().clone(),
+        log_level: logs::level().into(),
+        uptime_seconds: hub.started.elapsed().as_secs(),
+        version: env!("CARGO_PKG_VERSION").into(),
+    }
 }
 
-/// TCP payload in all, and the bodies' share of it by program.
-fn wan(hub: &Hub) -> Value {
-    let (mut total, mut callers) = (0, BTreeMap::<String, u64>::new());
+fn cloud(hub: &Hub) -> CloudReport {
+    let via = hub.cloud.state().via;
+    let servers = hub.cloud.report().into_iter().map(|server| ServerHealth {
+        address: server.address,
+        healthy: server.healthy,
+        problem: server.problem,
+        round_trip_ms: server.round_trip.as_millis() as u64,
+    });
+    CloudReport { healthy: via != Via::None, via, servers: servers.collect() }
+}
+
+fn cache(hub: &Hub) -> CacheReport {
+    let (collections, object_bytes) = hub.cache.size();
+    let health = hub.store.watch_health().borrow().clone();
+    let store = hub.store_config.as_ref();
+    let key_file = store.and_then(|store| if let StoreKey::File(file) = &store.key { file.to_str() } else { None });
+    CacheReport {
+        collections,
+        bytes: hub.cache.budget.total.used(),
+        object_bytes,
+        age_seconds: hub.cache.age(),
+        corrected_pods: hub.offline.corrections.count(),
+        spooled_events: hub.offline.spool.count(),
+        unsaved: hub.store.unsaved(),
+        store_healthy: health.problem.is_none(),
+        store_problem: health.problem,
+        store_recoveries: health.recoveries,
+        directory: store.and_then(|store| store.directory.to_str()).map(String::from),
+        key_file: key_file.map(String::from),
+    }
+}
+
+fn wan(hub: &Hub) -> WanReport {
+    let mut wan = WanReport::default();
     for server in hub.cloud.report().into_iter().chain(hub.cloud.relay_report()) {
-        total += server.bytes_received + server.bytes_sent;
+        wan.bytes += server.bytes_received + server.bytes_sent;
         for (labels, series) in server.requests.series() {
             let program = labels.client.split('/').next().filter(|name| !name.is_empty()).unwrap_or("unnamed");
-            *callers.entry(program.into()).or_default() +=
+            *wan.by_caller.entry(program.into()).or_default() +=
                 series.bytes_received.load(Relaxed) + series.bytes_sent.load(Relaxed);
         }
     }
-    json!({"bytes": total, "byCaller": callers})
+    wan
 }
 
+/// The line that `systemctl status` shows.
 pub fn summary(hub: &Hub) -> String {
     let (pending, role) = (hub.pending(), hub.coordinator.status().role);
     let mut parts = vec![String::from(match hub.cloud.state().via {

@@ -1,13 +1,13 @@
 //! Reads the settings again, and applies those that can change while the hub runs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use tracing::{info, warn};
 
 use crate::{
     admin::{Hub, Reloaded},
     config,
-    sys::logs,
+    sys::{logs, problems::Problems},
     upstream::Tls,
 };
 
@@ -24,13 +24,13 @@ const LIVE: [&str; 8] = [
 ];
 
 /// With any problem, nothing changes.
-pub async fn reload(hub: &Hub, at_start: &BTreeMap<&'static str, String>) {
+pub async fn reload(hub: &Hub, at_start: &BTreeMap<String, String>) {
     let read = || {
-        config::read(std::env::args_os(), |name| std::env::var_os(name)).map(Box::new).map_err(config::Stop::problems)
+        config::read(std::env::args_os(), &|name| std::env::var_os(name)).map(Box::new).map_err(config::Stop::problems)
     };
-    let config = match tokio::task::spawn_blocking(read).await.unwrap_or_else(|error| Err(vec![error.to_string()])) {
+    let config = match tokio::task::spawn_blocking(read).await.unwrap_or_else(|error| Err(error.into())) {
         Ok(config) => config,
-        Err(problems) => {
+        Err(Problems(problems)) => {
             problems.iter().for_each(|problem| warn!("keeping the old settings: {problem}"));
             hub.reloaded.lock().problems = problems;
             return;
@@ -40,8 +40,9 @@ pub async fn reload(hub: &Hub, at_start: &BTreeMap<&'static str, String>) {
     hub.live_settings.reconfigure(config.cache.sharing);
     hub.proxy.set_limits(config.proxy.limits);
     hub.enrolment.credential.reload().await;
-    let differs = |name: &&str| !LIVE.contains(name) && at_start.get(name) != config.texts.get(name);
-    let need_restart = Vec::from_iter(config.texts.keys().copied().filter(differs));
+    let names = BTreeSet::from_iter(at_start.keys().chain(config.texts.keys()));
+    let differs = |name: &&String| !LIVE.contains(&name.as_str()) && at_start.get(*name) != config.texts.get(*name);
+    let need_restart = Vec::from_iter(names.into_iter().filter(differs).cloned());
     if need_restart.is_empty() {
         info!("reloaded the settings");
     } else {

@@ -8,8 +8,9 @@ use percent_encoding::percent_decode_str;
 use serde_json::{Map, Value, json};
 
 use super::{
-    Outcome, Snapshot, ask, own_pods,
-    stored::{Content, StoredAnswer},
+    Outcome,
+    client::{Unanswered, ask},
+    stored::{Content, Snapshot, StoredAnswer, own_pods},
     text::{self, count, say, size, span, table},
 };
 use crate::{
@@ -17,24 +18,43 @@ use crate::{
     cache::CachedResponse,
     config::CacheAction,
     store::{Store, StoreConfig, Urgency},
+    sys::problems::Problems,
 };
 
 const REDACTED: &str = "<redacted>";
 
+#[derive(Debug, thiserror::Error)]
+enum CacheError {
+    #[error("nothing on disk has the ID {0:?}; poolhub cache ls shows the IDs")]
+    UnknownId(String),
+    #[error("several IDs begin with {0:?}")]
+    AmbiguousId(String),
+    #[error("that list has no {0:?}")]
+    UnknownName(String),
+    #[error("that list has several {0:?}; give NAMESPACE/NAME")]
+    AmbiguousName(String),
+    #[error("a reply of type {0} cannot be shown here")]
+    ContentType(String),
+    #[error("cannot write the store: {0}")]
+    Write(String),
+    #[error(transparent)]
+    Open(#[from] crate::store::OpenError),
+    #[error(transparent)]
+    Hub(#[from] Unanswered),
+}
+
 pub async fn run(hub: SocketAddr, store: &StoreConfig, action: CacheAction, json: bool) -> Outcome {
-    let Snapshot { held, damage } =
-        Snapshot::read(store, matches!(action, CacheAction::Verify)).map_err(|cause| vec![cause])?;
+    let Snapshot { held, damage } = Snapshot::read(store, matches!(action, CacheAction::Verify))?;
     match action {
         CacheAction::Verify => return verify(&held, &damage, json),
         CacheAction::List(text) => list(&held, &text, json),
         CacheAction::Get(id, name) => {
             let shown = find(&held, &id).and_then(|found| show(found, name.as_deref()));
-            text::print(&format!("{:#}\n", shown.map_err(|cause| vec![cause])?));
+            text::print(&format!("{:#}\n", shown?));
         }
         CacheAction::Remove(ids) => {
-            let found =
-                ids.iter().map(|id| find(&held, id)).collect::<Result<Vec<_>, _>>().map_err(|cause| vec![cause])?;
-            remove(hub, store, &found).await.map_err(|cause| vec![cause])?;
+            let found = ids.iter().map(|id| find(&held, id)).collect::<Result<Vec<_>, _>>()?;
+            remove(hub, store, &found).await?;
             found.iter().for_each(|held| say(&format!("removed {} {}", id(held), subject(held))));
             say("What is in use is fetched again while the cloud is reachable. Check with: poolhub doctor");
         }
@@ -48,11 +68,11 @@ fn id(held: &StoredAnswer) -> String {
     digest.as_ref()[..4].iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-fn find<'a>(held: &'a [StoredAnswer], wanted: &str) -> Result<&'a StoredAnswer, String> {
+fn find<'a>(held: &'a [StoredAnswer], wanted: &str) -> Result<&'a StoredAnswer, CacheError> {
     match Vec::from_iter(held.iter().filter(|held| !wanted.is_empty() && id(held).starts_with(wanted)))[..] {
         [one] => Ok(one),
-        [] => Err(format!("nothing on disk has the ID {wanted:?}; poolhub cache ls shows the IDs")),
-        _ => Err(format!("several IDs begin with {wanted:?}")),
+        [] => Err(CacheError::UnknownId(wanted.into())),
+        _ => Err(CacheError::AmbiguousId(wanted.into())),
     }
 }
 
@@ -119,7 +139,7 @@ fn list(held: &[StoredAnswer], text: &str, json: bool) {
     table(&Vec::from_iter([head].into_iter().chain(rows))).iter().for_each(|line| say(line));
 }
 
-fn show(held: &StoredAnswer, name: Option<&str>) -> Result<Value, String> {
+fn show(held: &StoredAnswer, name: Option<&str>) -> Result<Value, CacheError> {
     let items = |list: &List, is_secret| match name {
         None => {
             let items = Vec::from_iter(list.items.iter().map(|item| object(&list.format, item, is_secret)));
@@ -130,8 +150,8 @@ fn show(held: &StoredAnswer, name: Option<&str>) -> Result<Value, String> {
         Some(name) => {
             match Vec::from_iter(list.items.iter().filter(|item| item.key() == name || item.name() == name))[..] {
                 [item] => Ok(object(&list.format, item, is_secret)),
-                [] => Err(format!("that list has no {name:?}")),
-                _ => Err(format!("that list has several {name:?}; give NAMESPACE/NAME")),
+                [] => Err(CacheError::UnknownName(name.into())),
+                _ => Err(CacheError::AmbiguousName(name.into())),
             }
         }
     };
@@ -150,7 +170,7 @@ fn show(held: &StoredAnswer, name: Option<&str>) -> Result<Value, String> {
                 _ => decoded(kept)
                     .filter(|_| !is_secret || !kept.found)
                     .and_then(|(encoding, body)| transcode::decode(encoding, &body).ok())
-                    .ok_or_else(|| format!("a reply of type {} cannot be shown here", kept.content_type)),
+                    .ok_or_else(|| CacheError::ContentType(kept.content_type.to_string())),
             }
         }
     }
@@ -186,18 +206,18 @@ fn object(format: &Format, item: &Object, is_secret: bool) -> Value {
     shown
 }
 
-async fn remove(hub: SocketAddr, config: &StoreConfig, found: &[&StoredAnswer]) -> Result<(), String> {
+async fn remove(hub: SocketAddr, config: &StoreConfig, found: &[&StoredAnswer]) -> Result<(), CacheError> {
     if crate::store::is_in_use(config) {
         for held in found {
             ask(hub, Method::POST, "/v1/cache/remove", &held.name).await?;
         }
         return Ok(());
     }
-    let store = Store::open(config.clone()).map_err(|error| error.to_string())?;
+    let store = Store::open(config.clone())?;
     found.iter().for_each(|held| store.remove(&held.name, Urgency::Second));
     store.close();
     let problem = store.watch_health().borrow().problem.clone();
-    problem.map_or(Ok(()), |problem| Err(format!("cannot write the store: {problem}")))
+    problem.map_or(Ok(()), |problem| Err(CacheError::Write(problem)))
 }
 
 fn verify(held: &[StoredAnswer], damage: &[String], json: bool) -> Outcome {
@@ -215,5 +235,5 @@ fn verify(held: &[StoredAnswer], damage: &[String], json: bool) -> Outcome {
             ));
         }
     }
-    if damage.is_empty() { Ok(()) } else { Err(Vec::new()) }
+    if damage.is_empty() { Ok(()) } else { Err(Problems::default()) }
 }

@@ -2,33 +2,34 @@
 //! since that is all that a reboot leaves.
 
 mod needs;
+mod obstacle;
 
-use std::path::Path;
+use std::{collections::BTreeSet, path::Path};
 
 use serde::Serialize;
 use serde_json::Value;
 
 use super::{
-    Outcome, Snapshot,
-    stored::{Content, StoredAnswer},
+    Outcome,
+    stored::{Content, Snapshot, StoredAnswer, UnreadableStore, own_pods},
     text::{self, count, say},
 };
 use crate::{
+    admin::{Mode, StatusReport},
     api::{Field, Object, Part, Resource, Scope},
     config::installed,
     node::NODE_GRACE,
     store::StoreConfig,
+    sys::problems::Problems,
 };
 use needs::Need;
-
-const REFETCH: &str = "While the node is online, `systemctl restart kubelet` makes it fetch everything through the hub. \
-                       Containers keep running.";
+use obstacle::Obstacle;
 
 #[derive(Default, Serialize)]
 struct Findings {
     name: String,
     /// Each keeps it from restarting.
-    missing: Vec<String>,
+    missing: Vec<Obstacle>,
     warnings: Vec<String>,
 }
 
@@ -37,19 +38,6 @@ struct Diagnosis {
     safe: bool,
     node: Findings,
     pods: Vec<Findings>,
-}
-
-/// The node's name and its pods, from the newest list of them that the node has read.
-pub fn own_pods(held: &[StoredAnswer]) -> Option<(String, Vec<Value>)> {
-    let lists = held.iter().filter(|held| held.reader.is_node()).filter_map(|held| {
-        let Content::Collection(scope, list) = &held.content else { return None };
-        let node = scope.field_selector().strip_prefix("spec.nodeName=")?.to_owned();
-        let is_whole =
-            *scope == Scope::all(Resource::pods()).with_field("spec.nodeName", &node) && list.format.kind.name == "Pod";
-        let pods = list.items.iter().map(|pod| pod.to_json().ok()).collect::<Option<_>>();
-        Some((list.version, node, pods.filter(|_| is_whole)?))
-    });
-    lists.max_by_key(|(version, ..)| *version).map(|(_, node, pods)| (node, pods))
 }
 
 /// What the node could read offline.
@@ -104,8 +92,7 @@ impl OfflineData<'_> {
         words.max_by_key(|(version, _)| *version).map(|(_, object)| object)
     }
 
-    /// The error says what is missing.
-    fn require(&self, plural: &str, namespace: &str, name: &str) -> Result<Object, String> {
+    fn require(&self, plural: &str, namespace: &str, name: &str) -> Result<Object, Obstacle> {
         let kind = match plural {
             "configmaps" => "ConfigMap",
             "secrets" => "Secret",
@@ -113,16 +100,18 @@ impl OfflineData<'_> {
             "persistentvolumes" => "PersistentVolume",
             _ => "PersistentVolumeClaim",
         };
-        let found =
-            self.find(plural, namespace, name).ok_or("is not held").and_then(|found| found.ok_or("does not exist"));
-        found.map_err(|lack| format!("{kind} {} {lack}", Object::key_of(namespace, name)))
+        let object = format!("{kind} {}", Object::key_of(namespace, name));
+        match self.find(plural, namespace, name) {
+            None => Err(Obstacle::NotHeld(object)),
+            Some(found) => found.ok_or(Obstacle::DoesNotExist(object)),
+        }
     }
 
-    fn check_claim(&self, namespace: &str, name: &str) -> Result<(), String> {
+    fn check_claim(&self, namespace: &str, name: &str) -> Result<(), Obstacle> {
         let claim = Part::of(&self.require("persistentvolumeclaims", namespace, name)?);
         let volume = claim.get(Field("spec", 2)).and_then(|spec| spec.text(Field("volumeName", 3))).unwrap_or_default();
         if volume.is_empty() {
-            return Err(format!("PersistentVolumeClaim {namespace}/{name} is not bound"));
+            return Err(Obstacle::UnboundClaim(Object::key_of(namespace, name)));
         }
         let spec = Part::of(&self.require("persistentvolumes", "", &volume)?).get(Field("spec", 2));
         // JSON has the source's fields inline.
@@ -145,8 +134,10 @@ impl OfflineData<'_> {
         self.check_drivers()
     }
 
-    fn check_drivers(&self) -> Result<(), String> {
-        self.has_list("csidrivers.storage.k8s.io").then_some(()).ok_or("the list of CSIDrivers is not held".into())
+    fn check_drivers(&self) -> Result<(), Obstacle> {
+        self.has_list("csidrivers.storage.k8s.io")
+            .then_some(())
+            .ok_or(Obstacle::NotHeld("the list of CSIDrivers".into()))
     }
 
     fn has_token(&self, pod: &Value, audience: &Option<String>) -> bool {
@@ -169,24 +160,25 @@ impl OfflineData<'_> {
                 Need::DriverSecret(name) => missing.extend(self.require("secrets", namespace, &name).err()),
                 Need::Drivers => missing.extend(self.check_drivers().err()),
                 Need::Unjudged(what) => warnings.push(format!("it uses {what}, which is not checked")),
-                Need::PullSecret(name) => warnings.extend(self.require("secrets", namespace, &name).err()),
+                Need::PullSecret(name) => warnings
+                    .extend(self.require("secrets", namespace, &name).err().map(|obstacle| obstacle.to_string())),
                 Need::Claim(name) => {
                     missing.extend(self.check_claim(namespace, &name).err());
                     warnings.push(format!("whether the storage of {name} mounts offline is up to its driver"));
                 }
                 Need::Token(audience) if self.has_token(pod, &audience) => {}
-                Need::Token(None) => missing.push("its service account token is not held".into()),
-                Need::Token(Some(audience)) => missing.push(format!("its token for {audience} is not held")),
+                Need::Token(None) => missing.push(Obstacle::NotHeld("its service account token".into())),
+                Need::Token(Some(audience)) => missing.push(Obstacle::NotHeld(format!("its token for {audience}"))),
             }
         }
         if pod["spec"]["runtimeClassName"].is_string() && !self.has_list("runtimeclasses.node.k8s.io") {
-            missing.push("the list of RuntimeClasses is not held".into());
+            missing.push(Obstacle::NotHeld("the list of RuntimeClasses".into()));
         }
         for container in needs::containers(pod).filter(|container| container["imagePullPolicy"] == "Always") {
             let registry = needs::registry(container["image"].as_str().unwrap_or_default());
             if !site_registries.iter().any(|host| host == registry) {
-                missing
-                    .push(format!("container {} has imagePullPolicy Always, and needs {registry}", container["name"]));
+                let container = container["name"].as_str().unwrap_or_default().into();
+                missing.push(Obstacle::AlwaysPulled { container, registry: registry.into() });
             }
         }
         if pod["status"]["phase"] == "Pending" {
@@ -216,48 +208,42 @@ fn is_a_hub(pod: &Value) -> bool {
 }
 
 fn diagnose(
-    snapshot: Result<Snapshot, String>,
-    status: Option<&Value>,
-    bad_settings: &[String],
+    snapshot: Result<Snapshot, UnreadableStore>,
+    status: Option<&StatusReport>,
+    bad_settings: Problems,
     site_registries: &[String],
 ) -> Diagnosis {
     let (mut node, mut pods) = (Findings::default(), Vec::new());
-    node.missing.extend(bad_settings.iter().map(|cause| format!("the hub would not start: {cause}")));
-    match status.map(|status| (status, status["kubelet"]["secondsSinceHeartbeat"].as_u64())) {
+    node.missing.extend(bad_settings.0.into_iter().map(Obstacle::BadSetting));
+    match status {
         None => node.warnings.push("the hub does not answer; this holds only if it starts at boot".into()),
-        Some((status, _)) if status["mode"] == "cloud" => {
-            node.missing.push("with --working-mode=cloud nothing is kept".into())
-        }
-        Some((status, silence)) => {
-            node.name = status["node"].as_str().unwrap_or_default().into();
-            let failing = status["cache"]["storeProblem"].as_str();
-            node.missing.extend(failing.map(|cause| format!("the disk takes no changes: {cause}")));
-
-            match silence {
+        Some(status) if status.mode == Mode::Cloud => node.missing.push(Obstacle::CloudMode),
+        Some(status) => {
+            node.name.clone_from(&status.node);
+            node.missing.extend(status.cache.store_problem.clone().map(Obstacle::DiskFailing));
+            match status.kubelet.seconds_since_heartbeat {
                 None => node
                     .warnings
                     .push("no heartbeat of kubelet's has passed through the hub; is kubelet pointed at it?".into()),
-                Some(seconds) if seconds > NODE_GRACE.as_secs() => node.missing.push(format!(
-                    "kubelet has not used the hub for {}: it is down, or points elsewhere",
-                    text::span(seconds)
-                )),
+                Some(seconds) if seconds > NODE_GRACE.as_secs() => node.missing.push(Obstacle::KubeletSilent(seconds)),
                 Some(_) => {}
             }
         }
     }
     match snapshot {
-        Err(cause) => node.missing.push(cause),
+        Err(cause) => node.missing.push(cause.into()),
         Ok(Snapshot { held, damage }) => {
             let offline = OfflineData { held: &held, with_replies: true };
             node.warnings.extend(damage);
-            node.missing.extend((!offline.has_list("services")).then(|| "the list of Services is not held".into()));
+            node.missing
+                .extend((!offline.has_list("services")).then(|| Obstacle::NotHeld("the list of Services".into())));
             if !offline.has_list("endpointslices.discovery.k8s.io") {
                 node.warnings.push(
                     "the node holds no EndpointSlices; unless kube-proxy has its own, Services would not answer".into(),
                 );
             }
             match own_pods(&held) {
-                None => node.missing.push("the list of this node's pods is not held".into()),
+                None => node.missing.push(Obstacle::NotHeld("the list of this node's pods".into())),
                 Some((name, all)) => {
                     node.missing.extend(offline.for_informers().require("nodes", "", &name).err());
                     node.name = name;
@@ -275,19 +261,18 @@ fn diagnose(
     Diagnosis { safe, node, pods }
 }
 
-pub fn run(store: &StoreConfig, status: Option<&Value>, site_registries: &[String], json: bool) -> Outcome {
+pub fn run(store: &StoreConfig, status: Option<&StatusReport>, site_registries: &[String], json: bool) -> Outcome {
     // Only the unit's hub starts from that file.
-
     let settings = is_enabled("poolhub")
         .then(|| installed::read(&[], &installed::variables().unwrap_or_default()).err())
         .flatten();
-    let diagnosis = diagnose(Snapshot::read(store, false), status, &settings.unwrap_or_default(), site_registries);
+    let diagnosis = diagnose(Snapshot::read(store, false), status, settings.unwrap_or_default(), site_registries);
     if json {
         text::print(&(serde_json::to_string_pretty(&diagnosis).unwrap_or_default() + "\n"));
     } else {
         report(&diagnosis).iter().for_each(|line| say(line));
     }
-    if diagnosis.safe { Ok(()) } else { Err(Vec::new()) }
+    if diagnosis.safe { Ok(()) } else { Err(Problems::default()) }
 }
 
 fn report(Diagnosis { safe, node, pods }: &Diagnosis) -> Vec<String> {
@@ -305,13 +290,8 @@ fn report(Diagnosis { safe, node, pods }: &Diagnosis) -> Vec<String> {
         [] => format!("No: {failing} of {all} would not restart if this node rebooted offline now."),
         _ => "No: this node could not be relied on to start any pod if it rebooted offline now.".into(),
     });
-    let any = |ending: &str| {
-        pods.iter().chain([node]).flat_map(|findings| &findings.missing).any(|missing| missing.contains(ending))
-    };
-    lines.extend(any("is not held").then(|| REFETCH.into()));
-    lines.extend(
-        any("imagePullPolicy")
-            .then(|| "Use IfNotPresent; or if that registry is on site, name it in --site-registries.".into()),
-    );
+    let obstacles = pods.iter().chain([node]).flat_map(|findings| &findings.missing);
+    let advice = BTreeSet::from_iter(obstacles.filter_map(Obstacle::advice));
+    lines.extend(advice.into_iter().map(String::from));
     lines
 }

@@ -5,6 +5,7 @@ mod action;
 mod config_file;
 mod coordinator;
 mod credentials;
+mod error;
 mod files;
 mod kubelet;
 mod running_pods;
@@ -24,8 +25,10 @@ use crate::{
     commands::{Outcome, text::say},
     config::Setup,
     listener,
+    sys::problems::Problems,
 };
 use action::{Action, Journal};
+use error::InstallError;
 use survey::Survey;
 
 const LOCK: &str = "/run/poolhub-install.lock";
@@ -72,12 +75,11 @@ impl Checks {
 }
 
 pub async fn run(direction: Direction, setup: Setup) -> Outcome {
-    let one = |problem: String| vec![problem];
     if !rustix::process::geteuid().is_root() {
-        return Err(one("this needs root".into()));
+        return Err(Problems::one("this needs root"));
     }
-    let lock = File::create(LOCK).map_err(|error| one(format!("{LOCK}: {error}")))?;
-    lock.try_lock().map_err(|_| one("another poolhub install or uninstall is running".into()))?;
+    let lock = File::create(LOCK).map_err(|error| Problems::one(format!("{LOCK}: {error}")))?;
+    lock.try_lock().map_err(|_| Problems::one("another poolhub install or uninstall is running"))?;
     let node = Box::pin(Survey::take(direction, setup)).await?;
     let ports = check(&node)?;
     let plan = plan(&node);
@@ -112,7 +114,7 @@ fn show(component: &str, lines: impl Iterator<Item = String>) {
     lines.chain(nothing).for_each(|line| say(&format!("{component:13}{line}")));
 }
 
-fn check(node: &Survey) -> Result<Vec<TcpListener>, Vec<String>> {
+fn check(node: &Survey) -> Result<Vec<TcpListener>, Problems> {
     let (mut checks, mut problems) = (Checks::default(), Vec::new());
     for component in COMPONENTS {
         component.check(node, &mut checks);
@@ -121,7 +123,7 @@ fn check(node: &Survey) -> Result<Vec<TcpListener>, Vec<String>> {
     }
     if !problems.is_empty() {
         problems.push("nothing was changed".into());
-        return Err(problems);
+        return Err(Problems(problems));
     }
     say(&format!("{:13}all passed", "checks"));
     Ok(checks.ports)
@@ -142,10 +144,9 @@ fn plan(node: &Survey) -> Vec<(&'static str, Vec<Action>)> {
 }
 
 async fn apply(node: &Survey, plan: &[(&str, Vec<Action>)], ports: Vec<TcpListener>) -> Outcome {
-    let listen_for = |kind| signal(kind).map_err(|error| vec![error.to_string()]);
-    let (mut interrupt, mut terminate) = (listen_for(SignalKind::interrupt())?, listen_for(SignalKind::terminate())?);
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     // The operator's session crosses the same flaky link. If it drops, the work goes on.
-    let _hang_up = listen_for(SignalKind::hangup())?;
+    let _hang_up = signal(SignalKind::hangup())?;
     let mut journal = Journal::new(ports);
     let work = async {
         for (component, actions) in plan {
@@ -164,7 +165,7 @@ async fn apply(node: &Survey, plan: &[(&str, Vec<Action>)], ports: Vec<TcpListen
         }
         Ok(())
     };
-    let failure = tokio::select! {
+    let failure: String = tokio::select! {
         outcome = work => match outcome { Ok(()) => return journal.finish(), Err(failure) => failure },
         _ = interrupt.recv() => "interrupted".into(),
         _ = terminate.recv() => "interrupted".into(),
@@ -175,5 +176,5 @@ async fn apply(node: &Survey, plan: &[(&str, Vec<Action>)], ports: Vec<TcpListen
     } else {
         "the rollback stopped there, since kubelet may still need the rest"
     };
-    Err([failure].into_iter().chain(left).chain([verdict.into()]).collect())
+    Err(Problems::one(failure).and(left).and([verdict]))
 }

@@ -10,24 +10,38 @@ use jiff::Timestamp;
 use serde_json::Value;
 
 use super::{
-    Outcome, status_of,
+    Outcome,
+    client::{Unanswered, status_of},
     text::{self, count, size, span, table},
 };
-use crate::{api::elements, sys::logs::printable};
+use crate::{
+    admin::{Mode, StatusReport},
+    enrol::CredentialState,
+    pods::IssuedBy,
+    pool::{Peer, Role},
+    sys::logs::printable,
+    upstream::Via,
+};
 
 const REFRESH: Duration = Duration::from_secs(2);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 /// Of peers and of callers. `-o json` has them all.
 const MOST_ROWS: usize = 5;
 
+/// Prints the status once, or with `watch` until standard output closes.
 pub async fn run(hub: SocketAddr, json: bool, watch: bool) -> Outcome {
-    let shown = |status: Value| match json {
-        true if watch => format!("{status}\n"),
-        true => format!("{status:#}\n"),
-        false => screen(&status, Timestamp::now()).iter().map(|line| printable(line) + "\n").collect(),
+    let page = async || -> Result<String, Unanswered> {
+        Ok(match json {
+            true if watch => format!("{}\n", status_of::<Value>(hub).await?),
+            true => format!("{:#}\n", status_of::<Value>(hub).await?),
+            false => {
+                screen(&status_of(hub).await?, Timestamp::now()).iter().map(|line| printable(line) + "\n").collect()
+            }
+        })
     };
     if !watch {
-        return status_of(hub).await.map(|status| text::print(&shown(status))).map_err(|cause| vec![cause]);
+        text::print(&page().await?);
+        return Ok(());
     }
     let before = match json {
         true => "",
@@ -35,8 +49,11 @@ pub async fn run(hub: SocketAddr, json: bool, watch: bool) -> Outcome {
         false => "\n",
     };
     loop {
-        let failed = |cause| if json { serde_json::json!({"error": cause}).to_string() + "\n" } else { cause + "\n" };
-        let page = status_of(hub).await.map_or_else(failed, shown);
+        let page = match page().await {
+            Ok(page) => page,
+            Err(cause) if json => format!("{}\n", serde_json::json!({"error": cause.to_string()})),
+            Err(cause) => format!("{cause}\n"),
+        };
         if write!(std::io::stdout(), "{before}{page}").is_err() {
             return Ok(());
         }
@@ -44,19 +61,7 @@ pub async fn run(hub: SocketAddr, json: bool, watch: bool) -> Outcome {
     }
 }
 
-fn word(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
-}
-
-fn number(value: &Value) -> u64 {
-    value.as_u64().unwrap_or_default()
-}
-
-fn list(values: &Value) -> String {
-    Vec::from_iter(elements(values).map(word)).join(", ")
-}
-
-fn screen(status: &Value, now: Timestamp) -> Vec<String> {
+fn screen(status: &StatusReport, now: Timestamp) -> Vec<String> {
     let sections = [
         ("Hub", hub(status)),
         ("Source", source(status)),
@@ -79,136 +84,135 @@ fn screen(status: &Value, now: Timestamp) -> Vec<String> {
     sections.into_iter().flat_map(titled).collect()
 }
 
-fn hub(status: &Value) -> Vec<String> {
-    let state = match &*list(&status["pending"]) {
-        "" => "ready".into(),
-        pending => format!("NOT READY, waiting for {pending}"),
-    };
-    let (node, version, uptime) =
-        (word(&status["node"]), word(&status["version"]), span(number(&status["uptimeSeconds"])));
-    let mut lines = vec![format!("{node}: {state}; poolhub {version}, up {uptime}")];
-    lines.extend(elements(&status["settings"]["problems"]).map(|problem| format!("RELOAD FAILED: {}", word(problem))));
-    let waiting = Some(list(&status["settings"]["needRestart"])).filter(|names| !names.is_empty());
-    lines.extend(waiting.map(|names| format!("changed, and waiting for a restart: {names}")));
+fn hub(status: &StatusReport) -> Vec<String> {
+    let StatusReport { node, version, pending, settings, .. } = status;
+    let state =
+        if pending.is_empty() { "ready".into() } else { format!("NOT READY, waiting for {}", pending.join(", ")) };
+    let mut lines = vec![format!("{node}: {state}; poolhub {version}, up {}", span(status.uptime_seconds))];
+    lines.extend(settings.problems.iter().map(|problem| format!("RELOAD FAILED: {problem}")));
+    if !settings.need_restart.is_empty() {
+        lines.push(format!("changed, and waiting for a restart: {}", settings.need_restart.join(", ")));
+    }
     lines
 }
 
-fn source(status: &Value) -> Vec<String> {
-    let others = match word(&status["cloud"]["via"]) {
-        "direct" => "cloud",
-        "peer" => "peer",
-        _ => "cache",
+fn source(status: &StatusReport) -> Vec<String> {
+    let others = match status.cloud.via {
+        Via::Direct => "cloud",
+        Via::Peer => "peer",
+        Via::None => "cache",
     };
-    let source = match word(&status["poolScopedSource"]) {
+    let source = match &status.pool_scoped_source {
         shared if shared == others => shared.into(),
         shared => format!("{shared} for Services and endpoints, {others} for the rest"),
     };
-    vec![source, format!("since {} ({})", word(&status["sourceSince"]), span(number(&status["sourceSeconds"])))]
+    let since = status.source_since.as_deref().unwrap_or_default();
+    vec![source, format!("since {since} ({})", span(status.source_seconds))]
 }
 
-fn cloud(status: &Value) -> Vec<String> {
-    let row = |server: &Value| {
-        let state = match server["healthy"] == true {
-            true => format!("up, {} ms", server["roundTripMs"]),
-            false => format!("DOWN: {}", server["problem"].as_str().unwrap_or("not judged yet")),
+fn cloud(status: &StatusReport) -> Vec<String> {
+    let rows = status.cloud.servers.iter().map(|server| {
+        let state = match server.healthy {
+            true => format!("up, {} ms", server.round_trip_ms),
+            false => format!("DOWN: {}", server.problem.as_deref().unwrap_or("not judged yet")),
         };
-        [word(&server["address"]).into(), state]
-    };
-    let mut lines = table(&Vec::from_iter(elements(&status["cloud"]["servers"]).map(row)));
-    let relay = &status["relay"];
-    lines.extend(
-        relay["peer"].as_str().map(|peer| format!("reached through {peer}, which carries {}", word(&relay["class"]))),
-    );
+        [server.address.clone(), state]
+    });
+    let mut lines = table(&Vec::from_iter(rows));
+    if let Some((peer, class)) = status.relay.as_ref().and_then(|relay| relay.peer.as_ref().zip(relay.class)) {
+        lines.push(format!("reached through {peer}, which carries {}", class.name()));
+    }
     lines
 }
 
-fn pool(status: &Value) -> Vec<String> {
-    if status["relay"].is_null() && status["role"] == "Init" {
+fn pool(status: &StatusReport) -> Vec<String> {
+    if status.relay.is_none() && status.role == Role::Init {
         return vec!["no coordinator in use".into()];
     }
-    let leader = Some(word(&status["leader"])).filter(|leader| !leader.is_empty()).unwrap_or("nobody");
-    let members = count(elements(&status["members"]).count(), "member");
-    let met = |condition: &str| if status["coordinatorConditions"][condition] == true { "yes" } else { "NO" };
-    let ready = if status["coordinator"]["ready"] == true { "ready" } else { "NOT READY" };
+    let leader = if status.leader.is_empty() { "nobody" } else { &status.leader };
+    let members = count(status.members.len(), "member");
+    let conditions = &status.coordinator_conditions;
+    let [healthy, synced, uploaded] =
+        [conditions.healthy, conditions.synced, conditions.uploaded].map(|is_met| if is_met { "yes" } else { "NO" });
+    let ready = if status.coordinator.ready { "ready" } else { "NOT READY" };
     vec![
-        format!("{} in {} ({members}); {leader} leads", word(&status["role"]), word(&status["pool"])),
-        format!(
-            "coordinator {ready}: healthy {}, synced {}, uploaded {}",
-            met("healthy"),
-            met("synced"),
-            met("uploaded")
-        ),
+        format!("{:?} in {} ({members}); {leader} leads", status.role, status.pool),
+        format!("coordinator {ready}: healthy {healthy}, synced {synced}, uploaded {uploaded}"),
     ]
 }
 
-fn peers(status: &Value) -> Vec<String> {
-    let row = |peer: &Value| {
-        let state = match peer["uplink"] == true {
-            _ if peer["leased"] != true => "NOT HEARD FROM",
-            _ if peer["kubeletSilent"] == true => "KUBELET SILENT",
+fn peers(status: &StatusReport) -> Vec<String> {
+    let row = |Peer { node, advertisement, leased }: &Peer| {
+        let state = match advertisement.uplink {
+            _ if !leased => "NOT HEARD FROM",
+            _ if advertisement.kubelet_silent => "KUBELET SILENT",
             true => "online",
             false => "NO UPLINK",
         };
-        [word(&peer["node"]), word(&peer["address"]), state].map(String::from)
+        [node.clone(), advertisement.address.to_string(), state.into()]
     };
-    let mut rows = Vec::from_iter(elements(&status["peers"]).map(row));
+    let mut rows = Vec::from_iter(status.peers.iter().map(row));
     rows.sort_by_key(|[.., state]| state == "online");
     first_rows(table(&rows))
 }
 
-fn clients(status: &Value) -> Vec<String> {
-    let pods = &status["pods"];
-    let mut lines = vec![match status["kubelet"]["secondsSinceHeartbeat"].as_u64() {
+fn clients(status: &StatusReport) -> Vec<String> {
+    let mut lines = vec![match status.kubelet.seconds_since_heartbeat {
         Some(seconds) => format!("kubelet: last heartbeat {} ago", span(seconds)),
         None => "kubelet: NO HEARTBEAT through this hub".into(),
     }];
-    lines.extend(pods.is_object().then(|| match pods["problem"].as_str() {
+    lines.extend(status.pods.as_ref().map(|pods| match &pods.problem {
         Some(problem) => format!("pods: CANNOT USE THE HUB: {problem}"),
-        None if pods["pointedAtHub"] == true => format!("pods: pointed at {}", word(&pods["address"])),
+        None if pods.pointed_at_hub => format!("pods: pointed at {}", pods.address),
         None => "pods: not pointed at the hub".into(),
     }));
     lines
 }
 
-fn certificates(status: &Value, now: Timestamp) -> Vec<String> {
-    let expiry = |expires: &Value| {
-        let left = word(expires).parse::<Timestamp>().ok()?.as_second() - now.as_second();
-        let (date, distance) = (word(expires).split('T').next()?, span(left.unsigned_abs()));
-        Some(if left < 0 {
-            format!("EXPIRED {date} ({distance} ago)")
-        } else {
-            format!("expires {date} (in {distance})")
-        })
+fn certificates(status: &StatusReport, now: Timestamp) -> Vec<String> {
+    let expiry = |expires: Option<Timestamp>| {
+        let Some(expires) = expires else { return String::new() };
+        let date = expires.strftime("%F");
+        match expires.as_second() - now.as_second() {
+            left @ ..0 => format!(", EXPIRED {date} ({} ago)", span(left.unsigned_abs())),
+            left => format!(", expires {date} (in {})", span(left.unsigned_abs())),
+        }
     };
-    let (node, pods) = (&status["credential"], &status["pods"]);
-    let state = if node["state"] == "valid" { "valid".into() } else { word(&node["state"]).to_uppercase() };
-    let mut lines =
-        vec![format!("node: {state}{}", expiry(&node["expires"]).map_or_else(String::new, |when| format!(", {when}")))];
-    lines.extend([&node["enrolment"], &node["advice"]].into_iter().filter_map(Value::as_str).map(String::from));
-    lines.extend(pods["certificate"].as_str().map(|issuer| match (issuer, expiry(&pods["expires"])) {
-        (_, Some(when)) => format!("for pods: from the cluster, {when}"),
-        ("local", _) => "for pods: from the hub's own CA".into(),
-        _ => "for pods: none yet".into(),
+    let node = &status.credential;
+    let state = match node.state {
+        CredentialState::Valid => "valid",
+        CredentialState::Missing => "MISSING",
+        CredentialState::Refused => "REFUSED",
+        CredentialState::Expired => "EXPIRED",
+    };
+    let mut lines = vec![format!("node: {state}{}", expiry(node.expires))];
+    lines.extend(node.enrolment.iter().chain(&node.advice).cloned());
+    lines.extend(status.pods.as_ref().map(|pods| match pods.certificate {
+        IssuedBy::Cluster => format!("for pods: from the cluster{}", expiry(pods.expires)),
+        IssuedBy::Local => "for pods: from the hub's own CA".into(),
+        IssuedBy::None => "for pods: none yet".into(),
     }));
     lines
 }
 
-fn cache(status: &Value) -> Vec<String> {
-    let cache = &status["cache"];
-    let age = match number(&cache["ageSeconds"]) {
+fn cache(status: &StatusReport) -> Vec<String> {
+    let cache = &status.cache;
+    let age = match cache.age_seconds {
         0 => "current".into(),
         age => format!("up to {} old", span(age)),
     };
-    let disk = match (cache["storeProblem"].as_str(), number(&cache["unsaved"])) {
-        _ if status["mode"] == "cloud" => "in memory only".into(),
+    let disk = match (&cache.store_problem, cache.unsaved) {
+        _ if status.mode == Mode::Cloud => "in memory only".into(),
         (Some(problem), _) => format!("DISK FAILING: {problem}"),
         (None, 0) => "all on disk".into(),
         (None, unsaved) => format!("{unsaved} still to be written"),
     };
-    let held = count(number(&cache["collections"]) as usize, "collection");
-    let events = Some(number(&cache["spooledEvents"]) as usize).filter(|&events| events > 0);
-    let events = events.map(|events| format!("{} waiting for the cloud", count(events, "event")));
-    [format!("{held}, {}; {age}; {disk}", size(number(&cache["bytes"])))].into_iter().chain(events).collect()
+    let held = count(cache.collections, "collection");
+    let mut lines = vec![format!("{held}, {}; {age}; {disk}", size(cache.bytes as u64))];
+    if cache.spooled_events > 0 {
+        lines.push(format!("{} waiting for the cloud", count(cache.spooled_events, "event")));
+    }
+    lines
 }
 
 fn first_rows(mut lines: Vec<String>) -> Vec<String> {
@@ -216,28 +220,29 @@ fn first_rows(mut lines: Vec<String>) -> Vec<String> {
     lines.into_iter().chain((more > 0).then(|| format!("and {more} more"))).collect()
 }
 
-fn misses(status: &Value) -> Vec<String> {
-    let line = |miss: &Value| {
-        let (times, ago) = (count(number(&miss["count"]) as usize, "time"), span(number(&miss["secondsAgo"])));
-        format!("{}: {} ({times}, {ago} ago)", word(&miss["caller"]), word(&miss["request"]))
-    };
-    first_rows(elements(&status["misses"]).map(line).collect())
+fn misses(status: &StatusReport) -> Vec<String> {
+    let lines = status.misses.iter().map(|miss| {
+        let times = count(miss.count as usize, "time");
+        format!("{}: {} ({times}, {} ago)", miss.caller, miss.request, span(miss.seconds_ago))
+    });
+    first_rows(lines.collect())
 }
 
-fn retrying(status: &Value) -> Vec<String> {
-    let line = |retry: &Value| {
-        format!("CANNOT {} (for {}): {}", word(&retry["what"]), span(number(&retry["seconds"])), word(&retry["cause"]))
-    };
-    first_rows(elements(&status["retrying"]).map(line).collect())
+fn retrying(status: &StatusReport) -> Vec<String> {
+    let lines = status
+        .retrying
+        .iter()
+        .map(|retry| format!("CANNOT {} (for {}): {}", retry.what, span(retry.seconds), retry.cause));
+    first_rows(lines.collect())
 }
 
-fn wan(status: &Value) -> Vec<String> {
-    let (total, sharer) = (number(&status["wan"]["bytes"]), format!("multiplexer-proxy-{}", word(&status["node"])));
-    let callers = status["wan"]["byCaller"].as_object().into_iter().flatten();
-    let mut callers =
-        Vec::from_iter(callers.map(|(name, bytes)| {
-            (number(bytes), if *name == sharer { "Services and endpoints, shared" } else { name })
-        }));
+fn wan(status: &StatusReport) -> Vec<String> {
+    let total = status.wan.bytes;
+    let sharer = format!("multiplexer-proxy-{}", status.node);
+    let callers = status.wan.by_caller.iter();
+    let mut callers = Vec::from_iter(
+        callers.map(|(name, &bytes)| (bytes, if *name == sharer { "Services and endpoints, shared" } else { name })),
+    );
     callers.sort_unstable_by(|a, b| b.cmp(a));
     let others: u64 = callers.split_off(callers.len().min(MOST_ROWS)).iter().map(|(bytes, _)| bytes).sum();
     callers.push((others, "other callers"));
@@ -245,4 +250,29 @@ fn wan(status: &Value) -> Vec<String> {
     let rows =
         callers.iter().filter(|(bytes, _)| *bytes > 0).map(|(bytes, name)| format!("{:>9}  {name}", size(*bytes)));
     [format!("{:>9}  since the hub started", size(total))].into_iter().chain(rows).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_status_of_release_0_1_0_is_read_and_keeps_every_key() {
+        let released: Value = serde_json::from_str(include_str!("../../tests/stores/status-0.1.0.json")).unwrap();
+        let report: StatusReport = serde_json::from_value(released.clone()).unwrap();
+        assert_keeps(&released, &serde_json::json!(report), "");
+        let screen = screen(&report, Timestamp::UNIX_EPOCH).join("\n");
+        assert!(screen.contains("coordinator ready: healthy yes, synced yes, uploaded yes"), "{screen}");
+    }
+
+    fn assert_keeps(released: &Value, now: &Value, path: &str) {
+        let Some(keys) = released.as_object() else { return assert_eq!(released, now, "{path}") };
+        for (key, value) in keys {
+            assert_keeps(
+                value,
+                now.get(key).unwrap_or_else(|| panic!("{path}.{key} is gone")),
+                &format!("{path}.{key}"),
+            );
+        }
+    }
 }

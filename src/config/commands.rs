@@ -1,45 +1,103 @@
-//! The commands beside the daemon: what each takes, and what it is asked to do.
+//! The commands beside the daemon: their own flags, and what each is asked to do.
 
-use std::{ffi::OsString, net::SocketAddr, time::Duration};
+use std::{net::SocketAddr, time::Duration};
 
-use super::{Stop, help, settings::Settings, socket, values};
+use clap::Args;
+
+use super::{
+    proxy::ManagementFlags,
+    settings::{Environment, Settings},
+    store::StoreFlags,
+    values::{self, Format, Parsed, ValueError},
+};
 use crate::{pool::LONGEST_LIFE, store::StoreConfig, sys::logs};
 
-pub struct Spec {
-    pub name: &'static str,
-    /// What may follow the name: the choices for the first word, and what comes after it.
-    pub words: (&'static [&'static str], &'static str),
-    pub about: &'static str,
-    /// The settings that it reads, separated by spaces; `*` for all.
-    pub settings: &'static str,
+/// An option of the hub, the coordinator, `install` and `uninstall`.
+#[derive(Args)]
+pub struct DryRunOption {
+    /// Check everything, and neither start nor change anything
+    #[arg(long)]
+    pub dry_run: bool,
 }
 
-const HUB: &str = "config bind-address serve-port";
-const STORE: &str = "config bind-address serve-port root-dir disk-cache-path store-key-file";
-const NONE: (&[&str], &str) = (&[], "");
+/// An option of `install` and `uninstall`.
+#[derive(Args)]
+pub struct ReadyOption {
+    /// How long the node must stay Ready, or all is rolled back
+    #[arg(long, value_name = "DURATION", default_value = "20s", value_parser = values::duration)]
+    ready_for: Duration,
+}
 
-#[rustfmt::skip]
-pub const COMMANDS: &[Spec] = &[
-    Spec { name: "install", words: NONE, settings: "*", about: "Run the hub under systemd and point kubelet at it. Settings given here are saved" },
-    Spec { name: "uninstall", words: NONE, settings: "", about: "Point kubelet back at the cloud and stop the hub" },
-    Spec { name: "status", words: NONE, settings: HUB, about: "Show the running hub's state" },
-    Spec { name: "doctor", words: NONE, settings: "config bind-address serve-port root-dir disk-cache-path store-key-file site-registries",
-           about: "Say whether every pod would restart if the node rebooted offline now" },
-    Spec { name: "cache", words: (&["ls", "get", "rm", "verify"], "ls [TEXT] | get ID [NAME] | rm ID... | verify"), settings: STORE,
-           about: "List, show, remove or verify what is on disk, with the hub running or not" },
-    Spec { name: "log-level", words: (&["error", "warn", "info", "debug"], ""), settings: HUB, about: "Show or set the running hub's log level" },
-    Spec { name: "kubeconfig", words: NONE, settings: "config bind-address serve-port valid-for", about: "Print a read-only kubeconfig for the pool's coordinator" },
-    Spec { name: "coordinator", words: NONE, settings: "*", about: "Run only a pool's coordinator" },
-    Spec { name: "completions", words: (&["bash", "zsh", "fish"], ""), settings: "", about: "Print completions for a shell" },
-    Spec { name: "man", words: NONE, settings: "", about: "Print the manual page" },
-];
+/// The options of `install` alone.
+#[derive(Args)]
+pub struct InstallOptions {
+    /// kubelet's systemd unit; empty to leave kubelet alone
+    #[arg(long, value_name = "NAME", default_value = "kubelet.service", value_parser = unit_name)]
+    kubelet_unit: String,
+}
 
+/// The options of `uninstall` alone.
+#[derive(Args)]
+pub struct UninstallOptions {
+    /// Go on even if kubelet cannot reach the cloud by itself
+    #[arg(long)]
+    force: bool,
+    /// Also remove the binary, the settings, the cache and the hub's own keys
+    #[arg(long)]
+    purge: bool,
+}
+
+/// An option of `status`.
+#[derive(Args)]
+pub struct WatchOption {
+    /// Show it again every 2 s
+    #[arg(long, short)]
+    watch: bool,
+}
+
+/// An option of `status`, `doctor` and `cache`.
+#[derive(Args)]
+pub struct OutputOption {
+    /// text or json
+    #[arg(long, short, value_name = "FORMAT", default_value = "text", value_parser = values::format)]
+    output: Format,
+}
+
+/// A setting that only `doctor` reads.
+#[derive(Args)]
+#[command(next_help_heading = "Commands' settings")]
+pub struct DoctorFlags {
+    /// Image registries that are reachable offline, for poolhub doctor
+    #[arg(long, value_name = "HOST")]
+    site_registries: Vec<String>,
+}
+
+/// A setting that only `kubeconfig` reads.
+#[derive(Args)]
+#[command(next_help_heading = "Commands' settings")]
+pub struct KubeconfigFlags {
+    /// How long the result of poolhub kubeconfig works
+    #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = values::duration)]
+    valid_for: Duration,
+}
+
+fn unit_name(text: &str) -> Parsed<String> {
+    let is_allowed = |c: u8| c.is_ascii_alphanumeric() || b"-_.@:".contains(&c);
+    match text.trim_end_matches(".service") {
+        "" => Ok(String::new()),
+        name if !name.starts_with(['-', '.']) && name.bytes().all(is_allowed) => Ok(format!("{name}.service")),
+        _ => Err(ValueError::Expected("the name of a systemd service")),
+    }
+}
+
+/// A command, with all that it needs to run.
 pub enum Command {
     Operate { hub: SocketAddr, json: bool, operation: Operation },
     Install(Setup),
     Uninstall(Setup),
 }
 
+/// A command that looks at a hub, through its management port or on its disk.
 pub enum Operation {
     Status { watch: bool },
     LogLevel(Option<String>),
@@ -48,6 +106,7 @@ pub enum Operation {
     Doctor { place: StoreLocation, site_registries: Vec<String> },
 }
 
+/// What follows `poolhub cache`.
 pub enum CacheAction {
     List(String),
     Get(String, Option<String>),
@@ -55,15 +114,17 @@ pub enum CacheAction {
     Verify,
 }
 
+/// Where the settings say that the store is. A running hub knows better what was not given.
 pub struct StoreLocation {
     pub store: StoreConfig,
-    /// Whether the directory and the key were named. Otherwise a running hub knows better.
-    pub is_given: [bool; 2],
+    pub is_directory_given: bool,
+    pub is_key_given: bool,
 }
 
+/// What an install or an uninstall is asked to do.
 pub struct Setup {
     /// The hub's settings that were given to the command, with absolute paths.
-    pub settings: Vec<(&'static str, String)>,
+    pub settings: Vec<(String, String)>,
     /// Empty to leave kubelet alone.
     pub kubelet_unit: String,
     pub ready_for: Duration,
@@ -72,40 +133,32 @@ pub struct Setup {
     pub purge: bool,
 }
 
-/// `None` once a problem has been recorded.
-pub(super) fn resolve(s: &mut Settings, spec: &Spec, variable: &impl Fn(&str) -> Option<OsString>) -> Option<Stop> {
-    let words = std::mem::take(&mut s.words);
-    let operation = match (spec.name, &Vec::from_iter(words.iter().map(String::as_str))[..]) {
-        ("install", []) => return setup(s).map(|setup| Stop::Command(Command::Install(setup).into())),
-        ("uninstall", []) => return setup(s).map(|setup| Stop::Command(Command::Uninstall(setup).into())),
-        ("completions", [shell]) if spec.words.0.contains(shell) => return help::completions(shell).map(Stop::Print),
-        ("man", []) => return Some(Stop::Print(help::manual())),
-        ("status", []) => Operation::Status { watch: s.parse("watch", values::switch)? },
+/// `None` if the words are not ones that this command takes.
+pub fn resolve(settings: &mut Settings, name: &str, words: &[&str], environment: Environment) -> Option<Command> {
+    let operation = match (name, words) {
+        ("install", []) => return Some(Command::Install(setup(settings))),
+        ("uninstall", []) => return Some(Command::Uninstall(setup(settings))),
+        ("status", []) => Operation::Status { watch: settings.parse::<WatchOption>().watch },
         ("log-level", []) => Operation::LogLevel(None),
         ("log-level", [level]) if logs::LEVELS.iter().any(|(name, _)| name == level) => {
             Operation::LogLevel(Some((*level).into()))
         }
         ("kubeconfig", []) => {
-            let valid_for = s.parse("valid-for", values::duration)?;
+            let KubeconfigFlags { valid_for } = settings.parse();
             if !(Duration::from_secs(1)..=LONGEST_LIFE).contains(&valid_for) {
-                s.problem("valid-for", "must be from 1s to 24h");
+                settings.problem("valid-for", "must be from 1s to 24h");
             }
             Operation::Kubeconfig { valid_for }
         }
-        ("doctor", []) => Operation::Doctor {
-            site_registries: s.list("site-registries", |host| Ok(host.into())),
-            place: place(s, variable)?,
-        },
-        ("cache", words) if let Some(action) = cache_action(words) => Operation::Cache(place(s, variable)?, action),
-        _ => {
-            s.problems.push(format!("usage: poolhub {}", help::usage(spec)));
-            return None;
+        ("doctor", []) => {
+            let DoctorFlags { site_registries } = settings.parse();
+            Operation::Doctor { place: place(settings, environment), site_registries }
         }
+        ("cache", words) => Operation::Cache(place(settings, environment), cache_action(words)?),
+        _ => return None,
     };
-    let json = s.parse("output", values::one_of(&[("text", false), ("json", true)]));
-    Some(Stop::Command(
-        Command::Operate { hub: socket(s, "bind-address", "serve-port")?, json: json?, operation }.into(),
-    ))
+    let json = settings.parse::<OutputOption>().output == Format::Json;
+    Some(Command::Operate { hub: settings.parse::<ManagementFlags>().address(), json, operation })
 }
 
 fn cache_action(words: &[&str]) -> Option<CacheAction> {
@@ -118,31 +171,18 @@ fn cache_action(words: &[&str]) -> Option<CacheAction> {
     })
 }
 
-fn place(s: &mut Settings, variable: &impl Fn(&str) -> Option<OsString>) -> Option<StoreLocation> {
-    let is_given = |names: &[&str]| names.iter().any(|name| s.origin(name).is_some());
-    let is_given = [is_given(&["disk-cache-path"]), is_given(&["root-dir", "store-key-file"])];
-    let root = super::directory(s, "root-dir");
-    Some(StoreLocation { store: super::store(s, root.as_deref(), variable)?, is_given })
+fn place(settings: &mut Settings, environment: Environment) -> StoreLocation {
+    StoreLocation {
+        store: settings.parse::<StoreFlags>().resolve(settings, environment),
+        is_directory_given: settings.given("disk-cache-path").is_some(),
+        is_key_given: settings.given("root-dir").or(settings.given("store-key-file")).is_some(),
+    }
 }
 
-fn setup(s: &mut Settings) -> Option<Setup> {
-    let [dry_run, force, purge] = ["dry-run", "force", "purge"].map(|name| s.parse(name, values::switch));
-    let kubelet_unit = s.parse("kubelet-unit", |unit| match unit.trim_end_matches(".service") {
-        "" => Ok(String::new()),
-        name if !name.starts_with(['-', '.'])
-            && name.bytes().all(|c| c.is_ascii_alphanumeric() || b"-_.@:".contains(&c)) =>
-        {
-            Ok(format!("{name}.service"))
-        }
-        _ => Err("expected the name of a systemd service".into()),
-    });
-    let ready_for = s.parse("ready-for", values::duration);
-    Some(Setup {
-        settings: s.to_save(),
-        kubelet_unit: kubelet_unit?,
-        ready_for: ready_for?,
-        dry_run: dry_run?,
-        force: force?,
-        purge: purge?,
-    })
+fn setup(settings: &mut Settings) -> Setup {
+    let DryRunOption { dry_run } = settings.parse();
+    let ReadyOption { ready_for } = settings.parse();
+    let InstallOptions { kubelet_unit } = settings.parse();
+    let UninstallOptions { force, purge } = settings.parse();
+    Setup { settings: settings.to_save(), kubelet_unit, ready_for, dry_run, force, purge }
 }

@@ -1,77 +1,87 @@
-//! The command line as clap describes it: for parsing, help, completions and the manual page.
+//! The help, the completions and the manual page.
 
-use clap::{Arg, ArgAction, Command, ValueHint};
+use clap::{Arg, ArgAction, Command};
 
 use super::{
-    commands::{COMMANDS, Spec},
-    flags::{FLAGS, Flag, Form, Support},
+    catalogue::{COMMANDS, HUB, Spec},
+    flag::{Flag, Group, Kind},
 };
 
 const PRECEDENCE: &str =
     "Flags override POOLHUB_* variables (POOLHUB_NODE_NAME for --node-name), which override --config.";
 
-fn argument(flag: &Flag) -> Arg {
-    let help = if ["", "false"].contains(&flag.default) {
-        flag.help.into()
-    } else {
-        format!("{} [default: {}]", flag.help, flag.default)
-    };
-    let argument = Arg::new(flag.name).long(flag.name).short(flag.short()).help(help).action(ArgAction::Append);
-    match flag.form {
-        Form::Switch => argument.value_name("BOOL").num_args(0..=1).require_equals(true).default_missing_value("true"),
-        Form::Value("FILE") => argument.value_name("FILE").value_hint(ValueHint::FilePath),
-        Form::Value("DIR") => argument.value_name("DIR").value_hint(ValueHint::DirPath),
-        Form::Value(name) => argument.value_name(name),
-        Form::List(name) => argument.value_name(format!("{name},...")),
-    }
-}
+/// The settings that a new user needs. `--help` shows only these, and `--help-all` the rest too.
+pub const COMMON: [&str; 12] = [
+    "config",
+    "node-name",
+    "v",
+    "kubeconfig",
+    "server-addr",
+    "join-token",
+    "discovery-token-ca-cert-hash",
+    "nodepool-name",
+    "enable-coordinator",
+    "coordinator-server-addr",
+    "serve-coordinator",
+    "disk-cache-path",
+];
 
-/// Takes every flag, so that a command can be given the daemon's whole line.
-pub fn parser() -> Command {
-    Command::new("poolhub").no_binary_name(true).args(FLAGS.iter().map(argument))
-}
-
+/// What follows `poolhub` in a command's usage line.
 pub fn usage(spec: &Spec) -> String {
-    match spec.words {
+    match (spec.choices, spec.forms) {
         ([], _) => format!("{} [OPTIONS]", spec.name),
         (choices, "") => format!("{} {}", spec.name, choices.join("|")),
         (_, forms) => format!("{} {forms}", spec.name),
     }
 }
 
-/// The command's own flags, then the settings that it reads.
-fn arguments(command: &str, settings: &str) -> Vec<Arg> {
-    let own = FLAGS.iter().filter(|flag| matches!(flag.support, Support::For(commands) if commands.contains(&command)));
-    let read = |flag: &&Flag| {
-        flag.support == Support::Full && settings.split(' ').any(|name| ["*", flag.name].contains(&name))
-    };
-    own.chain(FLAGS.iter().filter(read)).map(argument).collect()
+/// Without the order that each has within its own group.
+fn arguments(groups: &[Group]) -> impl Iterator<Item = Arg> {
+    Flag::all_of(groups, Kind::Setting).into_iter().map(|flag| flag.arg.display_order(None))
+}
+
+/// Adds the command's own options, then the settings that it reads.
+fn with_flags(command: Command, spec: &Spec) -> Command {
+    let all_help = Arg::new("help-all").long("help-all").action(ArgAction::SetTrue).help("Print help with every flag");
+    let all_help = has_rare_flags(spec).then_some(all_help);
+    command.args(arguments(spec.options)).args(all_help).args(arguments(spec.settings))
+}
+
+fn has_rare_flags(spec: &Spec) -> bool {
+    spec.settings.len() == HUB.settings.len()
 }
 
 fn subcommand(spec: &Spec) -> Command {
-    let word = Arg::new("word").value_parser(spec.words.0.to_vec()).hide(true);
-    Command::new(spec.name)
+    let word = Arg::new("word").value_name("WORD").value_parser(spec.choices.to_vec());
+    let command = Command::new(spec.name)
         .about(spec.about)
         .override_usage(format!("poolhub {}", usage(spec)))
-        .args((!spec.words.0.is_empty()).then(|| word.hide(false).value_name("WORD")))
-        .args(arguments(spec.name, spec.settings))
+        .args((!spec.choices.is_empty()).then_some(word));
+    with_flags(command, spec)
 }
 
 fn program() -> Command {
-    Command::new("poolhub")
+    let command = Command::new("poolhub")
         .version(env!("CARGO_PKG_VERSION"))
         .about(env!("CARGO_PKG_DESCRIPTION"))
         .override_usage("poolhub [OPTIONS]           run the hub\n       poolhub COMMAND [OPTIONS]")
         .after_help(PRECEDENCE)
         .disable_help_subcommand(true)
-        .args(arguments("", "*"))
-        .subcommands(COMMANDS.iter().map(subcommand))
+        .subcommands(COMMANDS.iter().map(subcommand));
+    with_flags(command, &HUB)
 }
 
-pub fn help(command: Option<&Spec>) -> String {
-    command.map_or_else(program, subcommand).render_help().to_string()
+/// The text of `--help`, or with `shows_all` of `--help-all`.
+pub fn help(spec: &Spec, shows_all: bool) -> String {
+    let command = if spec.name.is_empty() { program() } else { subcommand(spec) };
+    let hide_rare = |arg: Arg| {
+        let is_rare = arg.get_help_heading().is_some() && !COMMON.contains(&arg.get_long().unwrap_or_default());
+        if is_rare && !shows_all && has_rare_flags(spec) { arg.hide(true) } else { arg }
+    };
+    command.mut_args(hide_rare).render_help().to_string()
 }
 
+/// `None` for a shell that is not known.
 pub fn completions(shell: &str) -> Option<String> {
     let mut script = Vec::new();
     clap_complete::generate(shell.parse::<clap_complete::Shell>().ok()?, &mut program(), "poolhub", &mut script);
@@ -92,9 +102,12 @@ pub fn manual() -> String {
     commands.control("SH", ["COMMANDS"]);
     for spec in COMMANDS {
         commands.control("TP", []).text([bold(usage(spec))]).text([roman(spec.about)]).control("RS", []);
-        for flag in arguments(spec.name, "") {
+        for flag in arguments(spec.options) {
             let help = flag.get_help().map(ToString::to_string).unwrap_or_default();
-            commands.control("TP", []).text([bold(format!("--{}", flag.get_id()))]).text([roman(help)]);
+            commands
+                .control("TP", [])
+                .text([bold(format!("--{}", flag.get_long().unwrap_or_default()))])
+                .text([roman(help)]);
         }
         commands.control("RE", []);
     }

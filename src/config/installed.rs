@@ -6,11 +6,19 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{Config, Stop, settings::Settings};
-use crate::store::{StoreConfig, StoreKey};
+pub use super::read::CONFIG_FILE;
+use super::{
+    hub::Config,
+    pods::PodFlags,
+    read::{self, Stop},
+    store::StoreFlags,
+};
+use crate::{
+    store::{StoreConfig, StoreKey},
+    sys::problems::Problems,
+};
 
-/// Commands read it too, unless they are given another.
-pub const CONFIG_FILE: &str = "/etc/poolhub/poolhub.yaml";
+/// The unit's `EnvironmentFile`.
 pub const VARIABLES_FILE: &str = "/etc/default/poolhub";
 
 pub type Variables = BTreeMap<String, String>;
@@ -23,15 +31,15 @@ pub fn variables() -> Option<Variables> {
 }
 
 /// What the hub would run with, if these settings were put over its config file.
-pub fn read(settings: &[(&str, String)], variables: &Variables) -> Result<Config, Vec<String>> {
-    let file = Path::new(CONFIG_FILE).exists().then(|| ("config", CONFIG_FILE.into()));
+pub fn read(settings: &[(String, String)], variables: &Variables) -> Result<Config, Problems> {
+    let file = Path::new(CONFIG_FILE).exists().then(|| ("config".into(), CONFIG_FILE.into()));
     read_alone(&Vec::from_iter(file.into_iter().chain(settings.iter().cloned())), variables)
 }
 
-pub fn read_alone(settings: &[(&str, String)], variables: &Variables) -> Result<Config, Vec<String>> {
+pub fn read_alone(settings: &[(String, String)], variables: &Variables) -> Result<Config, Problems> {
     let flags = settings.iter().map(|(name, value)| format!("--{name}={value}"));
     let arguments = ["poolhub".into()].into_iter().chain(flags).map(Into::into);
-    super::read(arguments, |name| variables.get(name).map(Into::into)).map_err(Stop::problems)
+    read::read(arguments, &|name| variables.get(name).map(Into::into)).map_err(Stop::problems)
 }
 
 /// Where the hub keeps what it has made.
@@ -45,26 +53,22 @@ pub struct OwnPaths {
 }
 
 /// Opens no file that the settings name, so it works when the node's credential is gone.
-pub fn own_paths(variables: &Variables) -> Result<OwnPaths, Vec<String>> {
-    let gather = |flags: &[&str]| {
-        let file = Path::new(CONFIG_FILE).exists().then(|| format!("--config={CONFIG_FILE}"));
-        let arguments = ["poolhub"].into_iter().chain(file.as_deref()).chain(flags.iter().copied());
-        let variable = |name: &str| variables.get(name).map(Into::into);
-        Settings::gather(arguments.map(Into::into), variable).map_err(Stop::problems)
-    };
-    let is_key_given = gather(&[])?.path("store-key-file").is_some();
-    let mut s = gather(&["--store-key-file=", "--disk-free-floor=auto"])?;
-    let root = super::directory(&mut s, "root-dir");
-    let store = super::store(&mut s, root.as_deref(), &|_| None);
+pub fn own_paths(variables: &Variables) -> Result<OwnPaths, Problems> {
+    let file = Path::new(CONFIG_FILE).exists().then(|| format!("--config={CONFIG_FILE}"));
+    let arguments = ["poolhub", "--disk-free-floor=auto"].into_iter().chain(file.as_deref()).map(Into::into);
+    let (.., mut settings) =
+        read::gather(arguments, &|name| variables.get(name).map(Into::into)).map_err(Stop::problems)?;
+    let mut flags: StoreFlags = settings.parse();
+    let is_key_given = flags.store_key_file.take().is_some();
+    let store = flags.resolve(&mut settings, &|_| None);
     // An unknown key counts too: it may be a misspelling of one of these.
-    let Some((root, store)) = root.zip(store).filter(|_| s.problems.is_empty()) else {
-        return Err(s.problems);
-    };
+    if !settings.problems.is_empty() {
+        return Err(Problems(settings.problems));
+    }
     let key = match &store.key {
         StoreKey::File(file) if !is_key_given => Some(file.clone()),
         _ => None,
     };
-    let proxy = super::socket(&mut s, "bind-proxy-address", "proxy-port");
-    let link = super::pods::listener(&mut s, Some(""), Some(&root), proxy).and_then(|pods| pods.link);
-    Ok(OwnPaths { root, store, key, link })
+    let link = settings.parse::<PodFlags>().link().filter(|_| settings.problems.is_empty());
+    Ok(OwnPaths { root: flags.root_dir, store, key, link })
 }

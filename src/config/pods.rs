@@ -5,7 +5,12 @@ use std::{
     path::Path,
 };
 
-use super::{settings::Settings, values};
+use clap::Args;
+
+use super::{
+    settings::Settings,
+    values::{self, Parsed, ValueError},
+};
 use crate::{
     enrol::Layout,
     filter::{self, FilterConfig},
@@ -13,77 +18,132 @@ use crate::{
     upstream::Address,
 };
 
-pub fn listener(
-    s: &mut Settings,
-    node: Option<&str>,
-    root: Option<&Path>,
-    proxy: Option<SocketAddr>,
-) -> Option<PodsConfig> {
-    let has_link = s.parse("enable-dummy-if", values::switch);
-    let name = s.parse("dummy-if-name", link_name);
-    let port = s.parse("proxy-secure-port", values::port);
-    let issuers = [("auto", Issuer::Auto), ("cluster", Issuer::Cluster), ("local", Issuer::Local)];
-    let issuer = s.parse("serving-certificate", values::one_of(&issuers));
-    let [management, node_ip] = ["bind-address", "node-ip"].map(|name| s.text(name).parse::<IpAddr>().ok());
-    let link_ip = match s.origin("dummy-if-ip") {
-        None if management.is_some_and(|ip| ip.is_ipv6()) => Some(Ipv6Addr::new(0xfd00, 0, 0, 0, 0, 0, 2, 1).into()),
-        _ => s.parse("dummy-if-ip", link_ip),
-    };
-    let (proxy, link) = (proxy?, has_link?.then_some(name?));
-    let bound = if link.is_some() { link_ip? } else { proxy.ip() };
-    let is_specific = |ip: &IpAddr| !ip.is_unspecified();
-    Some(PodsConfig {
-        node: node?.into(),
-        plain: (link.is_some() && is_specific(&proxy.ip()) && bound != proxy.ip())
-            .then(|| (bound, proxy.port()).into()),
-        link,
-        address: (bound, port?).into(),
-        ip: [Some(bound), node_ip].into_iter().flatten().find(is_specific).unwrap_or(Ipv4Addr::LOCALHOST.into()),
-        other_ips: [Some(proxy.ip()), management, node_ip].into_iter().flatten().filter(is_specific).collect(),
-        issuer: issuer?,
-        pki: Layout(root?.into()).pki(),
-    })
+const ISSUERS: [(&str, Issuer); 3] = [("auto", Issuer::Auto), ("cluster", Issuer::Cluster), ("local", Issuer::Local)];
+const IPV6_LINK_IP: IpAddr = IpAddr::V6(Ipv6Addr::new(0xfd00, 0, 0, 0, 0, 0, 2, 1));
+
+/// The address and the certificate at which pods reach the hub.
+#[derive(Args)]
+#[command(next_help_heading = "Pods")]
+pub struct PodFlags {
+    /// Make a link with an address for pods; otherwise they use --bind-proxy-address
+    #[arg(long, default_value = "true")]
+    enable_dummy_if: bool,
+    /// Name of that link
+    #[arg(long, value_name = "NAME", default_value = "hub-dummy0", value_parser = link_name)]
+    dummy_if_name: String,
+    /// Its address; fd00::2:1 if --bind-address is IPv6
+    #[arg(long, value_name = "IP", default_value = "169.254.2.1", value_parser = link_ip)]
+    dummy_if_ip: IpAddr,
+    /// The TLS port for pods
+    #[arg(long, value_name = "PORT", default_value = "10268", value_parser = values::port)]
+    proxy_secure_port: u16,
+    /// cluster, local, or auto: the local CA until the cluster approves a request
+    #[arg(long, value_name = "ISSUER", default_value = "auto", value_parser = values::one_of(&ISSUERS))]
+    serving_certificate: Issuer,
 }
 
-fn link_name(name: &str) -> Result<String, String> {
+/// The hub's other addresses, on which the pods' listener depends.
+pub struct OtherAddresses {
+    pub proxy: SocketAddr,
+    pub management: IpAddr,
+    pub node: Option<IpAddr>,
+}
+
+impl PodFlags {
+    /// The name of the link that the hub makes, if any.
+    pub fn link(&self) -> Option<String> {
+        self.enable_dummy_if.then(|| self.dummy_if_name.clone())
+    }
+
+    /// The settings of the pods' listener.
+    pub fn resolve(&self, settings: &Settings, node: &str, root: &Path, others: &OtherAddresses) -> PodsConfig {
+        let proxy_ip = others.proxy.ip();
+        let bound = match settings.given("dummy-if-ip") {
+            _ if !self.enable_dummy_if => proxy_ip,
+            None if others.management.is_ipv6() => IPV6_LINK_IP,
+            _ => self.dummy_if_ip,
+        };
+        let is_specific = |ip: &IpAddr| !ip.is_unspecified();
+        PodsConfig {
+            node: node.into(),
+            link: self.link(),
+            plain: (is_specific(&proxy_ip) && bound != proxy_ip).then(|| (bound, others.proxy.port()).into()),
+            address: (bound, self.proxy_secure_port).into(),
+            ip: [bound].into_iter().chain(others.node).find(is_specific).unwrap_or(Ipv4Addr::LOCALHOST.into()),
+            other_ips: [proxy_ip, others.management].into_iter().chain(others.node).filter(is_specific).collect(),
+            issuer: self.serving_certificate,
+            pki: Layout(root.into()).pki(),
+        }
+    }
+}
+
+fn link_name(name: &str) -> Parsed<String> {
     let is_valid = (1..=15).contains(&name.len()) && name.bytes().all(|c| c.is_ascii_graphic() && !b"/:%".contains(&c));
-    if is_valid { Ok(name.into()) } else { Err("expected 1 to 15 characters, without spaces, /, : or %".into()) }
+    is_valid.then(|| name.into()).ok_or(ValueError::Expected("1 to 15 characters, without spaces, /, : or %"))
 }
 
 /// Clouds and CNI plugins use the excepted addresses.
-fn link_ip(text: &str) -> Result<IpAddr, String> {
+fn link_ip(text: &str) -> Parsed<IpAddr> {
     match values::ip(text)? {
         IpAddr::V4(ip) if !ip.is_link_local() || matches!(ip.octets(), [_, _, 31, _] | [_, _, 1, 1]) => {
-            Err("expected an address in 169.254.0.0/16, other than 169.254.1.1 and 169.254.31.0/24".into())
+            Err(ValueError::Expected("an address in 169.254.0.0/16, other than 169.254.1.1 and 169.254.31.0/24"))
         }
         IpAddr::V6(ip)
             if ip.is_loopback() || ip.is_unspecified() || ip.is_multicast() || ip.is_unicast_link_local() =>
         {
-            Err("expected a unicast address that is neither loopback nor link-local, such as fd00::2:1".into())
+            Err(ValueError::Expected("a unicast address that is neither loopback nor link-local, such as fd00::2:1"))
         }
         ip => Ok(ip),
     }
 }
 
-pub fn filters(s: &mut Settings, node: Option<&str>, server: Option<&Address>, is_cloud: bool) -> Option<FilterConfig> {
-    let known = filter::names();
-    let disabled = s.list("disabled-resource-filters", |name| Ok(name.to_owned()));
-    for unknown in disabled.iter().filter(|name| *name != "*" && !known.contains(name.as_str())) {
-        let known = Vec::from_iter(known.iter().copied()).join(", ");
-        s.notices.push(format!("--disabled-resource-filters: {unknown:?} is ignored: the filters are {known}"));
+/// Which filters change responses.
+#[derive(Args)]
+#[command(next_help_heading = "Filters")]
+pub struct FilterFlags {
+    /// Whether any response filter acts
+    #[arg(long, default_value = "true")]
+    enable_resource_filter: bool,
+    /// Filters that do not act; * for all
+    #[arg(long, value_name = "NAME")]
+    disabled_resource_filters: Vec<String>,
+    /// Send the kubernetes Service's traffic to the hub even with the local CA
+    #[arg(long)]
+    forward_kube_service: bool,
+    /// If false, pods are given the API server's own address
+    #[arg(long, default_value = "true")]
+    access_server_through_hub: bool,
+}
+
+impl FilterFlags {
+    /// `server` is the first API server.
+    pub fn resolve(
+        &self,
+        settings: &mut Settings,
+        node: &str,
+        pool: &str,
+        server: Option<&Address>,
+        is_cloud_mode: bool,
+    ) -> FilterConfig {
+        let known = filter::names();
+        let disabled = &self.disabled_resource_filters;
+        for unknown in disabled.iter().filter(|name| *name != "*" && !known.contains(name.as_str())) {
+            let known = Vec::from_iter(known.iter().copied()).join(", ");
+            settings
+                .notices
+                .push(format!("--disabled-resource-filters: {unknown:?} is ignored: the filters are {known}"));
+        }
+        let is_enabled = |name: &&str| {
+            self.enable_resource_filter
+                && !(is_cloud_mode && filter::EDGE_ONLY.contains(name))
+                && !disabled.iter().any(|off| off == name || off == "*")
+        };
+        FilterConfig {
+            node: node.into(),
+            pool: pool.into(),
+            enabled: known.into_iter().filter(is_enabled).map(Into::into).collect(),
+            forward_kube_service: self.forward_kube_service,
+            direct_server: server.filter(|_| !self.access_server_through_hub).map(Address::host_and_port),
+        }
     }
-    let [any, forward, through_hub] = ["enable-resource-filter", "forward-kube-service", "access-server-through-hub"]
-        .map(|name| s.parse(name, values::switch));
-    let is_enabled = |name: &&str| {
-        any == Some(true)
-            && !(is_cloud && filter::EDGE_ONLY.contains(name))
-            && !disabled.iter().any(|off| off == name || off == "*")
-    };
-    Some(FilterConfig {
-        node: node?.into(),
-        pool: s.text("nodepool-name").into(),
-        enabled: known.into_iter().filter(is_enabled).map(Into::into).collect(),
-        forward_kube_service: forward?,
-        direct_server: server.filter(|_| through_hub == Some(false)).map(Address::host_and_port),
-    })
 }

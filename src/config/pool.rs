@@ -1,138 +1,181 @@
-//! The settings for a pool and its coordinator.
+//! The settings for a pool, its coordinator and its election.
 
 use std::{
     net::{IpAddr, Ipv4Addr, SocketAddr},
     path::Path,
+    time::Duration,
 };
 
-use http::Uri;
+use clap::Args;
 
-use super::{settings::Settings, values};
+use super::{
+    etcd::EtcdFlags,
+    settings::Settings,
+    values::{self, Parsed, ValueError},
+};
 use crate::{
     api::{Resource, Scope},
     enrol::Layout,
-    pool::{Class, ElectionTiming, EtcdConfig, LeaseName, MemberSource, PoolConfig},
+    pool::{Class, ElectionTiming, LeaseName, MemberSource, PoolConfig},
+    sys::netlink,
     upstream::{Address, Timing},
 };
 
-pub fn resolve(
-    s: &mut Settings,
-    node: Option<String>,
-    root: Option<&Path>,
-    timing: Option<Timing>,
-    serves: bool,
-    joins: bool,
-) -> Option<PoolConfig> {
-    let members = s.list("pool-members", values::name);
-    let is_label_value = |name: &str| {
-        Scope::new(Resource::nodes(), "", &format!("pool in ({name})"), "").is_ok() && !name.contains([',', ')'])
-    };
-    let name = s.parse("nodepool-name", |name| {
-        if is_label_value(name) { Ok(name.to_owned()) } else { Err("expected a label value".into()) }
-    });
-    if (serves || joins) && name.as_deref() == Some("") && members.is_empty() {
-        s.problem("nodepool-name", "required for a pool, unless --pool-members is given");
+/// Which pool this hub is in, and what it does there.
+#[derive(Args)]
+#[command(next_help_heading = "Pool")]
+pub struct PoolFlags {
+    /// The pool that this node belongs to
+    #[arg(long, value_name = "NAME", value_parser = label_value)]
+    nodepool_name: Option<String>,
+    /// Join the pool at --coordinator-server-addr
+    #[arg(long)]
+    pub enable_coordinator: bool,
+    /// Coordinators, in order of preference
+    #[arg(long, value_name = "URL", default_value = "https://pool-coordinator-apiserver:443", value_parser = Address::parse)]
+    coordinator_server_addr: Vec<Address>,
+    /// Also run the built-in coordinator
+    #[arg(long)]
+    pub serve_coordinator: bool,
+    /// Address for peers and the built-in coordinator; by default that of the default route
+    #[arg(long, value_name = "IP", value_parser = values::ip)]
+    pub node_ip: Option<IpAddr>,
+    /// Port of the built-in coordinator
+    #[arg(long, value_name = "PORT", default_value = "10270", value_parser = values::port)]
+    coordinator_port: u16,
+    /// The pool's members, instead of asking the cloud
+    #[arg(long, value_name = "NODE", value_parser = values::name)]
+    pool_members: Vec<String>,
+    /// Take the members from the NodePool, if there is one
+    #[arg(long, default_value = "true")]
+    enable_node_pool: bool,
+    /// Prefer NodeBuckets to the NodePool
+    #[arg(long)]
+    enable_pool_service_topology: bool,
+    /// What goes through a peer without an uplink, and is carried for peers: all, heartbeat or off
+    #[arg(long, value_name = "CLASS", default_value = "all", value_parser = values::one_of(&Class::NAMES))]
+    pool_relay: Class,
+    /// The port for peers
+    #[arg(long, value_name = "PORT", default_value = "10269", value_parser = values::port)]
+    multiplexer_port: u16,
+    /// Where peers reach this hub; by default the node's address
+    #[arg(long, value_name = "IP[:PORT]", value_parser = advertised)]
+    peer_advertise_address: Option<(IpAddr, Option<u16>)>,
+}
+
+/// The Lease on which a pool elects its leader.
+#[derive(Args)]
+#[command(next_help_heading = "Election")]
+pub struct ElectionFlags {
+    /// Whether this hub may lead its pool
+    #[arg(long, default_value = "true")]
+    leader_elect: bool,
+    /// How long others wait for a silent leader
+    #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = values::duration)]
+    leader_elect_lease_duration: Duration,
+    /// A leader that cannot renew gives up after this
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = values::duration)]
+    leader_elect_renew_deadline: Duration,
+    /// Time between renewals, and between attempts
+    #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = values::duration)]
+    leader_elect_retry_period: Duration,
+    /// Must be leases
+    #[arg(long, value_name = "KIND", default_value = "leases", value_parser = values::one_of(&[("leases", ())]))]
+    leader_elect_resource_lock: OnlyLeases,
+    /// Namespace of the election's Lease
+    #[arg(long, value_name = "NAME", default_value = "kube-system", value_parser = values::name)]
+    leader_elect_resource_namespace: String,
+    /// Name of the election's Lease
+    #[arg(long, value_name = "NAME", default_value = "yurthub", value_parser = values::name)]
+    leader_elect_resource_name: String,
+}
+
+type OnlyLeases = ();
+
+impl ElectionFlags {
+    /// The rules are client-go's.
+    fn timing(&self, settings: &mut Settings) -> ElectionTiming {
+        let timing = ElectionTiming {
+            lease_duration: self.leader_elect_lease_duration,
+            renew_deadline: self.leader_elect_renew_deadline,
+            retry_period: self.leader_elect_retry_period,
+        };
+        if timing.lease_duration <= timing.renew_deadline && settings.is_valid("leader-elect-renew-deadline") {
+            settings.problem("leader-elect-lease-duration", "must be longer than --leader-elect-renew-deadline");
+        }
+        if timing.renew_deadline <= timing.retry_period.mul_f32(1.2) && settings.is_valid("leader-elect-retry-period") {
+            settings.problem("leader-elect-renew-deadline", "must be over 1.2 times --leader-elect-retry-period");
+        }
+        timing
     }
-    let coordinators = s.list("coordinator-server-addr", Address::parse);
-    if joins && s.text("coordinator-server-addr").trim_matches([',', ' ']).is_empty() {
-        s.problem("coordinator-server-addr", "required with --enable-coordinator");
+}
+
+impl PoolFlags {
+    /// Whether the hub joins a pool or serves one.
+    pub fn is_in_a_pool(&self) -> bool {
+        self.serve_coordinator || self.enable_coordinator
     }
-    s.parse("leader-elect-resource-lock", values::one_of(&[("leases", ())]));
-    let [node_pool, buckets_first] =
-        ["enable-node-pool", "enable-pool-service-topology"].map(|name| s.parse(name, values::switch));
-    let (relay, etcd) = (s.parse("pool-relay", values::one_of(&Class::NAMES)), etcd(s, serves));
-    let (peer_port, advertised) =
-        (s.parse("multiplexer-port", values::port), s.parse("peer-advertise-address", advertised));
-    let node_ip = s.text("node-ip").parse::<IpAddr>().ok();
-    let campaigns = s.parse("leader-elect", values::switch);
-    let [namespace, lease] =
-        ["leader-elect-resource-namespace", "leader-elect-resource-name"].map(|name| s.parse(name, values::name));
-    let [lease_duration, renew_deadline, retry_period] = ["lease-duration", "renew-deadline", "retry-period"]
-        .map(|name| s.parse(&format!("leader-elect-{name}"), values::duration));
-    let election = ElectionTiming {
-        lease_duration: lease_duration?,
-        renew_deadline: renew_deadline?,
-        retry_period: retry_period?,
-    };
-    if election.lease_duration <= election.renew_deadline {
-        s.problem("leader-elect-lease-duration", "must be longer than --leader-elect-renew-deadline");
+
+    /// Every address, if there is no default route yet: a node must start without a network.
+    pub fn coordinator_address(&self) -> Option<SocketAddr> {
+        let ip = || self.node_ip.or_else(netlink::default_route_address).unwrap_or(Ipv4Addr::UNSPECIFIED.into());
+        self.serve_coordinator.then(|| (ip(), self.coordinator_port).into())
     }
-    if election.renew_deadline <= election.retry_period.mul_f32(1.2) {
-        s.problem("leader-elect-renew-deadline", "must be over 1.2 times --leader-elect-retry-period");
+
+    /// Also parses the flags for the election and for etcd.
+    pub fn resolve(
+        self,
+        settings: &mut Settings,
+        node: &str,
+        namespace: &str,
+        root: &Path,
+        timing: Timing,
+    ) -> PoolConfig {
+        if self.is_in_a_pool() && self.nodepool_name.is_none() && self.pool_members.is_empty() {
+            settings.problem("nodepool-name", "required for a pool, unless --pool-members is given");
+        }
+        if self.enable_coordinator && self.coordinator_server_addr.is_empty() {
+            settings.problem("coordinator-server-addr", "required with --enable-coordinator");
+        }
+        let election: ElectionFlags = settings.parse();
+        let (advertised_ip, advertised_port) = self.peer_advertise_address.unzip();
+        PoolConfig {
+            node: node.into(),
+            name: self.nodepool_name.unwrap_or_default(),
+            members: self.pool_members,
+            member_sources: MemberSource::all(self.enable_node_pool, self.enable_pool_service_topology),
+            coordinators: if self.enable_coordinator { self.coordinator_server_addr } else { Vec::new() },
+            election: election.timing(settings),
+            campaigns: election.leader_elect,
+            lease: LeaseName {
+                namespace: election.leader_elect_resource_namespace,
+                name: election.leader_elect_resource_name,
+            },
+            namespace: namespace.into(),
+            relay: self.pool_relay,
+            peer_address: (self.node_ip.unwrap_or(Ipv4Addr::UNSPECIFIED.into()), self.multiplexer_port).into(),
+            advertised: (
+                advertised_ip.or(self.node_ip.filter(|ip| !ip.is_unspecified())),
+                advertised_port.flatten().unwrap_or(self.multiplexer_port),
+            ),
+            etcd: settings.parse::<EtcdFlags>().resolve(settings, self.serve_coordinator),
+            pki: Layout(root.into()).pki(),
+            timing,
+        }
     }
-    Some(PoolConfig {
-        node: node?,
-        name: name?,
-        members,
-        member_sources: MemberSource::all(node_pool?, buckets_first?),
-        coordinators: if joins { coordinators } else { Vec::new() },
-        lease: LeaseName { namespace: namespace?, name: lease? },
-        election,
-        campaigns: campaigns?,
-        namespace: s.text("namespace").into(),
-        relay: relay?,
-        peer_address: (node_ip.unwrap_or(Ipv4Addr::UNSPECIFIED.into()), peer_port?).into(),
-        advertised: (advertised?.0.or(node_ip.filter(|ip| !ip.is_unspecified())), advertised?.1.or(peer_port)?),
-        etcd,
-        pki: Layout(root?.into()).pki(),
-        timing: timing?,
-    })
+}
+
+fn label_value(text: &str) -> Parsed<String> {
+    let is_valid =
+        Scope::new(Resource::nodes(), "", &format!("pool in ({text})"), "").is_ok() && !text.contains([',', ')']);
+    is_valid.then(|| text.into()).ok_or(ValueError::Expected("a label value"))
 }
 
 /// An IP address, with a port if peers reach this hub at another than its own.
-fn advertised(text: &str) -> Result<(Option<IpAddr>, Option<u16>), String> {
+fn advertised(text: &str) -> Parsed<(IpAddr, Option<u16>)> {
     match (text.parse::<SocketAddr>(), text.parse::<IpAddr>()) {
-        _ if text.is_empty() => Ok((None, None)),
-        (Ok(socket), _) if !socket.ip().is_unspecified() && socket.port() > 0 => {
-            Ok((Some(socket.ip()), Some(socket.port())))
-        }
-        (_, Ok(ip)) if !ip.is_unspecified() => Ok((Some(ip), None)),
-        _ => Err("expected an IP address that peers can reach, with or without a port".into()),
+        (Ok(socket), _) if !socket.ip().is_unspecified() && socket.port() > 0 => Ok((socket.ip(), Some(socket.port()))),
+        (_, Ok(ip)) if !ip.is_unspecified() => Ok((ip, None)),
+        _ => Err(ValueError::Expected("an IP address that peers can reach, with or without a port")),
     }
-}
-
-fn endpoint(text: &str) -> Result<Uri, String> {
-    let (scheme, rest) = text.split_once("://").unwrap_or(("https", text));
-    let uri = format!("{scheme}://{}/", rest.trim_end_matches('/')).parse::<Uri>().ok();
-    let is_plain = |uri: &Uri| {
-        uri.path() == "/"
-            && uri.query().is_none()
-            && uri.host().is_some_and(|host| !host.is_empty())
-            && !rest.contains('@')
-    };
-    uri.filter(|uri| ["http", "https"].contains(&scheme) && is_plain(uri))
-        .ok_or_else(|| "expected http://host:port or https://host:port".into())
-}
-
-fn etcd(s: &mut Settings, serves: bool) -> Option<EtcdConfig> {
-    let endpoints = s.list("coordinator-storage-addr", endpoint);
-    if endpoints.is_empty() {
-        return None;
-    }
-    if !serves {
-        s.notices
-            .push("--coordinator-storage-addr is ignored: only a coordinator uses etcd, and this hub is none".into());
-        return None;
-    }
-    let [authority, certificate, key] =
-        ["ca", "cert", "key"].map(|name| s.path(&format!("coordinator-storage-{name}-file")));
-    if certificate.is_some() != key.is_some() {
-        s.problem("coordinator-storage-key-file", "goes together with --coordinator-storage-cert-file");
-    }
-    let config = EtcdConfig {
-        endpoints,
-        prefix: s.text("coordinator-storage-prefix").into(),
-        authority,
-        identity: certificate.zip(key),
-    };
-    if config.endpoints.iter().any(|endpoint| endpoint.scheme_str() == Some("https")) {
-        match config.tls() {
-            _ if config.authority.is_none() => {
-                s.problem("coordinator-storage-ca-file", "required for an https:// etcd")
-            }
-            Err(problem) => s.problem("coordinator-storage-addr", problem),
-            Ok(_) => {}
-        }
-    }
-    Some(config)
 }

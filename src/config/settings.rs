@@ -1,20 +1,18 @@
-//! Gathers settings as text from the command line, the environment and the config file, and parses
-//! them. Every problem is recorded and none ends the reading, so that all are reported at once.
+//! Gathers settings as text from the command line, the environment and the config file, and has clap parse them.
+//! Every problem is recorded and none ends the reading, so that all are reported at once.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
+    error::Error,
     ffi::OsString,
+    fmt::Display,
     path::{Path, PathBuf},
 };
 
+use clap::{Args, Command, builder::Resettable};
 use serde_json::Value;
 
-use super::{
-    Stop,
-    commands::{COMMANDS, Spec},
-    flags::{self, FLAGS, Flag, Form, Support},
-    help, installed,
-};
+use super::flag::{Flag, Kind, command_of, suggest};
 
 /// Their values add up. Of any other flag's, the last wins.
 const ADDITIVE: [&str; 5] = [
@@ -25,223 +23,191 @@ const ADDITIVE: [&str; 5] = [
     "hub-cert-organizations",
 ];
 
+/// Looks up a variable of the environment.
+pub type Environment<'a> = &'a dyn Fn(&str) -> Option<OsString>;
+
 struct Given {
+    /// A relative path from the config file has been joined to that file's directory.
     text: String,
     /// How its user spelt the setting.
     origin: String,
-    /// What a relative path in it is relative to.
-    base: PathBuf,
 }
 
-#[derive(Default)]
+/// What the user gave, and what has been found wrong with it so far.
 pub struct Settings {
-    given: BTreeMap<&'static str, Given>,
-    pub command: Option<&'static Spec>,
-    /// What follows the command, other than flags.
-    pub words: Vec<String>,
-    wants_help: bool,
-    wants_version: bool,
+    flags: Vec<Flag>,
+    given: BTreeMap<String, Given>,
+    /// The flags whose values did not parse. Their defaults stand in, so that the rest can be checked.
+    invalid: BTreeSet<String>,
     pub problems: Vec<String>,
     /// What to log about settings that have no effect.
     pub notices: Vec<String>,
 }
 
 impl Settings {
-    pub fn gather(
-        arguments: impl Iterator<Item = OsString>,
-        variable: impl Fn(&str) -> Option<OsString>,
-    ) -> Result<Self, Stop> {
-        let mut settings = Self::default();
-        let known = settings.screen(arguments.skip(1));
-        if settings.wants_help {
-            return Err(Stop::Print(help::help(settings.command)));
-        }
-        if settings.wants_version {
-            return Err(Stop::Print(concat!("poolhub ", env!("CARGO_PKG_VERSION"), "\n").into()));
-        }
-        let matches =
-            help::parser().try_get_matches_from(known).map_err(|error| Stop::Problems(vec![error.to_string()]))?;
-        let command = settings.command.map_or("", |command| command.name);
-        for flag in FLAGS {
-            let values =
-                Vec::from_iter(matches.get_many::<String>(flag.name).into_iter().flatten().map(String::as_str));
-            let name = format!("POOLHUB_{}", flag.name.to_uppercase().replace('-', "_"));
-            match (values.last(), variable(&name).map(OsString::into_string)) {
-                (Some(_), _) if ADDITIVE.contains(&flag.name) => {
-                    settings.give(flag, values.join(","), format!("--{}", flag.name), "")
+    /// Takes each of `flags` from the command line's names and values, or else from its variable.
+    pub fn gather(flags: Vec<Flag>, line: &[(String, String)], environment: Environment) -> Self {
+        let mut given = BTreeMap::new();
+        let mut problems = Vec::new();
+        for flag in &flags {
+            let name = flag.name();
+            let values = Vec::from_iter(line.iter().filter(|(given, _)| given == name).map(|(_, value)| &**value));
+            let variable = format!("POOLHUB_{}", name.to_uppercase().replace('-', "_"));
+            let (text, origin) = match (values.last(), environment(&variable).map(OsString::into_string)) {
+                (Some(_), _) if ADDITIVE.contains(&name) => (values.join(","), format!("--{name}")),
+                (Some(&last), _) => (last.into(), format!("--{name}")),
+                (None, _) if flag.kind == Kind::Option => continue,
+                (None, Some(Ok(text))) if !text.is_empty() => (text, variable),
+                (None, Some(Err(_))) => {
+                    problems.push(format!("{variable}: not UTF-8"));
+                    continue;
                 }
-                (Some(&last), _) => settings.give(flag, last.into(), format!("--{}", flag.name), ""),
-                (None, _) if matches!(flag.support, Support::For(_)) => {}
-                (None, Some(Ok(text))) if !text.is_empty() => settings.give(flag, text, name, ""),
-                (None, Some(Err(_))) => settings.problems.push(format!("{name}: not UTF-8")),
-                (None, _) => {}
-            }
+                (None, _) => continue,
+            };
+            given.insert(name.into(), Given { text: text.trim().into(), origin });
         }
-        for flag in
-            FLAGS.iter().filter(|flag| matches!(flag.support, Support::For(commands) if !commands.contains(&command)))
-        {
-            if settings.origin(flag.name).is_some() {
-                settings.problem(flag.name, format!("not an option of {}", format!("poolhub {command}").trim_end()));
-            }
-        }
-        // An install keeps what that file says, and reads it apart from what it is given.
-        let reads_installed = settings.command.is_some_and(|command| command.settings.starts_with("config"));
-        let installed = Some(PathBuf::from(installed::CONFIG_FILE))
-            .filter(|file| reads_installed && std::fs::File::open(file).is_ok());
-        if let Some(file) = settings.path("config").or(installed) {
-            // Without the file, any other problem may be a false one.
-            settings.read_file(&file).ok_or_else(|| Stop::Problems(std::mem::take(&mut settings.problems)))?;
-        }
-        Ok(settings)
+        Self { flags, given, invalid: BTreeSet::new(), problems, notices: Vec::new() }
     }
 
-    /// Rewrites Go's spellings as `--name=value`, and takes out what clap would stop at.
-    fn screen(&mut self, arguments: impl Iterator<Item = OsString>) -> Vec<String> {
-        let (texts, others): (Vec<_>, Vec<_>) = arguments.map(OsString::into_string).partition(Result::is_ok);
-        self.problems.extend(others.iter().map(|_| "an argument is not UTF-8".into()));
-        let (mut arguments, mut known) = (texts.into_iter().flatten().peekable(), Vec::new());
-        while let Some(argument) = arguments.next() {
-            let (name, attached) =
-                argument.split_once('=').map_or((&*argument, None), |(name, value)| (name, Some(value.to_owned())));
-            let mut value = || attached.clone().or_else(|| arguments.next_if(|next| !next.starts_with("--")));
-            match (name, flags::find(name.trim_start_matches('-')).filter(|_| name.starts_with('-'))) {
-                _ if self.command.is_none()
-                    && let Some(command) = COMMANDS.iter().find(|command| command.name == name) =>
-                {
-                    self.command = Some(command)
-                }
-                ("-h" | "--help", _) => self.wants_help = true,
-                ("help", _) if self.command.is_none() => self.wants_help = true,
-                ("-V" | "--version", _) => self.wants_version = attached.as_deref() != Some("false"),
-                (_, Some(flag)) if flag.form == Form::Switch => {
-                    known.push(format!("--{}={}", flag.name, attached.as_deref().unwrap_or("true")))
-                }
-                (_, Some(flag)) => match value() {
-                    Some(value) => known.push(format!("--{}={value}", flag.name)),
-                    None => self.problems.push(format!("--{}: needs a value", flag.name)),
-                },
-                _ if name.starts_with('-') => {
-                    value();
-                    self.problems.push(format!(
-                        "{}: unknown flag{}",
-                        name.escape_debug(),
-                        flags::suggest(name.trim_start_matches('-'))
-                    ));
-                }
-                ("true" | "false", _) => self.problems.push(format!(
-                    "{name}: a switch takes its value after an equals sign, as in --serve-coordinator={name}"
-                )),
-                _ if self.command.is_some() => self.words.push(argument),
-                _ => self.problems.push(format!(
-                    "{name:?}: unknown command{}",
-                    flags::nearest(name, COMMANDS.iter().map(|command| command.name))
-                )),
-            }
-        }
-        known
-    }
-
-    fn give(&mut self, flag: &Flag, text: String, origin: String, base: impl Into<PathBuf>) {
-        self.given.entry(flag.name).or_insert(Given { text, origin, base: base.into() });
-    }
-
-    fn read_file(&mut self, file: &Path) -> Option<()> {
-        let first_line = |error: serde_saphyr::Error| error.to_string().lines().next().unwrap_or_default().to_owned();
-        let parsed = std::fs::File::open(file).map_err(|error| error.to_string());
-        let entries = match parsed.and_then(|reader| {
-            serde_saphyr::from_reader::<_, Option<BTreeMap<String, Option<Entry>>>>(reader).map_err(first_line)
-        }) {
-            Ok(entries) => entries.unwrap_or_default(),
-            Err(cause) => {
+    /// Adds the settings that have not been given otherwise. Says whether the file could be read.
+    pub fn add_file(&mut self, file: &Path) -> bool {
+        let entries = match read_entries(file) {
+            Ok(entries) => entries,
+            Err(error) => {
+                // The parser goes on to quote the file, which may hold a token.
+                let cause = String::from_iter(error.to_string().lines().take(1));
                 self.problem("config", format!("cannot read {}: {cause}", file.display()));
-                return None;
+                return false;
             }
         };
-        for (key, entry) in entries {
+        for (key, value) in entries {
             let origin = format!("{}: {}", file.display(), key.escape_debug());
-            match (
-                flags::find(&key).filter(|flag| flag.name != "config" && !matches!(flag.support, Support::For(_))),
-                entry,
-            ) {
-                (None, _) => self.problems.push(format!("{origin}: unknown key{}", flags::suggest(&key))),
-                (Some(_), None) => {}
-                (Some(flag), Some(entry)) => match entry.text(flag.form) {
-                    Some(text) => self.give(flag, text, origin, file.parent().unwrap_or(Path::new(""))),
-                    None => self.problems.push(format!("{origin}: expected a single value")),
-                },
+            let flag =
+                Flag::find(&self.flags, &key).filter(|flag| flag.name() != "config" && flag.kind != Kind::Option);
+            match flag.map(|flag| (flag, text_of(&value, flag))) {
+                None => {
+                    let hint = suggest(&key, self.flags.iter().map(Flag::name));
+                    self.problems.push(format!("{origin}: unknown key{hint}"));
+                }
+                Some(_) if value.is_null() => {}
+                Some((_, None)) => self.problems.push(format!("{origin}: expected a single value")),
+                Some((flag, Some(mut text))) => {
+                    if flag.is_path() && !text.is_empty() {
+                        text = file.with_file_name(text).display().to_string();
+                    }
+                    self.given.entry(flag.name().into()).or_insert(Given { text, origin });
+                }
             }
         }
-        Some(())
+        true
+    }
+
+    /// One group of flags, typed. Only the groups that a command asks for are checked.
+    ///
+    /// # Panics
+    /// If a flag of the group is required, or has a default that its own parser refuses.
+    pub fn parse<T: Args>(&mut self) -> T {
+        let mut command = command_of(T::augment_args);
+        let mut arguments = Vec::new();
+        for flag in Flag::all_of(&[T::augment_args], Kind::Setting) {
+            let Some(text) = self.given.get(flag.name()).map(|given| given.text.clone()) else { continue };
+            let values = if flag.is_list() {
+                command = command.mut_arg(flag.arg.get_id(), |arg| arg.default_value(Resettable::Reset));
+                Vec::from_iter(text.split(',').map(str::trim).filter(|item| !item.is_empty()))
+            } else {
+                // An empty value unsets a flag that has no default.
+                Vec::from_iter(Some(&*text).filter(|text| !text.is_empty() || !flag.default_text().is_empty()))
+            };
+            arguments.extend(values.into_iter().filter_map(|value| self.checked(&flag, value)));
+        }
+        let parsed = command.try_get_matches_from(arguments).and_then(|matches| T::from_arg_matches(&matches));
+        parsed.expect("each value has been checked")
+    }
+
+    /// The argument that gives `flag` this value, if its parser takes it.
+    fn checked(&mut self, flag: &Flag, value: &str) -> Option<String> {
+        let argument = format!("--{}={value}", flag.name());
+        let parser = Command::new("poolhub").no_binary_name(true).arg(flag.arg.clone());
+        let Err(error) = parser.try_get_matches_from([&argument]) else { return Some(argument) };
+        let cause = error.source().map_or_else(|| error.kind().to_string(), ToString::to_string);
+        let problem = match value.rsplit_once('@') {
+            _ if flag.is_secret() => cause,
+            // A URL's password must not reach a log.
+            Some((_, rest)) if flag.is_list() => format!("{rest:?}: {cause}"),
+            _ => format!("{value:?}: {cause}"),
+        };
+        self.problems.push(format!("{}: {problem}", self.spelling(flag.name())));
+        self.invalid.insert(flag.name().into());
+        None
+    }
+
+    /// Records a problem with a flag, unless it may only follow from a value that did not parse.
+    pub fn problem(&mut self, name: &str, problem: impl Display) {
+        if self.is_valid(name) {
+            self.problems.push(format!("{}: {problem}", self.spelling(name)));
+        }
+    }
+
+    /// Records a problem if a file stands where this directory would have to be made.
+    pub fn check_directory(&mut self, name: &str, path: &Path) {
+        if let Some(file) = path.ancestors().find(|ancestor| ancestor.exists()).filter(|existing| !existing.is_dir()) {
+            self.problem(name, format!("{} is not a directory", file.display()));
+        }
+    }
+
+    /// False once its value has failed to parse.
+    pub fn is_valid(&self, name: &str) -> bool {
+        !self.invalid.contains(name)
+    }
+
+    /// What the user gave for a flag, unparsed.
+    pub fn given(&self, name: &str) -> Option<&str> {
+        self.given.get(name).map(|given| &*given.text)
+    }
+
+    /// The flag, variable or key by which the user gave a setting.
+    pub fn spelling(&self, name: &str) -> String {
+        self.given.get(name).map_or_else(|| format!("--{name}"), |given| given.origin.clone())
+    }
+
+    /// The flags of one kind that were given, with their values.
+    pub fn given_of(&self, kind: Kind) -> impl Iterator<Item = (&Flag, &str)> {
+        self.flags
+            .iter()
+            .filter(move |flag| flag.kind == kind)
+            .filter_map(|flag| Some((flag, self.given(flag.name())?)))
+    }
+
+    /// Every setting that was given other than its default.
+    pub fn changed(&self) -> BTreeMap<String, String> {
+        let changed = self.given_of(Kind::Setting).filter(|(flag, text)| *text != flag.default_text());
+        changed.map(|(flag, text)| (flag.name().into(), text.into())).collect()
     }
 
     /// What an install is to save: every setting that was given, with paths that work from anywhere.
-    pub fn to_save(&self) -> Vec<(&'static str, String)> {
-        let given = FLAGS.iter().filter(|flag| self.origin(flag.name).is_some() && flag.name != "config");
-        let text = |flag: &Flag| {
-            let path = self.path(flag.name).filter(|_| matches!(flag.form, Form::Value("FILE" | "DIR")));
-            let absolute = path.and_then(|path| std::path::absolute(path).ok()?.into_os_string().into_string().ok());
-            (flag.name, absolute.unwrap_or_else(|| self.text(flag.name).into()))
+    pub fn to_save(&self) -> Vec<(String, String)> {
+        let saved = |(flag, text): (&Flag, &str)| {
+            let absolute = std::path::absolute(text).ok().filter(|_| flag.is_path());
+            let absolute = absolute.map(PathBuf::into_os_string).and_then(|path| path.into_string().ok());
+            (flag.name().into(), absolute.unwrap_or_else(|| text.into()))
         };
-        given.filter(|flag| matches!(flag.support, Support::Full | Support::Refused)).map(text).collect()
-    }
-
-    /// How the user spelt a setting, if it was given.
-    pub fn origin(&self, name: &str) -> Option<&str> {
-        self.given.get(name).map(|given| &*given.origin)
-    }
-
-    pub fn text(&self, name: &str) -> &str {
-        self.given
-            .get(name)
-            .map_or_else(|| flags::find(name).map_or("", |flag| flag.default), |given| given.text.trim())
-    }
-
-    pub fn problem(&mut self, name: &str, problem: impl std::fmt::Display) {
-        let origin = self.origin(name).map_or_else(|| format!("--{name}"), String::from);
-        self.problems.push(format!("{origin}: {problem}"));
-    }
-
-    pub fn path(&self, name: &str) -> Option<PathBuf> {
-        let base = self.given.get(name).map_or(Path::new(""), |given| &given.base);
-        Some(self.text(name)).filter(|text| !text.is_empty()).map(|text| base.join(text))
-    }
-
-    /// `None` once a problem has been recorded.
-    pub fn parse<T>(&mut self, name: &str, parse: impl Fn(&str) -> Result<T, String>) -> Option<T> {
-        let text = self.text(name).to_owned();
-        parse(&text).map_err(|cause| self.problem(name, format!("{text:?}: {cause}"))).ok()
-    }
-
-    pub fn list<T>(&mut self, name: &str, parse: impl Fn(&str) -> Result<T, String>) -> Vec<T> {
-        let text = self.text(name).to_owned();
-        let items = text.split(',').map(str::trim).filter(|item| !item.is_empty());
-        // A URL's password must not reach a log.
-        let shown = |item: &str| item.rsplit('@').next().unwrap_or_default().to_owned();
-        items
-            .filter_map(|item| {
-                parse(item).map_err(|cause| self.problem(name, format!("{:?}: {cause}", shown(item)))).ok()
-            })
-            .collect()
+        self.given_of(Kind::Setting).filter(|(flag, _)| flag.name() != "config").map(saved).collect()
     }
 }
 
-/// A value of the config file.
-#[derive(serde::Deserialize)]
-#[serde(transparent)]
-struct Entry(Value);
+fn read_entries(file: &Path) -> Result<BTreeMap<String, Value>, Box<dyn Error>> {
+    Ok(serde_saphyr::from_reader::<_, Option<_>>(std::fs::File::open(file)?)?.unwrap_or_default())
+}
 
-impl Entry {
-    fn text(&self, form: Form) -> Option<String> {
-        let scalar = |value: &Value| match value {
-            Value::String(text) => Some(text.clone()),
-            Value::Bool(_) | Value::Number(_) => Some(value.to_string()),
-            _ => None,
-        };
-        match (&self.0, form) {
-            (Value::Array(items), Form::List(_)) => {
-                Some(items.iter().map(scalar).collect::<Option<Vec<_>>>()?.join(","))
-            }
-            (value, _) => scalar(value),
-        }
+/// A value of the config file, as the command line would have it.
+fn text_of(value: &Value, flag: &Flag) -> Option<String> {
+    let scalar = |value: &Value| match value {
+        Value::String(text) => Some(text.trim().to_owned()),
+        Value::Bool(_) | Value::Number(_) => Some(value.to_string()),
+        _ => None,
+    };
+    match value {
+        Value::Array(items) if flag.is_list() => Some(items.iter().map(scalar).collect::<Option<Vec<_>>>()?.join(",")),
+        value => scalar(value),
     }
 }

@@ -2,8 +2,9 @@ use std::{fs, time::Duration};
 
 use rcgen::{CertificateParams, DnType, KeyPair};
 use tempfile::TempDir;
+use tracing::Level;
 
-use super::*;
+use super::{flag::Flag, *};
 
 /// A directory with `node.conf`, a kubeconfig for the node n1 whose paths are relative.
 fn home() -> TempDir {
@@ -21,8 +22,8 @@ fn home() -> TempDir {
 fn try_read(home: &TempDir, line: &str, variables: &[(&str, &str)]) -> Result<Config, Vec<String>> {
     let line = format!("poolhub {line}").replace("HOME", home.path().to_str().unwrap());
     let variable = |name: &str| variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.into());
-    read(line.split_whitespace().map(Into::into), variable).map_err(|stop| match stop {
-        Stop::Problems(problems) => problems,
+    read(line.split_whitespace().map(Into::into), &variable).map_err(|stop| match stop {
+        Stop::Problems(problems) => problems.0,
         Stop::Print(text) => vec![text],
         Stop::Command(_) => Vec::new(),
     })
@@ -83,9 +84,11 @@ fn every_problem_is_reported_at_once_by_name() {
     let line = "--root-dir HOME/root --join-token=abcdef.secret --discovery-token-unsafe-skip-ca-verification=false \
         --dummy-if-ip=169.254.31.1 --dummy-if-name=a/b --store-key-file HOME/missing --bootstrap-file HOME/missing";
     let problems = try_read(&home, line, &[]).err().unwrap().join("\n");
-    for flag in "join-token discovery-token-ca-cert-hash dummy-if-ip dummy-if-name store-key-file bootstrap-file server-addr node-name".split(' ') {
-assert!(problems.contains(&format!("--{flag}: ")), "{flag} is not in:\n{problems}");
-}
+    let flags =
+        "join-token discovery-token-ca-cert-hash dummy-if-ip dummy-if-name store-key-file bootstrap-file server-addr";
+    for flag in flags.split(' ').chain(["node-name"]) {
+        assert!(problems.contains(&format!("--{flag}: ")), "{flag} is not in:\n{problems}");
+    }
     assert!(!problems.contains("secret"));
 }
 
@@ -117,17 +120,18 @@ fn the_example_config_and_the_manual_match_the_flags() {
     let line = concat!("--config ", env!("CARGO_MANIFEST_DIR"), "/configs/poolhub.yaml --kubeconfig HOME/node.conf");
     assert!(try_read(&home, line, &[]).unwrap().notices.is_empty());
     let manual = include_str!("../../docs/configuration.md");
-    for flag in FLAGS {
-        let row = manual.lines().find(|line| line.starts_with('|') && line.contains(&format!("`--{}`", flag.name)));
+    let flags = catalogue::flags();
+    for flag in &flags {
+        let row = manual.lines().find(|line| line.starts_with('|') && line.contains(&format!("`--{}`", flag.name())));
         assert!(
-            row.is_some_and(|row| row.contains(flag.default)),
+            row.is_some_and(|row| flag.kind == flag::Kind::Ignored || row.contains(flag.default_text())),
             "--{} or its default is not in the manual",
-            flag.name
+            flag.name()
         );
     }
     let named = manual.split('`').filter_map(|quoted| quoted.strip_prefix("--")?.split(['=', ' ']).next());
-    for name in named.filter(|name| !["flag", "enable-x"].contains(name)) {
-        assert!(flags::find(name).is_some(), "the manual has --{name}, which is no flag");
+    for name in named.filter(|name| !["flag", "enable-x", "help", "help-all"].contains(name)) {
+        assert!(Flag::find(&flags, name).is_some(), "the manual has --{name}, which is no flag");
     }
 }
 
@@ -140,4 +144,43 @@ fn a_kubeconfig_that_does_not_work_has_its_misspelt_keys_named() {
     assert!(problems.contains("\"client_key\" is not a key of a kubeconfig; did you mean client-key?"), "{problems}");
     fs::write(home.path().join("node.conf"), text + "harmless: true").unwrap();
     assert!(try_read(&home, "--kubeconfig HOME/node.conf", &[]).is_ok());
+}
+
+#[test]
+fn help_shows_a_dozen_settings_in_groups_and_the_long_form_shows_all() {
+    let home = home();
+    let [short, long] = ["--help", "--help-all"].map(|line| try_read(&home, line, &[]).err().unwrap().concat());
+    let lists = |help: &str, flag: &Flag| {
+        let start = format!("--{}", flag.name());
+        help.lines().any(|line| line.starts_with("      --") && line.trim().split([' ', '[']).next() == Some(&start))
+    };
+    let flags = catalogue::flags();
+    let settings = || flags.iter().filter(|flag| flag.kind == flag::Kind::Setting && !flag.arg.is_hide_set());
+    assert_eq!(settings().filter(|flag| lists(&short, flag)).count(), 12, "{short}");
+    assert!(settings().all(|flag| lists(&long, flag)), "{long}");
+    assert!(short.contains("\nCloud:\n") && short.contains("\nPool:\n") && short.contains("--help-all"), "{short}");
+}
+
+#[test]
+fn any_value_of_any_flag_is_taken_or_refused_by_name() {
+    let home = home();
+    for flag in catalogue::flags().iter().filter(|flag| flag.kind == flag::Kind::Setting && flag.name() != "config") {
+        for value in ["", ",", "-", "--x", "=", "0", "true", "a,b", "4294967296", "\u{0}", "é@é"] {
+            let line = format!("--kubeconfig HOME/node.conf --{}={value}", flag.name());
+            let problems = try_read(&home, &line, &[]).err().unwrap_or_default();
+            assert!(problems.iter().all(|problem| problem.starts_with("--")), "{line}: {problems:?}");
+        }
+    }
+}
+
+#[test]
+fn a_command_checks_only_the_settings_that_it_reads() {
+    let home = home();
+    fs::write(home.path().join("hub.yaml"), "lb-mode: wrong\n").unwrap();
+    assert_eq!(try_read(&home, "status --config HOME/hub.yaml -o json", &[]).err().unwrap(), [""; 0]);
+    let problems = try_read(&home, "status --config HOME/hub.yaml --serve-port=0 --purge", &[]).err().unwrap();
+    assert_eq!(
+        problems,
+        ["--purge: not an option of poolhub status", "--serve-port: \"0\": expected a port from 1 to 65535"]
+    );
 }

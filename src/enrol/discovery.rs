@@ -15,9 +15,11 @@ use secrecy::{ExposeSecret, SecretString};
 use tokio_util::sync::CancellationToken;
 use x509_parser::prelude::{FromDer, X509Certificate};
 
+use super::error::EnrolError;
 use crate::{
+    api::Malformed,
     identity::{self, ClusterAccess, Pem},
-    upstream::{Call, Credential, Link, Tls},
+    upstream::{self, Call, Credential, Link, Tls},
 };
 
 const CLUSTER_INFO: &str = "/api/v1/namespaces/kube-public/configmaps/cluster-info";
@@ -27,14 +29,14 @@ const ID_LENGTH: usize = 6;
 pub struct JoinToken(SecretString);
 
 impl FromStr for JoinToken {
-    type Err = &'static str;
+    type Err = Malformed;
 
-    fn from_str(text: &str) -> Result<Self, &'static str> {
+    fn from_str(text: &str) -> Result<Self, Malformed> {
         let is_part =
             |part: &str, length| part.len() == length && part.bytes().all(|c| matches!(c, b'a'..=b'z' | b'0'..=b'9'));
         match text.split_once('.') {
             Some((id, secret)) if is_part(id, ID_LENGTH) && is_part(secret, 16) => Ok(Self(text.into())),
-            _ => Err("a join token is 6 lower-case letters or digits, a dot, and 16 more"),
+            _ => Err(Malformed::new("a join token is 6 lower-case letters or digits, a dot, and 16 more")),
         }
     }
 }
@@ -58,18 +60,18 @@ impl JoinToken {
 }
 
 /// `sha256:` and the digest of a CA's public key, in hex.
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 pub struct Pin(String);
 
 impl FromStr for Pin {
-    type Err = String;
+    type Err = Malformed;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+    fn from_str(text: &str) -> Result<Self, Malformed> {
         let pin = text.to_lowercase();
         let is_valid = pin
             .strip_prefix("sha256:")
             .is_some_and(|hex| hex.len() == 64 && hex.bytes().all(|c| c.is_ascii_hexdigit()));
-        if is_valid { Ok(Self(pin)) } else { Err("expected sha256: and 64 hexadecimal digits".into()) }
+        if is_valid { Ok(Self(pin)) } else { Err(Malformed::new("expected sha256: and 64 hexadecimal digits")) }
     }
 }
 
@@ -81,26 +83,25 @@ impl Pin {
 }
 
 /// The CAs in PEM. With pins, only those that are pinned: whoever has the token could add another.
-pub async fn cluster_ca(link: &Link, token: &JoinToken, pins: &[Pin]) -> Result<String, String> {
-    let reply = link.call(&Credential::None, Call::get(CLUSTER_INFO)).await.map_err(|error| error.to_string())?;
+pub async fn cluster_ca(link: &Link, token: &JoinToken, pins: &[Pin]) -> Result<String, EnrolError> {
+    let reply = link.call(&Credential::None, Call::get(CLUSTER_INFO)).await?;
     if !reply.status.is_success() {
-        return Err(format!("cannot read kube-public/cluster-info: {}", reply.message()));
+        return Err(EnrolError::ClusterInfoRefused(reply.message()));
     }
-    let data = &reply.json().map_err(|error| error.0)?["data"];
-    let kubeconfig = data["kubeconfig"].as_str().ok_or("cluster-info has no kubeconfig")?;
+    let data = &reply.json()?["data"];
+    let kubeconfig = data["kubeconfig"].as_str().ok_or(EnrolError::ClusterInfoLacks("kubeconfig"))?;
     let signature = data[format!("jws-kubeconfig-{}", token.id())].as_str();
-    let signature =
-        signature.ok_or("cluster-info is not signed for this token: it has expired, or is not this cluster's")?;
+    let signature = signature.ok_or(EnrolError::Unsigned)?;
     if !token.has_signed(kubeconfig, signature) {
-        return Err("the signature of cluster-info does not match this token".into());
+        return Err(EnrolError::WrongSignature);
     }
-    let authority =
-        ClusterAccess::embedded_authority(kubeconfig).ok_or("cluster-info has no certificate-authority-data")?;
+    let authority = ClusterAccess::embedded_authority(kubeconfig)
+        .ok_or(EnrolError::ClusterInfoLacks("certificate-authority-data"))?;
     let mut authorities = identity::certificates(&Pem::Embedded(authority), "cluster-info")?;
-    let found = Vec::from_iter(authorities.iter().filter_map(Pin::of).map(|pin| pin.0)).join(", ");
+    let found = Vec::from_iter(authorities.iter().filter_map(Pin::of).map(|pin| pin.0));
     authorities.retain(|authority| pins.is_empty() || Pin::of(authority).is_some_and(|pin| pins.contains(&pin)));
     if authorities.is_empty() {
-        return Err(format!("the cluster's CA ({found}) is none of --discovery-token-ca-cert-hash"));
+        return Err(EnrolError::NotPinned(found));
     }
     Ok(authorities.iter().map(|authority| pem::encode(&pem::Pem::new("CERTIFICATE", &authority[..]))).collect())
 }
@@ -110,7 +111,7 @@ pub async fn cluster_ca(link: &Link, token: &JoinToken, pins: &[Pin]) -> Result<
 pub struct Unverified;
 
 impl Tls for Unverified {
-    fn client_config(&self, _: bool) -> Result<ClientConfig, String> {
+    fn client_config(&self, _: bool) -> Result<ClientConfig, upstream::Error> {
         Ok(identity::client_builder()?
             .dangerous()
             .with_custom_certificate_verifier(Arc::new(Self))

@@ -17,7 +17,7 @@ use rustls::{
 };
 use x509_parser::prelude::{FromDer, GeneralName, X509Certificate};
 
-use super::Pem;
+use super::{CredentialError, Pem};
 
 pub fn provider() -> Arc<CryptoProvider> {
     #[expect(
@@ -82,33 +82,31 @@ pub fn read_pair(file: &Path) -> Option<Arc<CertifiedKey>> {
     certified_key(&pem, &pem).ok()
 }
 
-pub fn certified_key(certificate: &Pem, key: &Pem) -> Result<Arc<CertifiedKey>, Vec<String>> {
+pub fn certified_key(certificate: &Pem, key: &Pem) -> Result<Arc<CertifiedKey>, CredentialError> {
     let key = key.read("client-key").and_then(|pem| {
-        let key =
-            PrivateKeyDer::from_pem_slice(without_bom(&pem)).map_err(|_| "client-key holds no private key in PEM")?;
-        rustls::crypto::ring::sign::any_supported_type(&key)
-            .map_err(|_| "client-key is not RSA (2048 bits or more), P-256, P-384 or Ed25519".into())
+        let key = PrivateKeyDer::from_pem_slice(without_bom(&pem)).map_err(|_| CredentialError::NoKey)?;
+        rustls::crypto::ring::sign::any_supported_type(&key).map_err(|_| CredentialError::UnsupportedKey)
     });
     let pair = match (certificates(certificate, "client-certificate"), key) {
         (Ok(chain), Ok(key)) => CertifiedKey::new(chain, key),
-        (chain, key) => return Err(chain.err().into_iter().chain(key.err()).collect()),
+        (chain, key) => return Err(CredentialError::Several(chain.err().into_iter().chain(key.err()).collect())),
     };
     if pair.keys_match() == Err(rustls::InconsistentKeys::KeyMismatch.into()) {
-        return Err(vec!["client-key does not belong to client-certificate".into()]);
+        return Err(CredentialError::MismatchedKey);
     }
     Ok(pair.into())
 }
 
-pub fn authorities(pem: Option<&Pem>) -> Result<RootCertStore, String> {
+pub fn authorities(pem: Option<&Pem>) -> Result<RootCertStore, CredentialError> {
     let mut store = RootCertStore::empty();
-    let pem = pem.ok_or("the cluster has no certificate-authority")?;
+    let pem = pem.ok_or(CredentialError::NoAuthority)?;
     store.add_parsable_certificates(certificates(pem, "certificate-authority")?);
-    if store.is_empty() { Err("certificate-authority holds no usable certificate".into()) } else { Ok(store) }
+    if store.is_empty() { Err(CredentialError::UnusableAuthority) } else { Ok(store) }
 }
 
-pub fn certificates(pem: &Pem, field: &str) -> Result<Vec<CertificateDer<'static>>, String> {
+pub fn certificates(pem: &Pem, field: &'static str) -> Result<Vec<CertificateDer<'static>>, CredentialError> {
     let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(without_bom(&pem.read(field)?)).collect();
-    chain.ok().filter(|chain| !chain.is_empty()).ok_or_else(|| format!("{field} holds no certificate in PEM"))
+    chain.ok().filter(|chain| !chain.is_empty()).ok_or(CredentialError::NoCertificate(field))
 }
 
 fn without_bom(pem: &[u8]) -> &[u8] {

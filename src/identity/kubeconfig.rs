@@ -10,6 +10,8 @@ use kube::config::Kubeconfig;
 use secrecy::ExposeSecret;
 use serde_json::{Value, json};
 
+use super::CredentialError;
+
 /// PEM, or a token, that is either embedded or in a file which may be replaced.
 #[derive(Clone)]
 pub enum Pem {
@@ -19,20 +21,24 @@ pub enum Pem {
 
 impl Pem {
     /// Embedded data wins over a file, as in client-go.
-    fn choose(field: &str, data: Option<&str>, file: Option<String>, problems: &mut Vec<String>) -> Option<Self> {
+    fn choose(
+        field: &'static str,
+        data: Option<&str>,
+        file: Option<String>,
+        problems: &mut Vec<CredentialError>,
+    ) -> Option<Self> {
         let Some(data) = data.filter(|data| !data.is_empty()) else {
             return file.filter(|file| !file.is_empty()).map(|file| Self::File(file.into()));
         };
         let decoded = BASE64_STANDARD.decode(String::from_iter(data.split_whitespace()));
-        decoded.map(Self::Embedded).map_err(|_| problems.push(format!("{field}-data is not base64"))).ok()
+        decoded.map(Self::Embedded).map_err(|_| problems.push(CredentialError::NotBase64(field))).ok()
     }
 
-    pub fn read(&self, field: &str) -> Result<Vec<u8>, String> {
+    /// `field` is the kubeconfig's name for it, which an error repeats.
+    pub fn read(&self, field: &'static str) -> Result<Vec<u8>, CredentialError> {
         match self {
             Self::Embedded(bytes) => Ok(bytes.clone()),
-            Self::File(path) => {
-                fs::read(path).map_err(|error| format!("{field}: cannot read {}: {error}", path.display()))
-            }
+            Self::File(path) => fs::read(path).map_err(|error| CredentialError::Unreadable(field, path.clone(), error)),
         }
     }
 }
@@ -94,16 +100,16 @@ username password auth-provider exec extensions";
     }
 
     /// Reads the current context, or the only one.
-    pub fn read(path: &Path) -> Result<Self, Vec<String>> {
-        let one = |problem: String| vec![problem];
-        let config = Kubeconfig::read_from(path).map_err(|error| one(describe(&error)))?;
+    pub fn read(path: &Path) -> Result<Self, CredentialError> {
+        let config = Kubeconfig::read_from(path)
+            .map_err(|error| CredentialError::NotAKubeconfig(error.to_string().lines().take(1).collect()))?;
         let context = match (config.current_context.as_deref().filter(|name| !name.is_empty()), &config.contexts[..]) {
             (None, [only]) => only,
-            (None, _) => return Err(one("it has no current-context".into())),
+            (None, _) => return Err(CredentialError::NoCurrentContext),
             (Some(name), all) => all
                 .iter()
                 .find(|context| context.name == name)
-                .ok_or_else(|| one(format!("it has no context {name:?}")))?,
+                .ok_or_else(|| CredentialError::NoSuchEntry("context", name.into()))?,
         };
         let context = context.context.clone().unwrap_or_default();
         let user_name = context.user.unwrap_or_default();
@@ -112,8 +118,8 @@ username password auth-provider exec extensions";
         let user = config.auth_infos.into_iter().find(|user| user.name == user_name).and_then(|named| named.auth_info);
 
         let mut problems = Vec::new();
-        problems.extend(cluster.is_none().then(|| format!("it has no cluster {:?}", context.cluster)));
-        problems.extend(user.is_none().then(|| format!("it has no user {user_name:?}")));
+        problems.extend(cluster.is_none().then_some(CredentialError::NoSuchEntry("cluster", context.cluster)));
+        problems.extend(user.is_none().then_some(CredentialError::NoSuchEntry("user", user_name)));
         let (cluster, user) = (cluster.unwrap_or_default(), user.unwrap_or_default());
         for (field, present) in [
             ("insecure-skip-tls-verify", cluster.insecure_skip_tls_verify == Some(true)),
@@ -122,9 +128,7 @@ username password auth-provider exec extensions";
             ("username", user.username.is_some()),
             ("as", user.impersonate.is_some()),
         ] {
-            problems.extend(
-                present.then(|| format!("{field} is not supported: give a CA, and a client certificate or a token")),
-            );
+            problems.extend(present.then_some(CredentialError::Unsupported(field)));
         }
         let key_data = user.client_key_data.as_ref().map(ExposeSecret::expose_secret);
         let embedded_token = user.token.map(|token| Pem::Embedded(token.expose_secret().into()));
@@ -147,11 +151,6 @@ username password auth-provider exec extensions";
             key: Pem::choose("client-key", key_data, user.client_key, &mut problems),
             token: user.token_file.map(|file| Pem::File(file.into())).or(embedded_token),
         };
-        if problems.is_empty() { Ok(access) } else { Err(problems) }
+        if problems.is_empty() { Ok(access) } else { Err(CredentialError::Several(problems)) }
     }
-}
-
-/// The first line only: the YAML parser goes on to quote the file, which may hold a key.
-fn describe(error: &kube::config::KubeconfigError) -> String {
-    error.to_string().lines().next().unwrap_or_default().into()
 }

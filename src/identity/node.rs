@@ -14,12 +14,12 @@ use tokio_util::sync::CancellationToken;
 use tracing::info;
 
 use super::{
-    ClusterAccess, Pem,
+    ClusterAccess, CredentialError, Pem,
     certificate::{authorities, certified_key, provider},
 };
 use crate::{
     sys::{files::Stamp, retries::Retry},
-    upstream::Tls,
+    upstream::{self, Tls},
 };
 
 /// How often certificate files are looked at.
@@ -55,7 +55,7 @@ struct Loaded {
 
 impl NodeCredential {
     /// Dates are not checked: with an expired certificate the hub still serves what it holds.
-    pub fn load(source: CredentialSource) -> Result<Self, Vec<String>> {
+    pub fn load(source: CredentialSource) -> Result<Self, CredentialError> {
         let current = Mutex::new(Loaded::read(&source)?);
         Ok(Self { current, source: source.into(), reading: Default::default(), change: Mutex::default() })
     }
@@ -94,7 +94,7 @@ impl NodeCredential {
         }
         let source = Arc::clone(&self.source);
         let Ok(read) = tokio::task::spawn_blocking(move || Loaded::read(&source)).await else { return };
-        let read = read.map_err(|problems| problems.join("; "));
+
         let Some(mut new) = retry.check("read the node's changed credential", read) else { return };
         let mut current = self.current.lock();
         new.authorities = new.authorities.or(current.authorities.clone());
@@ -110,10 +110,10 @@ impl NodeCredential {
         &self,
         builder: ConfigBuilder<ClientConfig, WantsClientCert>,
         as_node: bool,
-    ) -> Result<ClientConfig, String> {
+    ) -> Result<ClientConfig, CredentialError> {
         let mut config = match self.certificate().filter(|_| as_node) {
             Some(certificate) => builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(certificate))),
-            None if as_node && self.node_token().is_none() => return Err(NOT_ENROLLED.into()),
+            None if as_node && self.node_token().is_none() => return Err(CredentialError::NotEnrolled),
             None => builder.with_no_client_auth(),
         };
         // A resumed session would keep the certificate that it began with.
@@ -122,17 +122,15 @@ impl NodeCredential {
     }
 }
 
-const NOT_ENROLLED: &str = "the node has no certificate yet";
-
-pub fn client_builder() -> Result<ConfigBuilder<ClientConfig, WantsVerifier>, String> {
-    ClientConfig::builder_with_provider(provider())
-        .with_safe_default_protocol_versions()
-        .map_err(|error| error.to_string())
+/// The start of every TLS client's settings.
+pub fn client_builder() -> Result<ConfigBuilder<ClientConfig, WantsVerifier>, CredentialError> {
+    Ok(ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?)
 }
 
 impl Tls for NodeCredential {
-    fn client_config(&self, as_node: bool) -> Result<ClientConfig, String> {
-        self.finish(client_builder()?.with_root_certificates(self.authorities().ok_or(NOT_ENROLLED)?), as_node)
+    fn client_config(&self, as_node: bool) -> Result<ClientConfig, upstream::Error> {
+        let authorities = self.authorities().ok_or(CredentialError::NotEnrolled)?;
+        Ok(self.finish(client_builder()?.with_root_certificates(authorities), as_node)?)
     }
 
     fn node_token(&self) -> Option<HeaderValue> {
@@ -157,7 +155,7 @@ impl Loaded {
     }
 
     /// Files are stamped before they are read, so that a change in between is not missed.
-    fn read(source: &CredentialSource) -> Result<Self, Vec<String>> {
+    fn read(source: &CredentialSource) -> Result<Self, CredentialError> {
         let stamped = |file: &PathBuf| (file.clone(), Stamp::of(file));
         match source {
             CredentialSource::Fixed(access) => Self::of(access, Vec::new()),
@@ -178,7 +176,7 @@ impl Loaded {
         }
     }
 
-    fn of(access: &ClusterAccess, mut files: Vec<(PathBuf, Stamp)>) -> Result<Self, Vec<String>> {
+    fn of(access: &ClusterAccess, mut files: Vec<(PathBuf, Stamp)>) -> Result<Self, CredentialError> {
         for pem in [&access.authority, &access.certificate, &access.key, &access.token] {
             if let Some(Pem::File(file)) = pem {
                 files.push((file.clone(), Stamp::of(file)));
@@ -187,26 +185,23 @@ impl Loaded {
         let certificate = match (&access.certificate, &access.key) {
             (Some(certificate), Some(key)) => certified_key(certificate, key).map(Some),
             (None, None) if access.token.is_some() => Ok(None),
-            _ => Err(vec!["the user needs client-certificate and client-key, or a token".into()]),
+            _ => Err(CredentialError::NoUserCredential),
         };
         match (authorities(access.authority.as_ref()), certificate, access.token.as_ref().map(bearer).transpose()) {
             (Ok(authorities), Ok(certificate), Ok(token)) => {
                 Ok(Self { authorities: Some(authorities.into()), certificate, token, files })
             }
-            (authorities, certificate, token) => Err(authorities
-                .err()
-                .into_iter()
-                .chain(certificate.err().into_iter().flatten())
-                .chain(token.err())
-                .collect()),
+            (authorities, certificate, token) => {
+                let errors = [authorities.err(), certificate.err(), token.err()];
+                Err(CredentialError::Several(errors.into_iter().flatten().collect()))
+            }
         }
     }
 }
 
-fn bearer(token: &Pem) -> Result<HeaderValue, String> {
+fn bearer(token: &Pem) -> Result<HeaderValue, CredentialError> {
     let header = [b"Bearer ", token.read("tokenFile")?.trim_ascii()].concat();
-    let mut header =
-        HeaderValue::from_bytes(&header).map_err(|_| "the token has characters that a header cannot carry")?;
+    let mut header = HeaderValue::from_bytes(&header).map_err(|_| CredentialError::MalformedToken)?;
     header.set_sensitive(true);
     Ok(header)
 }

@@ -123,9 +123,9 @@ pub fn mutual_tls(
 }
 
 impl Tls for PoolTrust {
-    fn client_config(&self, as_node: bool) -> Result<ClientConfig, String> {
-        self.node
-            .finish(client_builder()?.dangerous().with_custom_certificate_verifier(Arc::new(self.clone())), as_node)
+    fn client_config(&self, as_node: bool) -> Result<ClientConfig, crate::upstream::Error> {
+        let builder = client_builder()?.dangerous().with_custom_certificate_verifier(Arc::new(self.clone()));
+        Ok(self.node.finish(builder, as_node)?)
     }
 
     /// A token would let the coordinator act as this node in the cloud.

@@ -6,7 +6,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use tracing::warn;
 
 /// Further callers are counted together.
@@ -55,13 +55,13 @@ impl CallerMisses {
 }
 
 /// One request that was refused, as the status shows it.
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct MissReport {
-    caller: String,
-    request: String,
-    count: u64,
-    seconds_ago: u64,
+    pub caller: String,
+    pub request: String,
+    pub count: u64,
+    pub seconds_ago: u64,
 }
 
 #[derive(Default)]

@@ -10,7 +10,7 @@ use rustls::{
 use tokio::{sync::Notify, time::sleep};
 use tracing::{info, warn};
 
-use super::{Issuer, Pods, local_ca};
+use super::{IssuedBy, Issuer, Pods, local_ca};
 use crate::{
     api::Resource,
     enrol::{Failure, Renewal, Request},
@@ -40,8 +40,8 @@ pub struct ServingCertificate {
 }
 
 impl ServingCertificate {
-    pub fn issuer(&self) -> &'static str {
-        if self.local_ca.is_some() { "local" } else { "cluster" }
+    pub fn issuer(&self) -> IssuedBy {
+        if self.local_ca.is_some() { IssuedBy::Local } else { IssuedBy::Cluster }
     }
 
     /// Whether the cluster IPs that it names are all IPv6.
@@ -50,8 +50,8 @@ impl ServingCertificate {
         others.peek().is_some() && others.all(IpAddr::is_ipv6)
     }
 
-    pub fn expires(&self) -> Option<String> {
-        self.local_ca.is_none().then(|| self.cert_info.not_after.to_string())
+    pub fn expires(&self) -> Option<Timestamp> {
+        self.local_ca.is_none().then_some(self.cert_info.not_after)
     }
 }
 
@@ -78,11 +78,15 @@ async fn keep_chosen(pods: &Pods, written: &Notify) {
         let stamps = [cluster_file(pods), pods.config.pki.join(LOCAL_FILE)].map(|file| Stamp::of(&file));
         if read.replace(stamps) != Some(stamps) || renewed.is_cancelled() {
             renewed = pods.credential.next_change();
+            cluster = match read_cluster(pods) {
+                Err(problem @ Unusable::Untrusted(_)) => {
+                    warn!("{problem}");
+                    None
+                }
+                read => read.ok(),
+            };
             // Running pods trust the local CA that they were given, even if its file has gone.
-            (cluster, local) = (
-                read_cluster(pods).inspect_err(|problem| problem.iter().for_each(|problem| warn!("{problem}"))).ok(),
-                read_local(pods).or(local),
-            );
+            local = read_local(pods).or(local);
             pods.update(|state| {
                 state.local_ca = local.as_ref().and_then(|local: &ServingCertificate| local.local_ca.clone())
             });
@@ -93,27 +97,29 @@ async fn keep_chosen(pods: &Pods, written: &Notify) {
         let chosen = cluster.as_ref().filter(is_current).or(local.as_ref());
         let known = pods.state.lock().shown.as_ref().map(|shown| shown.key.cert.clone());
         if known.as_ref() != chosen.map(|shown| &shown.key.cert) {
-            info!(issuer = chosen.map_or("none", ServingCertificate::issuer), "the certificate for pods changed");
+            info!(issuer = ?chosen.map_or(IssuedBy::None, ServingCertificate::issuer), "the certificate for pods changed");
             pods.update(|state| state.shown = chosen.cloned());
         }
         tokio::select! { () = beat(FILE_CHECK) => {}, () = written.notified() => {} }
     }
 }
 
-/// The error is empty if there is none.
-fn read_cluster(pods: &Pods) -> Result<ServingCertificate, Option<String>> {
-    let key = identity::read_pair(&cluster_file(pods)).filter(|_| pods.config.issuer != Issuer::Local).ok_or(None)?;
-    let ((leaf, chain), cert_info) = key.cert.split_first().zip(CertificateInfo::of(&key)).ok_or(None)?;
-    let verifier =
-        WebPkiServerVerifier::builder_with_provider(pods.credential.authorities().ok_or(None)?, identity::provider());
-    let verified = verifier.build().or(Err(None))?.verify_server_cert(
-        leaf,
-        chain,
-        &pods.config.ip.into(),
-        &[],
-        cert_info.midlife(),
-    );
-    verified.map_err(|error| format!("pods would not accept the cluster's serving certificate: {error}"))?;
+#[derive(Debug, thiserror::Error)]
+enum Unusable {
+    #[error("the cluster's serving certificate is not on disk")]
+    Absent,
+    #[error("pods would not accept the cluster's serving certificate: {0}")]
+    Untrusted(#[from] rustls::Error),
+}
+
+fn read_cluster(pods: &Pods) -> Result<ServingCertificate, Unusable> {
+    let key = identity::read_pair(&cluster_file(pods)).filter(|_| pods.config.issuer != Issuer::Local);
+    let key = key.ok_or(Unusable::Absent)?;
+    let ((leaf, chain), cert_info) = key.cert.split_first().zip(CertificateInfo::of(&key)).ok_or(Unusable::Absent)?;
+    let authorities = pods.credential.authorities().ok_or(Unusable::Absent)?;
+    let verifier = WebPkiServerVerifier::builder_with_provider(authorities, identity::provider()).build();
+    let verifier = verifier.or(Err(Unusable::Absent))?;
+    verifier.verify_server_cert(leaf, chain, &pods.config.ip.into(), &[], cert_info.midlife())?;
     Ok(ServingCertificate { key, local_ca: None, cert_info })
 }
 
@@ -181,9 +187,7 @@ async fn keep_requested(pods: &Pods, cluster_ips: &[IpAddr], written: &Notify) {
         let note = |text: String| pods.state.lock().request = Some(text);
         let issued = request.obtain(&pods.cloud, "node", note).await;
         let usable = |issued| {
-            read_cluster(pods)
-                .map(|_| issued)
-                .map_err(|problem| Failure::Denied(format!("was in vain: {}", problem.unwrap_or_default())))
+            read_cluster(pods).map(|_| issued).map_err(|problem| Failure::Denied(format!("was in vain: {problem}")))
         };
         match issued.and_then(usable) {
             Ok(issued) => {

@@ -3,6 +3,7 @@
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use futures_util::future::select_all;
+use serde::{Deserialize, Serialize};
 use tokio::{
     sync::watch,
     time::{sleep, timeout},
@@ -79,22 +80,28 @@ impl MemberSource {
 }
 
 /// Where the members come from, for the status.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Membership {
-    pub source: Option<&'static str>,
-    /// `current`, `remembered`, `unknown` (this node alone), or `unused` while nothing needs it.
-    pub state: &'static str,
+    source: Option<String>,
+    state: MembershipState,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum MembershipState {
+    Current,
+    Remembered,
+    /// The hub knows only its own node.
+    Unknown,
+    /// Nothing needs the members.
+    #[default]
+    Unused,
 }
 
 impl Membership {
+    /// Whether the members are what their source says now.
     pub fn is_current(&self) -> bool {
-        self.state == "current" && self.source.is_some()
-    }
-}
-
-impl Default for Membership {
-    fn default() -> Self {
-        Self { source: None, state: "unused" }
+        self.state == MembershipState::Current && self.source.is_some()
     }
 }
 
@@ -115,10 +122,10 @@ pub struct Members {
 impl Members {
     pub async fn run(self) {
         if !self.config.members.is_empty() {
-            let membership = Membership { source: Some("--pool-members"), state: "current" };
+            let membership = Membership { source: Some("--pool-members".into()), state: MembershipState::Current };
             let (members, mut wanted) = (self.config.members.iter().cloned().collect(), self.filters.wanted_pool());
             loop {
-                self.publish(Some(&members), membership);
+                self.publish(Some(&members), membership.clone());
                 self.asked.send_replace(true);
                 let Ok(()) = wanted.changed().await else { return };
             }
@@ -220,22 +227,18 @@ impl Members {
         let last = self.config.member_sources.last().filter(|member_source| entry(member_source).is_some());
         let (member_source, members) = found.or(last.map(|member_source| (member_source, BTreeSet::new()))).unzip();
         let is_current = member_source.and_then(entry).is_some_and(|entry| entry.source() != Source::Cache);
-        let state = if is_current { "current" } else { "remembered" };
-        (
-            is_known,
-            self.publish(
-                members.as_ref(),
-                Membership { source: member_source.map(|member_source| member_source.name()), state },
-            ),
-        )
+        let state = if is_current { MembershipState::Current } else { MembershipState::Remembered };
+        let source = member_source.map(|member_source| member_source.name().into());
+        (is_known, self.publish(members.as_ref(), Membership { source, state }))
     }
 
     /// With `None`, filters keep the members that they remember, and nobody else is trusted.
     fn publish(&self, members: Option<&BTreeSet<String>>, mut membership: Membership) -> bool {
         if self.filters.set_members(members) == 0 && members.is_none() {
-            membership.state = "unknown";
+            membership.state = MembershipState::Unknown;
         }
-        self.status.send_if_modified(|status| std::mem::replace(&mut status.membership, membership) != membership);
+        self.status
+            .send_if_modified(|status| std::mem::replace(&mut status.membership, membership.clone()) != membership);
         self.set_trusted(members.cloned().unwrap_or_default())
     }
 

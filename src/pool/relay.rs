@@ -75,7 +75,7 @@ impl TunnelDialer {
         let failed = |error: hyper::Error| Error::from_cause(&error);
         let stream = TcpStream::connect(address).await?;
         stream.set_nodelay(true)?;
-        let tls = tokio_rustls::TlsConnector::from(Arc::new(self.trust.client_config(true).map_err(Error::Failed)?));
+        let tls = tokio_rustls::TlsConnector::from(Arc::new(self.trust.client_config(true)?));
         let stream = tls.connect(address.ip().into(), stream).await?;
         let (mut sender, connection) =
             hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.map_err(failed)?;

@@ -83,16 +83,16 @@ fn inspect_once(config: &StoreConfig, thorough: bool) -> io::Result<Inspection> 
 }
 
 /// sled writes whenever it is opened, so it is given a copy. The inner error is damage.
-fn read_copy(data: &Path) -> io::Result<Result<Contents, String>> {
+fn read_copy(data: &Path) -> io::Result<io::Result<Contents>> {
     if !Database::directory(data).exists() {
-        return Ok(Err("its files are missing".into()));
+        return Ok(Err(io::Error::other("its files are missing")));
     }
     let scratch = std::env::temp_dir().join(format!("poolhub-{:016x}", fastrand::u64(..)));
     let named = |error: io::Error| io::Error::other(format!("cannot copy sled to {}: {error}", scratch.display()));
     DirBuilder::new().mode(0o700).create(&scratch).map_err(named)?;
-    let read = copy(&Database::directory(data), &Database::directory(&scratch)).map_err(named).map(|()| {
-        Database::open(&scratch).map(|(_, contents)| contents).map_err(|failure| io::Error::from(failure).to_string())
-    });
+    let read = copy(&Database::directory(data), &Database::directory(&scratch))
+        .map_err(named)
+        .map(|()| Database::open(&scratch).map(|(_, contents)| contents).map_err(io::Error::from));
     let _ = fs::remove_dir_all(&scratch);
     read
 }

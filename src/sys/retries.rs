@@ -8,7 +8,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use tracing::{debug, info, warn};
 
 /// One failure is often a race that the next attempt wins.
@@ -41,12 +41,12 @@ impl Failing {
 }
 
 /// One failing loop, as the status shows it.
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct RetryReport {
-    what: String,
-    cause: String,
-    attempts: u32,
-    seconds: u64,
+    pub what: String,
+    pub cause: String,
+    pub attempts: u32,
+    pub seconds: u64,
 }
 
 /// The loops that have been warned of and have not succeeded since, oldest first.

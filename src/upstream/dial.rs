@@ -26,7 +26,7 @@ const SMALL_RECEIVE_BUFFER: usize = 16 << 10;
 /// The node's side of TLS, and its credential.
 pub trait Tls: Send + Sync {
     /// The settings for a new connection, with or without the node's certificate. The link sets ALPN.
-    fn client_config(&self, as_node: bool) -> Result<ClientConfig, String>;
+    fn client_config(&self, as_node: bool) -> Result<ClientConfig, Error>;
 
     /// The node's Authorization header, if it has a token.
     fn node_token(&self) -> Option<HeaderValue>;
@@ -77,6 +77,28 @@ impl Dialer for Direct {
     }
 }
 
+/// Why the URL of a server or of a proxy cannot be used. No variant holds a password.
+#[derive(Debug, thiserror::Error)]
+pub enum AddressError {
+    #[error("not a URL: {0}")]
+    NotAUrl(#[from] http::uri::InvalidUri),
+    #[error("only https:// servers are supported")]
+    Scheme,
+    #[error("the URL has no host")]
+    NoHost,
+    #[error("the URL may have neither a user nor a query")]
+    UserOrQuery,
+    #[error("the port must be from 1 to 65535")]
+    Port,
+    #[error("the host is neither a name nor an address")]
+    Host,
+    #[error("not the URL of a proxy")]
+    NotAProxy,
+    #[error("the proxy {0} is not supported: only http:// proxies are")]
+    ProxyScheme(Uri),
+}
+
+/// An HTTP proxy that takes CONNECT.
 #[derive(Clone)]
 pub struct HttpProxy {
     uri: Uri,
@@ -85,7 +107,7 @@ pub struct HttpProxy {
 
 impl HttpProxy {
     /// The proxy at `url`, unless one of the comma-separated `exceptions` names the server.
-    pub fn choose(url: &str, exceptions: &str, address: &Address) -> Result<Option<Self>, String> {
+    pub fn choose(url: &str, exceptions: &str, address: &Address) -> Result<Option<Self>, AddressError> {
         // The matcher follows curl. Go, and so kubelet, also takes `*.domain`, a port, and `*` for addresses.
         let port = format!(":{}", address.authority.port_u16().unwrap_or(443));
         let host = |entry: &str| match entry.strip_suffix(&port).unwrap_or(entry) {
@@ -96,12 +118,12 @@ impl HttpProxy {
         let intercept =
             |exceptions: &str| Matcher::builder().https(url).no(exceptions).build().intercept(&address.origin);
         match (intercept(""), intercept(&exceptions)) {
-            (None, _) => Err("not the URL of a proxy".into()),
+            (None, _) => Err(AddressError::NotAProxy),
             (_, None) => Ok(None),
             (_, Some(proxy)) if proxy.uri().scheme_str() == Some("http") => {
                 Ok(Some(Self { uri: proxy.uri().clone(), authorization: proxy.basic_auth().cloned() }))
             }
-            (_, Some(proxy)) => Err(format!("the proxy {} is not supported: only http:// proxies are", proxy.uri())),
+            (_, Some(proxy)) => Err(AddressError::ProxyScheme(proxy.uri().clone())),
         }
     }
 }
@@ -119,21 +141,21 @@ pub struct Address {
 
 impl Address {
     /// Reads `https://host[:port][/prefix]`; the scheme may be left out.
-    pub fn parse(text: &str) -> Result<Self, String> {
+    pub fn parse(text: &str) -> Result<Self, AddressError> {
         let url = if text.contains("://") { text.to_owned() } else { format!("https://{text}") };
-        let origin: Uri = url.parse().map_err(|error| format!("not a URL: {error}"))?;
+        let origin: Uri = url.parse()?;
         if origin.scheme_str() != Some("https") {
-            return Err("only https:// servers are supported".into());
+            return Err(AddressError::Scheme);
         }
-        let authority = origin.authority().ok_or("the URL has no host")?.clone();
+        let authority = origin.authority().ok_or(AddressError::NoHost)?.clone();
         if authority.as_str().contains('@') || origin.query().is_some() {
-            return Err("the URL may have neither a user nor a query".into());
+            return Err(AddressError::UserOrQuery);
         }
         if authority.as_str() != authority.host() && authority.port_u16().is_none_or(|port| port == 0) {
-            return Err("the port must be from 1 to 65535".into());
+            return Err(AddressError::Port);
         }
         let host = authority.host().trim_matches(['[', ']']).to_owned();
-        let server_name = ServerName::try_from(host).map_err(|_| "the host is neither a name nor an address")?;
+        let server_name = ServerName::try_from(host).map_err(|_| AddressError::Host)?;
         Ok(Self {
             prefix: origin.path().trim_end_matches('/').into(),
             origin,
@@ -190,7 +212,7 @@ pub(super) fn connector(
     as_node: bool,
     protocols: &[&[u8]],
 ) -> Result<tokio_rustls::TlsConnector, Error> {
-    let mut config = tls.client_config(as_node).map_err(Error::Failed)?;
+    let mut config = tls.client_config(as_node)?;
     config.alpn_protocols = protocols.iter().map(|protocol| protocol.to_vec()).collect();
     Ok(Arc::new(config).into())
 }

@@ -12,12 +12,12 @@ use std::{
 
 use tokio::net::TcpListener;
 
-use super::{Survey, waiting};
+use super::{InstallError, Survey, waiting};
 use crate::{
     commands::{Outcome, text::say},
     pods,
     store::StoreConfig,
-    sys::files,
+    sys::{files, problems::Problems},
 };
 
 pub enum Action {
@@ -124,17 +124,20 @@ impl fmt::Display for Action {
 }
 
 /// Its standard output. It has a process group of its own, so that Ctrl-C cannot cut a rollback short.
-pub fn systemctl(line: &str) -> Result<String, String> {
+pub fn systemctl(line: &str) -> Result<String, InstallError> {
     let output = Command::new("systemctl").args(line.split(' ')).stdin(Stdio::null()).process_group(0).output();
-    let output = output.map_err(|error| format!("systemctl: {error}"))?;
+    let output = output.map_err(InstallError::NoSystemctl)?;
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).trim().to_owned();
-    if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr).replace('\n', " ")) }
+    if output.status.success() {
+        Ok(text(&output.stdout))
+    } else {
+        Err(InstallError::Systemctl(text(&output.stderr).replace('\n', " ")))
+    }
 }
 
-pub fn require_unused(store: &StoreConfig) -> Result<(), String> {
+pub fn require_unused(store: &StoreConfig) -> Result<(), InstallError> {
     if crate::store::is_in_use(store) {
-        let directory = store.directory.display();
-        return Err(format!("a hub other than poolhub.service uses {directory}; stop it, or leave out --purge"));
+        return Err(InstallError::StoreInUse(store.directory.clone()));
     }
     Ok(())
 }
@@ -154,7 +157,7 @@ impl Journal {
         Self { ports, undo: Vec::new(), made: Vec::new(), purged: Vec::new() }
     }
 
-    pub async fn perform(&mut self, action: &Action, node: &Survey) -> Result<(), String> {
+    pub async fn perform(&mut self, action: &Action, node: &Survey) -> Result<(), InstallError> {
         let done = match action {
             Action::Write { path, bytes, mode } => self.write(path, bytes, *mode),
             Action::MakeDirectory { path, mode } => self.make_directory(path, *mode),
@@ -180,7 +183,8 @@ impl Journal {
             Action::AwaitNode => return Box::pin(waiting::node(node)).await,
         };
         // Each step is on disk before the next: kubelet must never be left pointing at a hub that is not there.
-        done.and_then(|()| action.sync()).map_err(|error| error.to_string())
+        done?;
+        Ok(action.sync()?)
     }
 
     /// Notes how to bring a file back as it is now.
@@ -246,7 +250,8 @@ impl Journal {
     pub fn finish(self) -> Outcome {
         for (path, with_parent) in &self.purged {
             let aside = aside(path);
-            let left = |error| vec![format!("poolhub is uninstalled, but {} is left: {error}", aside.display())];
+            let left =
+                |error| Problems::one(format!("poolhub is uninstalled, but {} is left: {error}", aside.display()));
             remove_tree(&aside).map_err(left)?;
             if let Some(parent) = path.parent().filter(|_| *with_parent) {
                 let _ = fs::remove_dir(parent);

@@ -8,26 +8,27 @@ pub fn parse(text: &str) -> Value {
 }
 
 /// `None` if the text is in a style that cannot be edited line by line.
-pub fn with_settings(text: &str, settings: &[(&str, String)]) -> Option<String> {
+pub fn with_settings(text: &str, settings: &[(impl AsRef<str>, String)]) -> Option<String> {
     let (mut text, newline) = (text.to_owned(), if text.contains("\r\n") { "\r\n" } else { "\n" });
     let mut expected = parse(&text).as_object().cloned().unwrap_or_default();
     for (name, value) in settings {
+        let name = name.as_ref();
         if expected
-            .get(*name)
+            .get(name)
             .is_some_and(|present| present == &**value || (!present.is_string() && present == &parse(value)))
         {
             continue;
         }
         let is_its = |line: &str| {
-            line.trim_start_matches('\u{feff}').split_once(':').is_some_and(|(key, _)| key.replace('_', "-") == *name)
+            line.trim_start_matches('\u{feff}').split_once(':').is_some_and(|(key, _)| key.replace('_', "-") == name)
         };
         let (mut lines, entry) = (Vec::from_iter(text.lines()), format!("{name}: {}", Value::from(&**value)));
         let start = lines.iter().position(|line| is_its(line)).unwrap_or(lines.len());
         let continued = lines.iter().skip(start + 1).take_while(|line| line.starts_with([' ', '\t', '-'])).count();
         lines.splice(start..lines.len().min(start + 1 + continued), [&*entry]);
         text = lines.join(newline) + newline;
-        expected.retain(|key, _| key.replace('_', "-") != *name);
-        expected.insert((*name).into(), value.clone().into());
+        expected.retain(|key, _| key.replace('_', "-") != name);
+        expected.insert(name.into(), value.clone().into());
     }
     (parse(&text).as_object().cloned().unwrap_or_default() == expected).then_some(text)
 }

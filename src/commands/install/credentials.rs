@@ -24,7 +24,7 @@ impl Component for Credentials {
             checks.problems.push("the cache was written with another key, and would be lost; copy that key, or give another --disk-cache-path".into());
         }
         match &node.hub_access {
-            Some(access) => checks.problems.extend(access.clone().err()),
+            Some(access) => checks.problems.extend(access.as_ref().err().map(ToString::to_string)),
             None => checks.notes.push("the hub will enrol, so its credential is tried only once it runs".into()),
         }
     }

@@ -7,7 +7,7 @@ use crate::config::installed::{CONFIG_FILE, VARIABLES_FILE};
 
 pub const PACKAGED_BINARY: &str = "/usr/bin/poolhub";
 const COPIED_BINARY: &str = "/usr/local/bin/poolhub";
-const HEADER: &str = "# Keys are flag names; `poolhub --help` lists them all.\n";
+const HEADER: &str = "# Keys are flag names; `poolhub --help-all` lists them all.\n";
 
 /// Where the unit finds it.
 pub fn binary() -> &'static str {
@@ -67,9 +67,11 @@ impl Component for Files {
             let advice = "the settings do not say what to purge; uninstall without --purge, and remove the cache and --root-dir yourself";
             checks
                 .problems
-                .extend(unknown.into_iter().flat_map(|problems| problems.iter().cloned().chain([advice.into()])));
+                .extend(unknown.into_iter().flat_map(|problems| problems.0.iter().cloned().chain([advice.into()])));
             let idle = node.purged().filter(|_| !node.was_running());
-            checks.problems.extend(idle.and_then(|own| require_unused(&own.store).err()));
+            checks
+                .problems
+                .extend(idle.and_then(|own| require_unused(&own.store).err()).map(|error| error.to_string()));
             return;
         }
         if unit::is_packaged() && binary() != PACKAGED_BINARY {

@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::{
-    Action, Checks, Component, Direction, Survey,
+    Action, Checks, Component, Direction, InstallError, Survey,
     action::systemctl,
     unit::{MARK, UNITS},
 };
@@ -69,12 +69,10 @@ impl Kubelet {
         systemctl(&format!("show --value --property=MainPID {unit}")).ok()?.parse().ok().filter(|&pid| pid > 0)
     }
 
-    pub fn find(unit: &str) -> Result<Self, String> {
-        let pid = Self::main_pid(unit).ok_or_else(|| {
-            format!("{unit} is not running. Start it, name another with --kubelet-unit, or leave kubelet alone with --kubelet-unit=")
-        })?;
+    pub fn find(unit: &str) -> Result<Self, InstallError> {
+        let pid = Self::main_pid(unit).ok_or_else(|| InstallError::UnitNotRunning(unit.into()))?;
         let command =
-            exec_start(&systemctl(&format!("cat {unit}"))?).ok_or_else(|| format!("{unit} has no ExecStart"))?;
+            exec_start(&systemctl(&format!("cat {unit}"))?).ok_or_else(|| InstallError::NoExecStart(unit.into()))?;
         Ok(Self { pid, arguments: words_of(pid, "cmdline"), command })
     }
 
@@ -158,7 +156,8 @@ impl Component for Redirect {
         let advice = if node.direction == Direction::Uninstall { "; --force goes on regardless" } else { "" };
         let is_loopback = |address: SocketAddr| address.ip().is_loopback() || address.ip().is_unspecified();
         let problem = match (kubelet, &node.is_ready) {
-            (Err(cause), _) | (_, Err(cause)) => cause.clone(),
+            (Err(cause), _) => cause.to_string(),
+            (_, Err(cause)) => cause.to_string(),
             (Ok(kubelet), Ok(is_ready)) if node.direction == Direction::Install => match () {
                 () if !kubelet.is_started_directly() => format!(
                     "{} does not start kubelet itself with --kubeconfig. Give --kubelet-unit= and point kubelet at the hub yourself",

@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::{Direction, Survey};
 use crate::{
     api::{Object, elements},
-    commands::{Snapshot, own_pods},
+    commands::stored::{Snapshot, own_pods},
 };
 
 /// Each process's cgroups, and the API server that it was given.

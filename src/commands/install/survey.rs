@@ -5,12 +5,12 @@ use std::{collections::BTreeSet, fs, net::SocketAddr, path::Path, sync::Arc};
 use http::StatusCode;
 use serde_json::Value;
 
-use super::{Direction, action::systemctl, config_file, kubelet::Kubelet, yurthub};
+use super::{Direction, InstallError, action::systemctl, config_file, kubelet::Kubelet, yurthub};
 use crate::{
     api::{Resource, Scope},
     config::{Config, Setup, installed},
     store::{Store, Table},
-    sys::tasks::Tasks,
+    sys::{problems::Problems, tasks::Tasks},
     upstream::{Call, Credential, Direct, Link, LinkConfig},
 };
 
@@ -26,20 +26,20 @@ pub struct Survey {
     /// To save for the hub, if it has no file of variables yet.
     pub proxy_variables: installed::Variables,
     /// `None` if it is to be left alone.
-    pub kubelet: Option<Result<Kubelet, String>>,
+    pub kubelet: Option<Result<Kubelet, InstallError>>,
     /// Whether the hub's credential gets this Node from the cloud. `None` before it has enrolled.
-    pub hub_access: Option<Result<(), String>>,
+    pub hub_access: Option<Result<(), InstallError>>,
     pub may_list_slices: bool,
     /// The way to the cloud that kubelet has without the hub.
-    pub cloud_reader: Result<CloudReader, String>,
+    pub cloud_reader: Result<CloudReader, Arc<InstallError>>,
     /// Whether the Node is Ready, by that way.
-    pub is_ready: Result<bool, String>,
+    pub is_ready: Result<bool, InstallError>,
     /// This node's, as the cloud had them.
     pub pods: Option<Vec<Value>>,
     /// What the config file gives as it is now.
-    pub earlier: Result<Config, Vec<String>>,
+    pub earlier: Result<Config, Problems>,
     /// For an uninstall. `None` if no settings say that a hub was installed.
-    pub own_paths: Option<Result<installed::OwnPaths, Vec<String>>>,
+    pub own_paths: Option<Result<installed::OwnPaths, Problems>>,
     /// Whether an uninstall finds that `kubeadm reset` has taken the node out of its cluster.
     pub is_reset: bool,
     pub is_hub_active: bool,
@@ -70,7 +70,7 @@ impl CloudReader {
     }
 
     /// `None` for a 404.
-    async fn get(&self, uri: &str) -> Result<Option<Value>, String> {
+    async fn get(&self, uri: &str) -> Result<Option<Value>, InstallError> {
         // Nothing is known of the link yet, and it may be a slow one.
         if tokio::time::timeout(self.link.answer_deadline() * 5, self.link.until_up()).await.is_err() {
             let causes = self
@@ -78,17 +78,17 @@ impl CloudReader {
                 .report()
                 .into_iter()
                 .map(|server| format!("{}: {}", server.address, server.problem.unwrap_or_default()));
-            return Err(format!("the cloud is not reachable: {}", Vec::from_iter(causes).join("; ")));
+            return Err(InstallError::CloudUnreachable(causes.collect()));
         }
-        let reply = self.link.call(&Credential::Node, Call::get(uri)).await.map_err(|error| error.to_string())?;
+        let reply = self.link.call(&Credential::Node, Call::get(uri)).await?;
         match reply.status {
-            StatusCode::OK => reply.json().map(Some).map_err(|error| error.to_string()),
+            StatusCode::OK => Ok(Some(reply.json()?)),
             StatusCode::NOT_FOUND => Ok(None),
-            _ => Err(format!("the cloud answers {}", reply.message())),
+            _ => Err(InstallError::CloudRefuses(reply.message())),
         }
     }
 
-    pub async fn is_ready(&self) -> Result<bool, String> {
+    pub async fn is_ready(&self) -> Result<bool, InstallError> {
         let node = self.get(&Resource::nodes().path_of("", &self.node)).await?.unwrap_or_default();
         let mut conditions = crate::api::elements(&node["status"]["conditions"]);
         Ok(conditions.any(|condition| condition["type"] == "Ready" && condition["status"] == "True"))
@@ -99,15 +99,17 @@ impl CloudReader {
         self.get(&uri).await.ok()??["items"].as_array().cloned()
     }
 
-    pub async fn lease(&self) -> Result<Value, String> {
+    pub async fn lease(&self) -> Result<Value, InstallError> {
         Ok(self.get(&Resource::leases().path_of("kube-node-lease", &self.node)).await?.unwrap_or_default())
     }
 }
 
 impl Survey {
-    pub async fn take(direction: Direction, mut setup: Setup) -> Result<Self, Vec<String>> {
+    pub async fn take(direction: Direction, mut setup: Setup) -> Result<Self, Problems> {
         if !Path::new("/run/systemd/system").is_dir() {
-            return Err(vec!["systemd is not running here; run the hub as a static pod, or from your own init".into()]);
+            return Err(Problems::one(
+                "systemd is not running here; run the hub as a static pod, or from your own init",
+            ));
         }
         if direction == Direction::Uninstall {
             setup.kubelet_unit = Kubelet::redirected_unit().unwrap_or_default();
@@ -120,11 +122,11 @@ impl Survey {
             let file = own_kubeconfig
                 .clone()
                 .or_else(|| Path::new(KUBEADM_KUBECONFIG).exists().then(|| KUBEADM_KUBECONFIG.into()));
-            setup.settings.extend(file.map(|file| ("kubeconfig", file)));
+            setup.settings.extend(file.map(|file| ("kubeconfig".into(), file)));
         }
         let config = match installed::read(&setup.settings, saved.as_ref().unwrap_or(&kubelets)) {
             Err(problems) if direction == Direction::Install => {
-                return Err(problems.into_iter().chain(kubelet.and_then(Result::err)).collect());
+                return Err(problems.and(kubelet.and_then(Result::err)));
             }
             config => config.ok(),
         };
@@ -144,20 +146,21 @@ impl Survey {
         }
         let cloud_reader = match own_kubeconfig {
             Some(file) => {
-                let name = config.as_ref().map(|config| ("node-name", config.proxy.node.clone()));
-                let own = Vec::from_iter([("kubeconfig", file)].into_iter().chain(name));
+                let name = config.as_ref().map(|config| ("node-name".into(), config.proxy.node.clone()));
+                let own = Vec::from_iter([("kubeconfig".into(), file)].into_iter().chain(name));
                 installed::read_alone(&own, &kubelets)
                     .map(|own| CloudReader::of(&own))
-                    .map_err(|problems| problems.join("; "))
+                    .map_err(InstallError::BadKubeconfig)
             }
             None => as_hub
                 .filter(|_| direction == Direction::Install || yurthub::is_replaced())
-                .ok_or("kubelet has no kubeconfig that leads to the cloud".into()),
+                .ok_or(InstallError::NoKubeconfig),
         };
+        let cloud_reader = cloud_reader.map_err(Arc::new);
         let is_ready = match &cloud_reader {
             Ok(_) if kubelet.is_none() || setup.force => Ok(true),
             Ok(cloud_reader) => cloud_reader.is_ready().await,
-            Err(cause) => Err(cause.clone()),
+            Err(cause) => Err(Arc::clone(cause).into()),
         };
         let pods = match &cloud_reader {
             Ok(cloud_reader) if kubelet.is_some() && !setup.force && is_ready.is_ok() => cloud_reader.pods().await,

@@ -1,6 +1,6 @@
 //! Waits for the hub and for the node, and says what was still wrong when time ran out.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use http::{Method, StatusCode};
 use serde_json::Value;
@@ -9,8 +9,8 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::{Direction, Survey, kubelet::Kubelet};
-use crate::{api::Resource, commands::status_of, upstream::ask_plainly};
+use super::{Direction, InstallError, Survey, kubelet::Kubelet};
+use crate::{admin::StatusReport, api::Resource, commands::client::status_of, upstream::ask_plainly};
 
 /// Long enough to enrol.
 const HUB_LIMIT: Duration = Duration::from_secs(90);
@@ -19,7 +19,7 @@ const CLOUD_POLL: Duration = Duration::from_secs(2);
 /// kubelet renews its Lease four times in the Lease's duration, by default 40 s.
 const DEFAULT_LEASE_SECONDS: u64 = 40;
 
-async fn until(limit: Duration, mut is_so: impl AsyncFnMut() -> Result<(), String>) -> Result<(), String> {
+async fn until(limit: Duration, mut is_so: impl AsyncFnMut() -> Result<(), InstallError>) -> Result<(), InstallError> {
     let deadline = Instant::now() + limit;
     loop {
         match is_so().await {
@@ -30,33 +30,33 @@ async fn until(limit: Duration, mut is_so: impl AsyncFnMut() -> Result<(), Strin
 }
 
 /// Until it gives this machine's root what it would give kubelet.
-pub async fn hub(node: &Survey) -> Result<(), String> {
+pub async fn hub(node: &Survey) -> Result<(), InstallError> {
     let Some((config, proxy)) = node.config.as_ref().and_then(|config| Some((config, config.proxy_address?))) else {
         return Ok(());
     };
     let serves = async || {
-        let status = status_of(config.admin_address).await?;
-        let causes =
-            [&status["credential"]["enrolment"], &status["cloud"]["servers"][0]["problem"], &status["pending"][0]];
-        if status["cloud"]["healthy"] != true || !status["pending"][0].is_null() {
-            return Err(causes.into_iter().find_map(Value::as_str).unwrap_or("it is offline").into());
+        let status: StatusReport = status_of(config.admin_address).await?;
+        if !status.cloud.healthy || !status.pending.is_empty() {
+            let link = status.cloud.servers.into_iter().next().and_then(|server| server.problem);
+            let cause = status.credential.enrolment.or(link).or(status.pending.into_iter().next());
+            return Err(InstallError::HubNotReady(cause));
         }
-        if let Some(problem) = status["cache"]["storeProblem"].as_str() {
-            return Err(format!("it cannot write its store: {problem}"));
+        if let Some(problem) = status.cache.store_problem {
+            return Err(InstallError::HubStoreFailing(problem));
         }
         let path = Resource::nodes().path_of("", &config.proxy.node);
-        match ask_plainly(proxy, Method::GET, &path, "").await.map_err(|error| error.to_string())? {
+        match ask_plainly(proxy, Method::GET, &path, "").await? {
             reply if [StatusCode::OK, StatusCode::NOT_FOUND].contains(&reply.status) || node.kubelet.is_none() => {
                 Ok(())
             }
-            reply => Err(format!("it answers {}", reply.message())),
+            reply => Err(InstallError::HubRefuses(reply.message())),
         }
     };
-    until(HUB_LIMIT, serves).await.map_err(|cause| format!("{cause}. See journalctl -u poolhub"))
+    until(HUB_LIMIT, serves).await.map_err(|cause| InstallError::SeeJournal(cause.into(), "-u poolhub".into()))
 }
 
-pub async fn listener(address: SocketAddr) -> Result<(), String> {
-    until(HUB_LIMIT, async || TcpStream::connect(address).await.map(drop).map_err(|error| error.to_string())).await
+pub async fn listener(address: SocketAddr) -> Result<(), InstallError> {
+    until(HUB_LIMIT, async || TcpStream::connect(address).await.map(drop).map_err(InstallError::Io)).await
 }
 
 struct NodeSample {
@@ -77,36 +77,43 @@ struct Steadiness {
 
 impl Steadiness {
     /// `Ok` once all has been well for `span`; until then, what is lacking.
-    fn judge(&mut self, now: Instant, seen: Result<NodeSample, String>, span: Duration) -> Result<(), String> {
+    fn judge(
+        &mut self,
+        now: Instant,
+        seen: Result<NodeSample, InstallError>,
+        span: Duration,
+    ) -> Result<(), InstallError> {
         let well = self.well.take();
         let NodeSample { kubelet, is_ready, lease } = seen?;
         let last = self.last.replace((kubelet, lease["spec"]["renewTime"].clone()));
         if last.as_ref().is_some_and(|(before, _)| *before != kubelet) {
             self.renewed_at = None;
-            return Err("kubelet keeps restarting".into());
+            return Err(InstallError::KubeletRestarts);
         }
         let is_renewed = last.is_some_and(|(_, before)| before != lease["spec"]["renewTime"]);
         self.renewed_at = is_renewed.then_some(now).or(self.renewed_at);
         let fresh_for =
             Duration::from_secs(lease["spec"]["leaseDurationSeconds"].as_u64().unwrap_or(DEFAULT_LEASE_SECONDS) / 2);
         if self.renewed_at.is_none_or(|at| now - at > fresh_for) {
-            return Err("kubelet does not renew its Lease".into());
+            return Err(InstallError::LeaseStale);
         }
         if !is_ready {
-            return Err("the Node is not Ready".into());
+            return Err(InstallError::NodeNotReady);
         }
         let (since, renewals) =
             *self.well.insert(well.map_or((now, 0), |(since, renewals)| (since, renewals + u32::from(is_renewed))));
-        if now - since >= span && renewals > 0 { Ok(()) } else { Err("it has not been Ready for long enough".into()) }
+        if now - since >= span && renewals > 0 { Ok(()) } else { Err(InstallError::NodeNotSteady) }
     }
 }
 
-pub async fn node(node: &Survey) -> Result<(), String> {
-    let (cloud_reader, unit, span) = (node.cloud_reader.as_ref()?, &node.setup.kubelet_unit, node.setup.ready_for);
+pub async fn node(node: &Survey) -> Result<(), InstallError> {
+    let cloud_reader = node.cloud_reader.as_ref().map_err(Arc::clone)?;
+    let unit = &node.setup.kubelet_unit;
+    let span = node.setup.ready_for;
     let look = async || {
-        let kubelet = Kubelet::find(unit).map_err(|_| "kubelet is not running")?;
+        let kubelet = Kubelet::find(unit).map_err(|_| InstallError::KubeletStopped)?;
         if kubelet.uses_the_hub() != (node.direction == Direction::Install) {
-            return Err("kubelet runs with the wrong kubeconfig: another drop-in may override poolhub's".into());
+            return Err(InstallError::KubeletMisdirected);
         }
         Ok(NodeSample {
             kubelet: kubelet.pid,
@@ -117,12 +124,14 @@ pub async fn node(node: &Survey) -> Result<(), String> {
     // Time for a start, a first renewal and one setback.
     let (mut steadiness, deadline) = (Steadiness::default(), Instant::now() + span * 2 + Duration::from_secs(30));
     loop {
-        let seen = tokio::time::timeout_at(deadline + CLOUD_POLL * 5, look())
-            .await
-            .unwrap_or(Err("the cloud does not answer".into()));
+        let seen =
+            tokio::time::timeout_at(deadline + CLOUD_POLL * 5, look()).await.unwrap_or(Err(InstallError::CloudSilent));
         match steadiness.judge(Instant::now(), seen, span) {
             Err(_) if Instant::now() < deadline => sleep(CLOUD_POLL).await,
-            outcome => return outcome.map_err(|cause| format!("{cause}. See journalctl -u {unit} -u poolhub")),
+            outcome => {
+                return outcome
+                    .map_err(|cause| InstallError::SeeJournal(cause.into(), format!("-u {unit} -u poolhub")));
+            }
         }
     }
 }

@@ -67,7 +67,7 @@ impl Readers {
         let (certificate, key) =
             sign(serving, ExtendedKeyUsagePurpose::ServerAuth, &issuer).map_err(io::Error::other)?;
         let serving = identity::certified_key(&Pem::Embedded(certificate.into()), &Pem::Embedded(key.into()));
-        let serving = serving.map_err(|problems| io::Error::other(problems.join("; ")))?;
+        let serving = serving.map_err(io::Error::other)?;
         let roots = identity::authorities(Some(&Pem::Embedded(authority.clone().into()))).map_err(io::Error::other)?;
         let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), identity::provider()).build();
         Ok(Arc::new(Self { trust, issuer, authority, serving, verifier: verifier.map_err(io::Error::other)? }))

@@ -16,7 +16,7 @@ use tokio::time::Instant;
 use crate::{pool::protocol::Record, upstream::Reachability};
 
 /// The discriminants are the values of the role gauge.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum Role {
     #[default]
     Init = 0,

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Duration};
 
 use http::Method;
 use jiff::Timestamp;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::{sync::watch, time::timeout};
 use tokio_util::sync::CancellationToken;
@@ -24,7 +24,8 @@ const RENEWAL: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_secs(1);
 const DURATION_SECONDS: u64 = 40;
 
-#[derive(Clone, Serialize)]
+/// Another hub of the pool, as the status shows it.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Peer {
     pub node: String,
     #[serde(flatten)]

@@ -24,7 +24,7 @@ use crate::{
         Malformed,
         proto::{self, put_bytes, put_number},
     },
-    identity::{self, Pem},
+    identity::{self, CredentialError, Pem},
     sys::tasks::Tasks,
     upstream::{Error, Io, Reply},
 };
@@ -45,16 +45,14 @@ pub struct EtcdConfig {
 
 impl EtcdConfig {
     /// Read for each connection, so that replaced files are picked up.
-    pub fn tls(&self) -> Result<ClientConfig, String> {
+    pub fn tls(&self) -> Result<ClientConfig, CredentialError> {
         let authorities = identity::authorities(self.authority.clone().map(Pem::File).as_ref())?;
         let builder = identity::client_builder()?.with_root_certificates(authorities);
         let mut config = match self.identity.clone() {
             None => builder.with_no_client_auth(),
             Some((certificate, key)) => {
-                let pair = identity::certified_key(&Pem::File(certificate), &Pem::File(key));
-                builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(
-                    pair.map_err(|problems| problems.join("; "))?,
-                )))
+                let pair = identity::certified_key(&Pem::File(certificate), &Pem::File(key))?;
+                builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(pair)))
             }
         };
         config.alpn_protocols = vec![b"h2".to_vec()];
@@ -172,7 +170,7 @@ impl Client {
         stream.set_nodelay(true)?;
         let stream: Box<dyn Io> = if endpoint.scheme_str() == Some("https") {
             let name = ServerName::try_from(host.to_owned()).map_err(|error| Error::from_cause(&error))?;
-            let connector = tokio_rustls::TlsConnector::from(Arc::new(self.config.tls().map_err(Error::Failed)?));
+            let connector = tokio_rustls::TlsConnector::from(Arc::new(self.config.tls()?));
             Box::new(connector.connect(name, stream).await?)
         } else {
             Box::new(stream)
