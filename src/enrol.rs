@@ -22,7 +22,7 @@ use tracing::{info, warn};
 use crate::{
     identity::{CertificateInfo, ClusterAccess, CredentialSource, NodeCredential, digest},
     store::Table,
-    sys::{files, tasks::Tasks},
+    sys::{backoff::Backoff, files, tasks::Tasks},
     upstream::{Address, Balancing, Direct, Link, LinkConfig, LinkState, Reachability, Timing, Tls},
 };
 pub use discovery::{JoinToken, Pin};
@@ -185,7 +185,9 @@ impl Enrolment {
     async fn keep_enrolled(&self) {
         let Some(mode) = &self.mode else { return };
         let request = Request::client(&self.node, mode.openyurt.as_deref(), &mode.layout.pki(), STEM);
-        let (mut renewal, mut pause, mut cloud) = (Renewal::default(), FIRST_PAUSE, self.cloud.watch());
+        let mut renewal = Renewal::default();
+        let mut backoff = Backoff::new(FIRST_PAUSE, LONGEST_PAUSE);
+        let mut cloud = self.cloud.watch();
         loop {
             let due = async || {
                 renewal.until_due(|| self.cert_info()).await;
@@ -213,17 +215,16 @@ impl Enrolment {
                     self.write_kubeconfig(&mode.layout).await;
                     self.credential.reload().await;
                     if timeout(REACH_LIMIT, self.cloud.until_accepted()).await.is_ok() {
-                        pause = FIRST_PAUSE;
+                        backoff.reset();
                         continue;
                     }
                 }
                 Err(cause) => self.note(format!("cannot get a client certificate: {cause}")),
             }
             tokio::select! {
-                _ = timeout(pause, self.progress.new_token.notified()) => {}
+                _ = timeout(backoff.next_pause(), self.progress.new_token.notified()) => {}
                 () = self.credential.next_change().cancelled_owned() => {}
             }
-            pause = (pause * 2).min(LONGEST_PAUSE);
         }
     }
 

@@ -11,6 +11,7 @@ use std::{
 
 use http::{HeaderMap, Method, header};
 use parking_lot::Mutex;
+use prometheus::{HistogramOpts, HistogramVec, Opts};
 
 use crate::api::{Target, Verb};
 
@@ -18,7 +19,7 @@ use crate::api::{Target, Verb};
 const SERIES_LIMIT: usize = 256;
 const LABEL_CHARACTERS: usize = 96;
 /// In seconds, for latency histograms.
-pub const BUCKETS: [f64; 9] = [0.001, 0.005, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 30.0];
+const BUCKETS: [f64; 9] = [0.001, 0.005, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 30.0];
 
 /// As a request's extension: the client for which the hub makes it.
 #[derive(Clone)]
@@ -116,29 +117,9 @@ impl Drop for Flight {
     }
 }
 
-/// Times by some label whose values are few and fixed.
-#[derive(Default)]
-pub struct Latencies(Mutex<BTreeMap<[&'static str; 2], Histogram>>);
-
-#[derive(Clone, Default)]
-pub struct Histogram {
-    /// How many were at most each of [`BUCKETS`].
-    pub buckets: [u64; BUCKETS.len()],
-    pub count: u64,
-    pub seconds: f64,
-}
-
-impl Latencies {
-    pub fn observe(&self, labels: [&'static str; 2], latency: Duration) {
-        let (mut all, seconds) = (self.0.lock(), latency.as_secs_f64());
-        let histogram = all.entry(labels).or_default();
-        histogram.buckets.iter_mut().zip(BUCKETS).for_each(|(count, bound)| *count += u64::from(seconds <= bound));
-        (histogram.count, histogram.seconds) = (histogram.count + 1, histogram.seconds + seconds);
-    }
-
-    pub fn histograms(&self) -> BTreeMap<[&'static str; 2], Histogram> {
-        self.0.lock().clone()
-    }
+/// Histograms of the time until a reply begins. The values of their labels must be few and fixed.
+pub fn latencies(options: Opts, labels: &[&str]) -> HistogramVec {
+    HistogramVec::new(HistogramOpts::from(options).buckets(BUCKETS.into()), labels).expect("the names are constants")
 }
 
 #[cfg(test)]

@@ -35,7 +35,7 @@ use crate::{
     filter::Filters,
     identity::{AuthorizationCache, Callers, LocalCallers, Origin},
     listener::{Handler, Peer},
-    meter::{Latencies, Meter},
+    meter::{self, Meter},
     node::{KubeletHeartbeat, LiveSettings},
     offline::{Misses, Offline},
     store::Store,
@@ -88,7 +88,7 @@ pub struct Proxy {
     pub shared_requests: Meter,
     pub own_requests: Meter,
     /// By source and verb.
-    pub latencies: Latencies,
+    pub latencies: prometheus::HistogramVec,
 }
 
 impl From<upstream::Error> for Status {
@@ -123,7 +123,10 @@ impl Proxy {
             may_patch_lease: true.into(),
             shared_requests: Meter::default(),
             own_requests: Meter::default(),
-            latencies: Latencies::default(),
+            latencies: meter::latencies(
+                prometheus::Opts::new("poolhub_request_duration_seconds", "Time until a reply begins."),
+                &["source", "verb"],
+            ),
         });
         let this = Arc::clone(&proxy);
         tasks.spawn(async move { this.callers.note_time_online().await });

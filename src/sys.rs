@@ -1,5 +1,6 @@
 //! What any daemon needs: tasks, files, logs, time, the allocator and the kernel's network interface.
 
+pub mod backoff;
 pub mod clock;
 pub mod files;
 pub mod heap;

@@ -29,7 +29,7 @@ use crate::{
         Malformed, is_answered_by_the_api_server,
         response::{self, Body},
     },
-    meter::{Latencies, Meter, OnBehalfOf},
+    meter::{Meter, OnBehalfOf},
     store::Table,
     sys::{netlink, tasks::Tasks},
 };
@@ -150,7 +150,7 @@ pub struct ServerReport {
     pub connections: u64,
     pub requests: Arc<Meter>,
     /// By verb.
-    pub latencies: Arc<Latencies>,
+    pub latencies: prometheus::HistogramVec,
 }
 
 /// A handle on the ways to a set of servers.

@@ -2,85 +2,68 @@
 
 use std::{collections::BTreeMap, sync::atomic::Ordering::Relaxed};
 
-use prometheus::{
-    TextEncoder,
-    proto::{self, LabelPair, Metric, MetricFamily, MetricType},
-};
+use prometheus::{CounterVec, Gauge, GaugeVec, HistogramVec, Opts, Registry, TextEncoder, core::Collector};
 
 use super::Hub;
 use crate::{
     cache::Source,
     listener,
-    meter::{BUCKETS, Histogram, Labels, Meter},
+    meter::{Labels, Meter},
     sys::retries,
     upstream::ServerReport,
 };
 
 type Pairs<'a> = &'a [(&'static str, &'a str)];
 
-/// A value for labels that a family already has is added to it.
+/// The metrics of one scrape. A value for labels that a metric already has is added to it.
 #[derive(Default)]
-struct Families(BTreeMap<&'static str, (MetricFamily, BTreeMap<Vec<String>, usize>)>);
+struct Scrape {
+    gauges: BTreeMap<&'static str, GaugeVec>,
+    counters: BTreeMap<&'static str, CounterVec>,
+    histograms: Vec<HistogramVec>,
+}
 
-impl Families {
-    fn metric(&mut self, kind: MetricType, name: &'static str, help: &str, labels: Pairs) -> &mut Metric {
-        let (family, places) = self.0.entry(name).or_default();
-        family.set_name(name.into());
-        family.set_help(help.into());
-        family.set_field_type(kind);
-        let values = labels.iter().map(|&(_, value)| value.into()).collect();
-        let place = *places.entry(values).or_insert_with(|| {
-            let pair = |&(name, value): &(&str, &str)| {
-                let mut pair = LabelPair::default();
-                pair.set_name(name.into());
-                pair.set_value(value.into());
-                pair
-            };
-            family.mut_metric().push(Metric::from_label(labels.iter().map(pair).collect()));
-            family.get_metric().len() - 1
-        });
-        &mut family.mut_metric()[place]
+impl Scrape {
+    fn gauge_for(&mut self, name: &'static str, help: &str, labels: Pairs) -> Gauge {
+        let (names, values): (Vec<_>, Vec<_>) = labels.iter().copied().unzip();
+        let new = || GaugeVec::new(Opts::new(name, help), &names).expect("the names are constants");
+        self.gauges.entry(name).or_insert_with(new).with_label_values(&values)
     }
 
     fn gauge(&mut self, name: &'static str, help: &str, labels: Pairs, value: u64) {
-        let (metric, mut gauge) = (self.metric(MetricType::GAUGE, name, help, labels), proto::Gauge::default());
-        gauge.set_value(metric.get_gauge().get_value() + value as f64);
-        metric.set_gauge(gauge);
+        self.gauge_for(name, help, labels).add(value as f64);
     }
 
     fn counter(&mut self, name: &'static str, help: &str, labels: Pairs, value: f64) {
-        let (metric, mut counter) = (self.metric(MetricType::COUNTER, name, help, labels), proto::Counter::default());
-        counter.set_value(metric.get_counter().get_value() + value);
-        metric.set_counter(counter);
+        let (names, values): (Vec<_>, Vec<_>) = labels.iter().copied().unzip();
+        let new = || CounterVec::new(Opts::new(name, help), &names).expect("the names are constants");
+        self.counters.entry(name).or_insert_with(new).with_label_values(&values).inc_by(value);
     }
 
-    fn histogram(&mut self, name: &'static str, help: &str, labels: Pairs, times: &Histogram) {
-        let bucket = |(count, bound)| {
-            let mut bucket = proto::Bucket::default();
-            bucket.set_cumulative_count(count);
-            bucket.set_upper_bound(bound);
-            bucket
-        };
-        let mut histogram = proto::Histogram::default();
-        histogram.set_bucket(times.buckets.into_iter().zip(BUCKETS).map(bucket).collect());
-        histogram.set_sample_count(times.count);
-        histogram.set_sample_sum(times.seconds);
-        self.metric(MetricType::HISTOGRAM, name, help, labels).set_histogram(histogram);
+    fn encode(self) -> prometheus::Result<String> {
+        let registry = Registry::new();
+        self.gauges.into_values().try_for_each(|gauges| registry.register(Box::new(gauges)))?;
+        self.counters.into_values().try_for_each(|counters| registry.register(Box::new(counters)))?;
+        for histograms in self.histograms {
+            // Of a server that is named twice, the first counts.
+            let _ = registry.register(Box::new(histograms));
+        }
+        TextEncoder::new().encode_to_string(&registry.gather())
     }
 }
 
+/// The body of `/metrics`.
 pub fn render(hub: &Hub) -> String {
-    let mut families = Families::default();
-    state(hub, &mut families);
-    requests(hub, &mut families);
-    upstream(hub, &mut families);
-    process(&mut families);
-    let families = Vec::from_iter(families.0.into_values().map(|(family, _)| family));
-    TextEncoder::new().encode_to_string(&families).unwrap_or_else(|error| format!("# {:?}\n", error.to_string()))
+    let mut scrape = Scrape::default();
+    state(hub, &mut scrape);
+    requests(hub, &mut scrape);
+    upstream(hub, &mut scrape);
+    process(&mut scrape);
+    scrape.encode().unwrap_or_else(|error| format!("# {:?}\n", error.to_string()))
 }
 
 #[rustfmt::skip]
-fn state(hub: &Hub, out: &mut Families) {
+fn state(hub: &Hub, out: &mut Scrape) {
     let (pool, (collections, bytes)) = (hub.coordinator.status(), hub.cache.size());
     let (health, store) = (hub.store.watch_health().borrow().clone(), hub.store.figures());
     let works = health.problem.is_none();
@@ -127,18 +110,16 @@ fn pairs<'a>(labels: &'a Labels, further: Pairs<'a>) -> Vec<(&'static str, &'a s
     pairs
 }
 
-fn last_latencies(meter: &Meter, kind: &str, out: &mut Families) {
+fn last_latencies(meter: &Meter, kind: &str, out: &mut Scrape) {
     for (labels, series) in meter.series() {
         let (name, help) = ("node_yurthub_proxy_latency_collector", "Milliseconds until the last such reply began.");
         // Of several servers' figures one stands.
-        out.metric(MetricType::GAUGE, name, help, &pairs(&labels, &[("type", kind)]))
-            .set_gauge(proto::Gauge::default());
-        out.gauge(name, help, &pairs(&labels, &[("type", kind)]), series.last_latency_ms.load(Relaxed));
+        out.gauge_for(name, help, &pairs(&labels, &[("type", kind)])).set(series.last_latency_ms.load(Relaxed) as f64);
     }
 }
 
 #[rustfmt::skip]
-fn requests(hub: &Hub, out: &mut Families) {
+fn requests(hub: &Hub, out: &mut Scrape) {
     for (meter, each, total, help) in [
         (&hub.proxy.own_requests, "node_yurthub_in_flight_requests_collector", "node_yurthub_in_flight_requests_total",
          "Requests under way, other than lists and watches of pool-scoped resources."),
@@ -157,18 +138,17 @@ fn requests(hub: &Hub, out: &mut Families) {
     for (caller, count) in misses.iter().map(|(caller, count)| (&**caller, *count)).chain([("others", 0)]) {
         out.counter("poolhub_misses_total", "Requests that neither the cloud nor the cache could answer.", &[("caller", caller)], count as f64);
     }
-    let mut answered = BTreeMap::from(Source::ALL.map(|source| (source.name(), 0)));
-    for ([source, verb], times) in hub.proxy.latencies.histograms() {
-        *answered.entry(source).or_default() += times.count;
-        out.histogram("poolhub_request_duration_seconds", "Time until a reply begins.", &[("source", source), ("verb", verb)], &times);
-    }
-    for (source, count) in answered {
-        out.counter("poolhub_requests_total", "Requests answered, by source.", &[("source", source)], count as f64);
+    out.histograms.push(hub.proxy.latencies.clone());
+    let mut answered = |source: &str, count: u64| out.counter("poolhub_requests_total", "Requests answered, by source.", &[("source", source)], count as f64);
+    Source::ALL.iter().for_each(|source| answered(source.name(), 0));
+    for times in hub.proxy.latencies.collect().iter().flat_map(|family| family.get_metric()) {
+        let source = times.get_label().iter().filter(|label| label.name() == "source");
+        source.for_each(|source| answered(source.value(), times.get_histogram().get_sample_count()));
     }
 }
 
 #[rustfmt::skip]
-fn upstream(hub: &Hub, out: &mut Families) {
+fn upstream(hub: &Hub, out: &mut Scrape) {
     let servers = hub.cloud.report();
     for ServerReport { address, healthy, connections, bytes_received, bytes_sent, .. } in &servers {
         out.gauge("node_yurthub_server_healthy_status", "1 if the API server is healthy.", &[("server", address)], (*healthy).into());
@@ -185,10 +165,7 @@ fn upstream(hub: &Hub, out: &mut Families) {
             let bytes = series.bytes_received.load(Relaxed) as f64;
             out.counter("node_yurthub_proxy_traffic_collector", "Bytes of the cloud's replies.", &pairs(&labels, &[]), bytes);
         }
-        for ([verb, _], times) in server.latencies.histograms() {
-            let labels = [("server", &*server.address), ("verb", verb)];
-            out.histogram("poolhub_upstream_duration_seconds", "Time until the cloud's reply begins.", &labels, &times);
-        }
+        out.histograms.push(server.latencies.clone());
         last_latencies(&server.requests, "apiserver_latency", out);
     }
     let sharer = hub.cache.sharer();
@@ -200,7 +177,7 @@ fn upstream(hub: &Hub, out: &mut Families) {
     }
 }
 
-fn process(out: &mut Families) {
+fn process(out: &mut Scrape) {
     let architecture = match std::env::consts::ARCH {
         "x86_64" => "amd64",
         "aarch64" => "arm64",

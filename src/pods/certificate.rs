@@ -16,6 +16,7 @@ use crate::{
     enrol::{Failure, Renewal, Request},
     identity::{self, CertificateInfo, FILE_CHECK},
     sys::{
+        backoff::Backoff,
         files::{self, Stamp},
         retries::Retry,
         tasks::beat,
@@ -132,7 +133,8 @@ fn read_local(pods: &Pods) -> Option<ServingCertificate> {
 }
 
 async fn cluster_ips(pods: &Pods) -> Vec<IpAddr> {
-    let (uri, mut pause) = (Resource::services().path_of("default", "kubernetes"), Duration::from_secs(1));
+    let uri = Resource::services().path_of("default", "kubernetes");
+    let mut backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(60));
     loop {
         pods.cloud.until_accepted().await;
         match pods.cloud.call(&Credential::Node, Call::get(&uri)).await {
@@ -140,9 +142,8 @@ async fn cluster_ips(pods: &Pods) -> Vec<IpAddr> {
                 let service = reply.json().unwrap_or_default();
                 return serde_json::from_value(service["spec"]["clusterIPs"].clone()).unwrap_or_default();
             }
-            _ => sleep(pause).await,
+            _ => sleep(backoff.next_pause()).await,
         }
-        pause = (pause * 2).min(Duration::from_secs(60));
     }
 }
 
@@ -175,7 +176,8 @@ async fn keep_requested(pods: &Pods, cluster_ips: &[IpAddr], written: &Notify) {
     ips.sort();
     ips.dedup();
     let request = Request::serving(&pods.config.node, &NAMES, ips, &pods.config.pki, STEM);
-    let (mut renewal, mut pause) = (Renewal::default(), Duration::from_secs(1));
+    let mut renewal = Renewal::default();
+    let mut backoff = Backoff::new(Duration::from_secs(2), LONGEST_PAUSE);
     let retry = Retry::default();
     let held = || {
         let cert_info = read_cluster(pods).ok()?.cert_info;
@@ -193,14 +195,14 @@ async fn keep_requested(pods: &Pods, cluster_ips: &[IpAddr], written: &Notify) {
             Ok(issued) => {
                 retry.succeeded();
                 renewal.handle_issued(issued);
-                (pods.state.lock().request, pause) = (None, Duration::from_secs(1));
+                pods.state.lock().request = None;
+                backoff.reset();
                 written.notify_one();
             }
             Err(failure) => {
                 retry.failed("get a serving certificate from the cluster", &failure);
                 note(failure.to_string());
-                pause =
-                    if matches!(failure, Failure::Denied(_)) { LONGEST_PAUSE } else { (pause * 2).min(LONGEST_PAUSE) };
+                let pause = if matches!(failure, Failure::Denied(_)) { LONGEST_PAUSE } else { backoff.next_pause() };
                 sleep(pause).await;
             }
         }

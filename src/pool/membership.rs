@@ -16,6 +16,7 @@ use crate::{
     cache::{Cache, FeedGuard, Key, Source},
     filter::{Filters, POOL_LABELS},
     identity::PoolTrust,
+    sys::backoff::Backoff,
     upstream::Link,
 };
 
@@ -152,7 +153,8 @@ impl Members {
             self.trust_held(pool);
             self.asked.send_replace(true);
         }
-        let (mut pause, mut warned) = (LEAST_PAUSE, false);
+        let mut backoff = Backoff::new(LEAST_PAUSE, LONGEST_PAUSE);
+        let mut warned = false;
         loop {
             let mut feed_guards = self.read(pool).await;
             let changes = Vec::from_iter(feed_guards.iter().map(|feed_guard| Box::pin(feed_guard.next_news())));
@@ -173,8 +175,10 @@ impl Members {
             drop(changes);
             feed_guards.clear();
             // A stranger who keeps knocking must not cost a WAN request each time.
-            pause = if has_changed { LEAST_PAUSE } else { (pause * 2).min(LONGEST_PAUSE) };
-            sleep(pause).await;
+            if has_changed {
+                backoff.reset();
+            }
+            sleep(backoff.next_pause()).await;
             let is_offline = !self.cloud.is_up();
             tokio::select! {
                 _ = timeout(REREAD, self.trust.stranger_seen()) => {}

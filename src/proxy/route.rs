@@ -56,7 +56,7 @@ pub async fn handle(proxy: Arc<Proxy>, origin: Arc<Origin>, request: Request<Inc
     if let Some(confirmed_on) = confirmed_on {
         response.headers_mut().insert("x-poolhub-age", clock::seconds().saturating_sub(confirmed_on).max(0).into());
     }
-    exchange.proxy.latencies.observe([source.name(), flight.verb], flight.answered());
+    exchange.proxy.latencies.with_label_values(&[source.name(), flight.verb]).observe(flight.answered().as_secs_f64());
     debug!(status = response.status().as_u16(), source = source.name());
     let response = response.map(|body| body.inspect_frame(move |frame| flight.count(frame)).boxed_unsync());
     let is_stranger = response.status() == StatusCode::UNAUTHORIZED || exchange.credential == Credential::None;

@@ -15,6 +15,7 @@ use std::{
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use http_body_util::BodyExt;
 use parking_lot::Mutex;
+use prometheus::{HistogramVec, Opts};
 
 use tokio::{
     sync::Notify,
@@ -29,7 +30,7 @@ use super::{
 };
 use crate::{
     api::{Target, Verb, is_answered_by_the_api_server, response::Body},
-    meter::{self, Flight, Labels, Latencies, Meter, OnBehalfOf},
+    meter::{self, Flight, Labels, Meter, OnBehalfOf},
     store::{Table, Urgency},
     sys::{clock, tasks::Tasks},
 };
@@ -63,7 +64,7 @@ pub struct Server {
     reachability: Mutex<Reachability>,
     remembered: Arc<Table<Duration>>,
     requests: Arc<Meter>,
-    latencies: Arc<Latencies>,
+    latencies: HistogramVec,
     last_server_error: Mutex<Option<Instant>>,
     unready_since: Mutex<Option<Instant>>,
     /// It answers 401 to the node's credential.
@@ -93,6 +94,8 @@ impl Server {
         if let Some(known) = remembered.get(&label) {
             round_trip.record(*known);
         }
+        let latencies = Opts::new("poolhub_upstream_duration_seconds", "Time until the cloud's reply begins.");
+        let latencies = meter::latencies(latencies.const_label("server", &label), &["verb"]);
         Self {
             name: config.name,
             sets_clock: config.sets_clock,
@@ -101,7 +104,7 @@ impl Server {
             reachability: Mutex::new(Reachability::Unknown),
             remembered: Arc::clone(remembered),
             requests: Arc::default(),
-            latencies: Arc::default(),
+            latencies,
             last_server_error: Mutex::default(),
             unready_since: Mutex::default(),
             refuses_node: Mutex::default(),
@@ -195,7 +198,7 @@ impl Server {
             bytes_sent: self.connections.traffic.sent.load(Relaxed),
             connections: self.connections.traffic.open.load(Relaxed),
             requests: Arc::clone(&self.requests),
-            latencies: Arc::clone(&self.latencies),
+            latencies: self.latencies.clone(),
         }
     }
 
@@ -285,7 +288,7 @@ impl Server {
         }
         let latency = flight.answered();
         self.record_round_trip(latency);
-        self.latencies.observe([flight.verb, ""], latency);
+        self.latencies.with_label_values(&[flight.verb]).observe(latency.as_secs_f64());
         Ok(response.map(|body| body.inspect_frame(move |frame| flight.count(frame)).boxed_unsync()))
     }
 

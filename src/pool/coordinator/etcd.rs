@@ -2,6 +2,7 @@
 //! Every server, the writer included, learns of it from its watch.
 
 mod client;
+mod messages;
 mod record;
 
 use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};

@@ -15,15 +15,17 @@ use http_body_util::{BodyExt, Full};
 use hyper::{body::Incoming, client::conn::http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use parking_lot::Mutex;
+use prost::Message;
 use rustls::{ClientConfig, pki_types::ServerName, sign::SingleCertAndKey};
 use tokio::{net::TcpStream, time::timeout};
 use tokio_util::sync::CancellationToken;
 
+use super::messages::{
+    self, CompactionRequest, DeleteRangeRequest, KeyValue, PutRequest, RangeRequest, RangeResponse, RequestOp,
+    TxnRequest, TxnResponse, WatchCreateRequest, WatchRequest, WatchResponse, result, target,
+};
 use crate::{
-    api::{
-        Malformed,
-        proto::{self, put_bytes, put_number},
-    },
+    api::Malformed,
     identity::{self, CredentialError, Pem},
     sys::tasks::Tasks,
     upstream::{Error, Io, Reply},
@@ -67,6 +69,17 @@ pub enum Compare {
     Exists(String),
 }
 
+impl Compare {
+    fn message(&self) -> messages::Compare {
+        let (key, result, target, mod_revision, value) = match self {
+            Self::Modified(key, revision) => (key, result::EQUAL, target::MOD, Some(*revision), None),
+            Self::Value(key, value) => (key, result::EQUAL, target::VALUE, None, Some(value.clone())),
+            Self::Exists(key) => (key, result::GREATER, target::MOD, Some(0), None),
+        };
+        messages::Compare { result, target, key: key.clone(), mod_revision, value }
+    }
+}
+
 pub enum Operation {
     Put(String, Bytes),
     /// From the first key, up to but without the second.
@@ -76,6 +89,19 @@ pub enum Operation {
 impl Operation {
     pub fn delete_under(prefix: String) -> Self {
         Self::Delete(prefix.clone(), after(&prefix))
+    }
+
+    fn message(&self) -> RequestOp {
+        match self {
+            Self::Put(key, value) => {
+                let put = PutRequest { key: key.clone(), value: value.clone() };
+                RequestOp { request_put: Some(put), request_delete_range: None }
+            }
+            Self::Delete(from, to) => {
+                let delete = DeleteRangeRequest { key: from.clone(), range_end: to.clone() };
+                RequestOp { request_put: None, request_delete_range: Some(delete) }
+            }
+        }
     }
 }
 
@@ -95,25 +121,14 @@ pub struct Entry {
 }
 
 impl Entry {
-    fn parse(pair: &[u8], exists: bool) -> Result<Self, Malformed> {
-        let value = Bytes::copy_from_slice(proto::bytes_at(pair, &[5])?);
-        Ok(Self { key: proto::text_at(pair, &[1])?.into(), revision: number(pair, 3)?, value: exists.then_some(value) })
+    fn new(pair: KeyValue, exists: bool) -> Self {
+        Self { key: pair.key, revision: pair.mod_revision, value: exists.then_some(pair.value) }
     }
 }
 
-fn number(message: &[u8], field: u64) -> Result<u64, Malformed> {
-    Ok(proto::number_at(message, field)?.cast_unsigned())
-}
-
-fn header_revision(reply: &[u8]) -> Result<u64, Malformed> {
-    number(proto::bytes_at(reply, &[1])?, 3)
-}
-
-fn message(fields: &[(u64, &[u8])], numbers: &[(u64, u64)]) -> Vec<u8> {
-    let mut out = Vec::new();
-    fields.iter().for_each(|(field, bytes)| put_bytes(&mut out, *field, bytes));
-    numbers.iter().for_each(|(field, number)| put_number(&mut out, *field, *number));
-    out
+/// From a slice, so that values are copied and none keeps the whole reply in memory.
+fn decode<T: Message + Default>(reply: &[u8]) -> Result<T, Error> {
+    Ok(T::decode(reply).map_err(|error| Malformed(error.to_string()))?)
 }
 
 #[derive(Clone)]
@@ -181,8 +196,9 @@ impl Client {
         Ok(Connection { endpoint: endpoint.clone(), sender, dropped: CancellationToken::new() })
     }
 
-    async fn open(connection: &mut Connection, method: &str, request: &[u8]) -> Result<Stream, Error> {
-        let body = [&[0][..], &(request.len() as u32).to_be_bytes(), request].concat();
+    async fn open(connection: &mut Connection, method: &str, request: &impl Message) -> Result<Stream, Error> {
+        let request = request.encode_to_vec();
+        let body = [&[0][..], &(request.len() as u32).to_be_bytes(), &request].concat();
         let request = Request::post(format!("{}etcdserverpb.{method}", connection.endpoint))
             .header("content-type", "application/grpc")
             .header("te", "trailers")
@@ -195,21 +211,27 @@ impl Client {
         Ok(Stream { body: response.into_body(), buffer: BytesMut::new(), dropped: connection.dropped.clone() })
     }
 
-    async fn call(&self, method: &str, request: &[u8], limit: Duration) -> Result<Bytes, Error> {
+    async fn call<T: Message + Default>(
+        &self,
+        method: &str,
+        request: &impl Message,
+        limit: Duration,
+    ) -> Result<T, Error> {
         let mut connection = timeout(limit, self.connection()).await.map_err(|_| Error::Stalled)??;
         let reply = async { Self::open(&mut connection, method, request).await?.next().await };
-        timeout(limit, reply).await.unwrap_or(Err(Error::Stalled)).inspect_err(|_| connection.dropped.cancel())
+        let reply = timeout(limit, reply).await.unwrap_or(Err(Error::Stalled));
+        decode(&reply.inspect_err(|_| connection.dropped.cancel())?)
     }
 
     /// A linearizable read of one key.
     pub async fn get(&self, key: &str, limit: Duration) -> Result<Option<Entry>, Error> {
-        let request = message(&[(1, key.as_bytes())], &[]);
-        let reply = match self.call("KV/Range", &request, limit).await {
+        let request = RangeRequest { key: key.into(), ..RangeRequest::default() };
+        let reply: RangeResponse = match self.call("KV/Range", &request, limit).await {
             // That member has gone. A read may be repeated on the next.
             Err(Error::Failed(_)) => self.call("KV/Range", &request, limit).await,
             reply => reply,
         }?;
-        Ok(proto::repeated(&reply, 2).next().map(|pair| Entry::parse(pair?, true)).transpose()?)
+        Ok(reply.kvs.into_iter().next().map(|pair| Entry::new(pair, true)))
     }
 
     /// Everything under a prefix at one revision, and that revision.
@@ -217,13 +239,11 @@ impl Client {
         let (mut entries, mut revision) = (Vec::<Entry>::new(), 0);
         loop {
             let from = entries.last().map_or(prefix.into(), |last| format!("{}\0", last.key));
-            let request = message(&[(1, from.as_bytes()), (2, after(prefix).as_bytes())], &[(3, PAGE), (4, revision)]);
-            let reply = self.call("KV/Range", &request, limit).await?;
-            revision = if revision == 0 { header_revision(&reply)? } else { revision };
-            for pair in proto::repeated(&reply, 2) {
-                entries.push(Entry::parse(pair?, true)?);
-            }
-            if number(&reply, 3)? == 0 {
+            let request = RangeRequest { key: from, range_end: after(prefix), limit: PAGE, revision };
+            let reply: RangeResponse = self.call("KV/Range", &request, limit).await?;
+            revision = if revision == 0 { reply.header.revision } else { revision };
+            entries.extend(reply.kvs.into_iter().map(|pair| Entry::new(pair, true)));
+            if !reply.more {
                 return Ok((entries, revision));
             }
         }
@@ -236,38 +256,26 @@ impl Client {
         operations: &[Operation],
         limit: Duration,
     ) -> Result<Option<u64>, Error> {
-        let mut request = Vec::new();
-        for compare in compares {
-            // Field 1 is EQUAL unless it says GREATER; field 2 says what is compared.
-            let compare = match compare {
-                Compare::Modified(key, revision) => message(&[(3, key.as_bytes())], &[(2, 2), (6, *revision)]),
-                Compare::Value(key, value) => message(&[(3, key.as_bytes()), (7, value.as_bytes())], &[(2, 3)]),
-                Compare::Exists(key) => message(&[(3, key.as_bytes())], &[(1, 1), (2, 2), (6, 0)]),
-            };
-            put_bytes(&mut request, 1, &compare);
-        }
-        for operation in operations {
-            let (kind, key, second) = match operation {
-                Operation::Put(key, value) => (2, key, &value[..]),
-                Operation::Delete(from, to) => (3, from, to.as_bytes()),
-            };
-            put_bytes(&mut request, 2, &message(&[(kind, &message(&[(1, key.as_bytes()), (2, second)], &[]))], &[]));
-        }
-        let reply = self.call("KV/Txn", &request, limit).await?;
-        Ok((number(&reply, 2)? != 0).then_some(header_revision(&reply)?))
+        let request = TxnRequest {
+            compare: compares.iter().map(Compare::message).collect(),
+            success: operations.iter().map(Operation::message).collect(),
+        };
+        let reply: TxnResponse = self.call("KV/Txn", &request, limit).await?;
+        Ok(reply.succeeded.then_some(reply.header.revision))
     }
 
     /// Another server may have done it already, which etcd calls an error.
     pub async fn compact(&self, revision: u64, limit: Duration) {
         let compact = async {
-            Self::open(&mut self.connection().await?, "KV/Compact", &message(&[], &[(1, revision)])).await?.next().await
+            Self::open(&mut self.connection().await?, "KV/Compact", &CompactionRequest { revision }).await?.next().await
         };
         let _ = timeout(limit, compact).await;
     }
 
     pub async fn watch(&self, prefix: &str, from: u64) -> Result<Stream, Error> {
-        let create = message(&[(1, prefix.as_bytes()), (2, after(prefix).as_bytes())], &[(3, from)]);
-        let (mut connection, request) = (self.connection().await?, message(&[(1, &create)], &[]));
+        let create_request = WatchCreateRequest { key: prefix.into(), range_end: after(prefix), start_revision: from };
+        let request = WatchRequest { create_request };
+        let mut connection = self.connection().await?;
         let opened = timeout(CONNECT_LIMIT, Self::open(&mut connection, "Watch/Watch", &request)).await;
         opened.unwrap_or(Err(Error::Stalled)).inspect_err(|_| connection.dropped.cancel())
     }
@@ -316,11 +324,12 @@ impl Stream {
 }
 
 pub fn events_in(reply: &[u8]) -> Result<Option<Vec<Entry>>, Error> {
-    match (number(reply, 4)?, number(reply, 5)?) {
-        (_, 1..) => return Ok(None),
-        (1.., _) => return Err(Error::Failed("etcd cancelled the watch".into())),
-        _ => {}
+    let reply: WatchResponse = decode(reply)?;
+    if reply.compact_revision != 0 {
+        return Ok(None);
     }
-    let event = |event: &[u8]| Entry::parse(proto::bytes_at(event, &[2])?, number(event, 1)? == 0);
-    Ok(Some(proto::repeated(reply, 11).map(|wire| event(wire?)).collect::<Result<_, _>>()?))
+    if reply.canceled {
+        return Err(Error::Failed("etcd cancelled the watch".into()));
+    }
+    Ok(Some(reply.events.into_iter().map(|event| Entry::new(event.kv, !event.is_deletion)).collect()))
 }
