@@ -9,7 +9,7 @@ use futures_util::{StreamExt, stream};
 use http::Response;
 use serde_json::json;
 
-use crate::lab::{Lab, client::with, link::Cut, objects::*, scripted, until, until_eq};
+use lab::{Lab, client::with, link::Cut, objects::*, scripted, until, until_eq};
 
 #[tokio::test]
 async fn a_custom_resource_is_held_under_its_own_names_and_goes_with_its_definition() {

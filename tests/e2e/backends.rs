@@ -5,7 +5,7 @@ use std::{path::PathBuf, time::Instant};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::lab::{
+use lab::{
     Lab,
     client::{Client, version},
     etcd::Cluster,

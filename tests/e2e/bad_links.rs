@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use crate::lab::{Lab, client::with, link::Cut, objects::*, until, until_eq};
+use lab::{Lab, client::with, link::Cut, objects::*, until, until_eq};
 
 const LEASE: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/n1";
 

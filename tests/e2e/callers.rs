@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::lab::{Lab, client::with, link::Cut, objects::*, process, until, until_eq};
+use lab::{Lab, client::with, link::Cut, objects::*, process, until, until_eq};
 
 const WHO_AM_I: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
 
@@ -93,7 +93,7 @@ async fn a_refusal_takes_away_what_was_held() {
 async fn another_local_user_is_anonymous_unless_listed() {
     if !rustix::process::geteuid().is_root() {
         assert!(std::env::var_os("CI").is_none(), "this test needs root, and CI must run it");
-        return crate::lab::not_run("a request from another local user: it needs root");
+        return lab::not_run("a request from another local user: it needs root");
     }
     let lab = Lab::start().await;
     let mut hub = lab.unhurried_hub().await;

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::lab::{
+use lab::{
     Lab,
     client::name,
     clients::{Library, Program},

@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::json;
 
-use crate::lab::{
+use lab::{
     Lab,
     client::{Client, version, with},
     link::{Cut, Link},

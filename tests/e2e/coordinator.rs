@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::lab::{
+use lab::{
     Lab, POOL,
     client::{Client, PROTOBUF, version, with},
     hub::until_settled,

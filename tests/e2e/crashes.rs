@@ -5,7 +5,7 @@ use std::{fs, path::Path, time::Instant};
 use fastrand::Rng;
 use futures_util::future::join_all;
 
-use crate::lab::{
+use lab::{
     Lab, announce,
     churn::{Churn, Tally},
     files_under, is_campaign,

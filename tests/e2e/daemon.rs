@@ -4,7 +4,7 @@ use std::{net::TcpListener, os::unix::net::UnixDatagram};
 
 use serde_json::json;
 
-use crate::lab::{Lab, link::Cut, objects::*, process, until, until_eq};
+use lab::{Lab, link::Cut, objects::*, process, until, until_eq};
 
 #[tokio::test]
 async fn the_management_port_systemd_and_a_clean_stop() {

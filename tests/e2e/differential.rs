@@ -5,16 +5,15 @@
 use fastrand::Rng;
 use serde_json::{Value, json};
 
-use crate::{
-    informers::mutate,
-    lab::{
-        Lab,
-        client::{Client, PROTOBUF, Reply, with},
-        link::Cut,
-        objects::*,
-        seeds, until_eq,
-    },
+use lab::{
+    Lab,
+    client::{Client, PROTOBUF, Reply, with},
+    link::Cut,
+    objects::*,
+    seeds, until_eq,
 };
+
+use crate::informers::mutate;
 
 const TABLE: &str = "application/json;as=Table;v=v1;g=meta.k8s.io";
 const PROTOBUF_OR_JSON: &str = "application/vnd.kubernetes.protobuf,application/json";

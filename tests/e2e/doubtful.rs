@@ -5,7 +5,7 @@ use futures_util::{StreamExt, stream};
 use http::Response;
 use serde_json::{Value, json};
 
-use crate::lab::{self, Lab, client::with, link::Cut, objects::*, until, until_eq};
+use lab::{Lab, client::with, link::Cut, objects::*, until, until_eq};
 
 const OWN_NODE: &str = "/api/v1/nodes/n1";
 const CLAIMS: &str = "/api/v1/namespaces/default/persistentvolumeclaims";

@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::lab::{Lab, assert_has, hub::Hub, link::Cut, objects::*, process, until_eq};
+use lab::{Lab, assert_has, hub::Hub, link::Cut, objects::*, process, until_eq};
 
 #[tokio::test]
 async fn the_charts_command_line_runs_on_yurthubs_certificates_and_what_is_lacking_is_refused() {

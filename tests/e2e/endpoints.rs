@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::lab::{
+use lab::{
     Lab,
     client::{Client, Watch},
     hub::until_settled,

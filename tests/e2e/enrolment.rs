@@ -6,7 +6,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use flate2::{Compression, Decompress, FlushDecompress, write::DeflateEncoder};
 use serde_json::json;
 
-use crate::lab::{
+use lab::{
     Lab,
     bootstrap::REQUESTS,
     client::{Client, with},

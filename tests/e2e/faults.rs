@@ -11,7 +11,7 @@ use http::{Request, Response};
 use http_body_util::BodyExt;
 use serde_json::json;
 
-use crate::lab::{self, Lab, client::with, hub::Hub, objects::*, scripted::Chunks, until};
+use lab::{Lab, client::with, hub::Hub, objects::*, scripted::Chunks, until};
 
 #[derive(Clone, Copy, Debug)]
 enum Script {

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::lab::{
+use lab::{
     Lab, POOL,
     client::{Client, Watch, name, version, with},
     go::{client_go, decoded},

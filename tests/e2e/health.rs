@@ -12,7 +12,7 @@ use tokio::{
     time::sleep,
 };
 
-use crate::lab::{Lab, client::with, figure, link::Cut, objects::*, until_eq};
+use lab::{Lab, client::with, figure, link::Cut, objects::*, until_eq};
 
 #[tokio::test]
 async fn a_cut_is_noticed_held_data_is_served_meanwhile_and_traffic_returns() {

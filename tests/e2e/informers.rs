@@ -9,7 +9,7 @@ use tokio::{
     process::{Child, Command},
 };
 
-use crate::lab::{
+use lab::{
     Lab,
     client::{name, with},
     go,

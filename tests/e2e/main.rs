@@ -1,8 +1,5 @@
 //! The unprivileged tier: hubs against a real kube-apiserver and etcd, with real kubectl.
 
-#[path = "../lab/mod.rs"]
-mod lab;
-
 mod apis;
 mod backends;
 mod bad_links;

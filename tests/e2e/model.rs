@@ -12,7 +12,7 @@ use std::{collections::VecDeque, panic::AssertUnwindSafe};
 use futures_util::{FutureExt, StreamExt, stream};
 use tokio::{sync::oneshot, task::JoinHandle};
 
-use crate::lab::{
+use lab::{
     client::{Reply, with},
     link::Cut,
     seeds, until, until_eq,

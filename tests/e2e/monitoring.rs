@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::Value;
 
-use crate::lab::{
+use lab::{
     Lab, assert_has,
     client::Client,
     hub::until_settled,

@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::lab::{
+use lab::{
     Lab,
     client::{Client, PROTOBUF, version, with},
     link::Cut,

@@ -10,7 +10,7 @@ use tokio::{
     net::TcpListener,
 };
 
-use crate::lab::{Lab, assert_has, client::PROTOBUF, hub::Hub, link::Cut, objects::*, process, until, until_eq};
+use lab::{Lab, assert_has, client::PROTOBUF, hub::Hub, link::Cut, objects::*, process, until, until_eq};
 
 const SECRET: &str = "correct-horse-battery";
 const SECRET_IN_BASE64: &str = "Y29ycmVjdC1ob3JzZS1iYXR0ZXJ5";

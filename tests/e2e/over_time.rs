@@ -15,8 +15,8 @@ use http::Response;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 
-use crate::lab::{
-    self, Lab,
+use lab::{
+    Lab,
     client::{Client, version, with},
     etcd::Cluster,
     hub::until_settled,

@@ -6,7 +6,7 @@ use http_body_util::BodyExt;
 use serde_json::json;
 use tokio::net::TcpStream;
 
-use crate::lab::{
+use lab::{
     Lab,
     client::{Client, Reply, with},
     hub::Hub,

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use serde_json::json;
 
-use crate::lab::{
+use lab::{
     Lab,
     client::{Watch, with},
     figure,

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use serde_json::{Value, json};
 
-use crate::lab::{
+use lab::{
     Lab,
     client::{Client, with},
     figure,
@@ -37,7 +37,7 @@ async fn start(lab: &Lab, relays: [&str; 3]) -> [Hub; 3] {
 async fn reasons(lab: &Lab, node: &str) -> Vec<Value> {
     let events = lab.admin.get(&format!("/api/v1/events?fieldSelector=involvedObject.name%3D{node}")).await.ok();
     let mut events = events["items"].as_array().unwrap().clone();
-    events.sort_by_key(crate::lab::client::version);
+    events.sort_by_key(lab::client::version);
     events.iter().map(|event| event["reason"].clone()).collect()
 }
 

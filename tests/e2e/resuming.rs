@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::lab::{
+use lab::{
     Lab,
     client::{PROTOBUF, version, with},
     link::Cut,

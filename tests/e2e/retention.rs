@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::lab::{Lab, client::with, link::Cut, objects::*, until, until_eq};
+use lab::{Lab, client::with, link::Cut, objects::*, until, until_eq};
 
 #[tokio::test]
 async fn rules_from_flags_and_from_the_cloud_keep_things_out() {

@@ -3,7 +3,7 @@
 
 use serde_json::{Value, json};
 
-use crate::lab::{
+use lab::{
     Lab,
     client::{Client, with},
     hub::{Hub, until_settled},

@@ -1,6 +1,6 @@
 //! A site upgrades one node at a time, so a pool of released and new hubs must work.
 
-use crate::lab::{
+use lab::{
     Lab,
     client::with,
     hub::{Hub, until_settled},

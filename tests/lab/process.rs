@@ -37,9 +37,8 @@ pub fn poolhub() -> PathBuf {
     if let Some(binary) = std::env::var_os("POOLHUB_LAB_BINARY") {
         return binary.into();
     }
-    // An example is not told where the binary is, but lies one directory below it.
-    option_env!("CARGO_BIN_EXE_poolhub")
-        .map_or_else(|| std::env::current_exe().unwrap().parent().unwrap().with_file_name("poolhub"), PathBuf::from)
+    // Tests, examples and benchmarks all lie one directory below it.
+    std::env::current_exe().unwrap().parent().unwrap().with_file_name("poolhub")
 }
 
 /// The hub of an earlier release.

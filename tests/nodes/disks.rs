@@ -6,7 +6,7 @@ use fastrand::Rng;
 use futures_util::future::join_all;
 use serde_json::json;
 
-use crate::lab::{
+use lab::{
     Lab, announce,
     churn::{Churn, Tally},
     hub::Hub,
@@ -99,7 +99,7 @@ async fn until_shown(lab: &Lab, hub: &Hub, is_healthy: bool) {
             .as_array()
             .unwrap()
             .iter()
-            .max_by_key(|event| crate::lab::client::version(event))
+            .max_by_key(|event| lab::client::version(event))
             .cloned()
             .unwrap_or_default()["reason"]
             .take()

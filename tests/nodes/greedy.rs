@@ -15,7 +15,7 @@ use futures_util::{StreamExt, future::join_all, stream};
 use serde_json::json;
 use tokio::{task::JoinSet, time::sleep};
 
-use crate::lab::{
+use lab::{
     Lab, announce,
     client::{Client, with},
     follower::{Follower, versions},

@@ -2,9 +2,11 @@
 
 use serde_json::json;
 
-use crate::{
-    lab::{announce, assert_has, figure, objects::*, process, repository, until, until_eq},
+use lab::{
+    announce, assert_has, figure,
     node::{Node, Site, is_ready, web_pod},
+    objects::*,
+    process, repository, until, until_eq,
 };
 
 const PODS_RUNNING: [&str; 2] = ["host", "web"];
@@ -30,13 +32,22 @@ async fn kubeadm_node(site: &Site) -> Node {
     node
 }
 
-impl Node {
+/// What an operator does on a node.
+trait Operator {
+    async fn run(&self, line: &str) -> String;
+    /// What a command that must fail says.
+    async fn refusal(&self, line: &str) -> String;
+    async fn property(&self, name: &str) -> String;
+    async fn until_safe(&self, program: &str);
+    async fn survives_an_offline_reboot(&mut self);
+}
+
+impl Operator for Node {
     async fn run(&self, line: &str) -> String {
         let line = format!("said=$(exec 2>&1; {line}) && echo \"$said\" || {{ echo \"$said\" >&2; false; }}");
         self.shell(&line).await.unwrap_or_else(|said| panic!("{line}: {said}"))
     }
 
-    /// What a command that must fail says.
     async fn refusal(&self, line: &str) -> String {
         self.run(&format!("! {line} 2>&1")).await
     }
@@ -321,7 +332,7 @@ async fn the_unit_binds_a_pools_ports_below_1024() {
 #[tokio::test]
 async fn it_takes_yurthubs_place_on_a_node_that_yurtadm_joined() {
     let site = Site::start().await;
-    crate::yurthub::prepare_cluster(&site.lab, &["n1"]).await;
+    lab::yurthub::prepare_cluster(&site.lab, &["n1"]).await;
     let mut node = kubeadm_node(&site).await;
     let (containers, disk) = (node.run(CONTAINERS).await, node.disk.display().to_string());
     let serving = site

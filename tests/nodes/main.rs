@@ -4,17 +4,11 @@
 mod disks;
 mod greedy;
 mod install;
-#[path = "../lab/mod.rs"]
-mod lab;
 mod main_job;
-mod node;
 mod pods;
 mod reboots;
 mod relay;
 mod thin_link;
-#[path = "../bench/yurthub.rs"]
-#[allow(dead_code, reason = "the benchmark uses more of it")]
-mod yurthub;
 
 use std::time::Instant;
 
@@ -22,11 +16,11 @@ use serde_json::{Value, json};
 
 use lab::{
     figure,
+    node::{Node, Site, is_ready, web_pod},
     objects::*,
     process::{Process, program},
     until, until_eq,
 };
-use node::{Node, Site, is_ready, web_pod};
 
 const CLUSTER_IP: &str = "10.96.0.80";
 

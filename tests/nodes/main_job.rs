@@ -12,9 +12,10 @@ use std::{
 use futures_util::future::join_all;
 use serde_json::{Value, json};
 
-use crate::{
-    lab::{Lab, POOL, announce, figure, objects::*},
+use lab::{
+    Lab, POOL, announce, figure,
     node::{Node, Site, is_ready, web_pod},
+    objects::*,
 };
 
 const SERVICE_COUNT: usize = 300;

@@ -4,15 +4,13 @@ use std::{collections::BTreeMap, fs};
 
 use serde_json::{Value, json};
 
-use crate::{
-    lab::{
-        client::{Client, with},
-        go::{client_go, decoded},
-        objects::*,
-        process::{self, Process, program},
-        until, until_eq,
-    },
+use lab::{
+    client::{Client, with},
+    go::{client_go, decoded},
     node::{Node, Site},
+    objects::*,
+    process::{self, Process, program},
+    until, until_eq,
 };
 
 const HUB: &str = "https://169.254.2.1:10268";
@@ -278,7 +276,7 @@ async fn kube_proxy_follows_a_topology_annotation() {
     let (admin, mut node) = (&site.lab.admin, site.node(1, Some("--nodepool-name=site-a"), ""));
     boot(&site, &mut node).await;
     admin.label("/api/v1/nodes/n1", POOL_LABEL, "site-a").await;
-    admin.create("/api/v1/nodes", &crate::lab::objects::node("n2")).await;
+    admin.create("/api/v1/nodes", &lab::objects::node("n2")).await;
     admin.create(SERVICES, &json!({"metadata": {"name": "web"}, "spec": {"ports": [{"port": 80}]}})).await;
     let mut endpoints = slice("web", "");
     endpoints["metadata"]["labels"] = json!({"kubernetes.io/service-name": "web"});

@@ -4,9 +4,11 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::{
-    lab::{announce, client, objects::*, until_eq},
+use lab::{
+    announce, client,
     node::{Node, Site, is_ready, web_pod},
+    objects::*,
+    until_eq,
 };
 
 /// A pod that needs its ConfigMap, Secret and token, and answers SIGTERM with `exit_code`. It adds a line to the

@@ -5,9 +5,11 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde_json::json;
 
-use crate::{
-    lab::{figure, objects::*, until_eq},
+use lab::{
+    figure,
     node::{Site, is_ready, web_pod},
+    objects::*,
+    until_eq,
 };
 
 #[tokio::test]

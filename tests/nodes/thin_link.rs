@@ -16,7 +16,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use crate::lab::{
+use lab::{
     Lab, announce,
     client::{Client, with},
     follower::Follower,

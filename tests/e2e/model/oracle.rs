@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::world::{Answer, Caller, Item, Read, WEB, World};
-use crate::lab::client::{Reply, name, version};
+use lab::client::{Reply, name, version};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 enum Owed {

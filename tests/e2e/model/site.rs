@@ -7,7 +7,7 @@ use tempfile::TempDir;
 use tokio::task::JoinSet;
 
 use super::{upstream::Upstream, world::Caller};
-use crate::lab::{
+use lab::{
     Network,
     client::Client,
     link::Link,

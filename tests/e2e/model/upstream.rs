@@ -18,7 +18,7 @@ use tokio::{
 };
 
 use super::world::{Caller, Item, MAPS, Read, World, kind_of};
-use crate::lab::{client::name, scripted::Chunks};
+use lab::{client::name, scripted::Chunks};
 
 /// Each reply of the balancer has this word in its body.
 pub const BALANCER_WORD: &str = "backend";

@@ -183,7 +183,7 @@ impl World {
 
     pub fn answer(&self, read: Read, version: u64) -> Answer {
         let covered = self.at(version).into_iter().filter(|(item, _)| read.covers(*item));
-        covered.map(|(item, object)| (item.1.into(), crate::lab::client::version(object))).collect()
+        covered.map(|(item, object)| (item.1.into(), lab::client::version(object))).collect()
     }
 
     /// The first version from `since` on at which this was the true answer.

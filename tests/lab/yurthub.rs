@@ -4,7 +4,7 @@ use std::{fs, net::IpAddr, path::Path};
 
 use serde_json::json;
 
-use crate::lab::{Lab, POOL, objects::DEFINITIONS, until_eq};
+use super::{Lab, POOL, objects::DEFINITIONS, until_eq};
 
 pub async fn prepare_cluster(lab: &Lab, nodes: &[&str]) {
     let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});

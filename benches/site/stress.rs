@@ -15,12 +15,9 @@ use http_body_util::BodyExt;
 use serde_json::json;
 use tokio::{net::TcpListener, time::sleep};
 
-use crate::{
-    lab::{Lab, churn::Churn, client::with, hub::Hub, link::Cut, objects::*, until_eq},
-    setting,
-    usage::Usage,
-    workload::job,
-};
+use lab::{Lab, churn::Churn, client::with, hub::Hub, link::Cut, objects::*, until_eq};
+
+use crate::{setting, usage::Usage, workload::job};
 
 const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
 
@@ -51,7 +48,7 @@ pub async fn overload() {
     hub.client.create(LEASES, &json!({"metadata": {"name": "n1"}})).await;
     let (pod, abuser) = (hub.client.bearer(&lab.token("pods").await), hub.client.bearer(&lab.token("abuser").await));
     let watch = with(ALL_SLICES, "watch=true&resourceVersionMatch=NotOlderThan&sendInitialEvents=false");
-    let open = async || pod.accept(crate::lab::client::PROTOBUF).open("GET", &watch, Bytes::new()).await.unwrap();
+    let open = async || pod.accept(lab::client::PROTOBUF).open("GET", &watch, Bytes::new()).await.unwrap();
     let first = open().await;
     println!("Lease renewals on a quiet hub: {}", renewals(&hub).await);
 

@@ -2,8 +2,6 @@
 //!
 //! Each lab has loopback addresses of its own, so labs run side by side on the usual ports.
 
-#![allow(dead_code, reason = "the test tiers and the demo each use a part")]
-
 pub mod bootstrap;
 pub mod churn;
 pub mod client;
@@ -14,11 +12,13 @@ pub mod follower;
 pub mod go;
 pub mod hub;
 pub mod link;
+pub mod node;
 pub mod objects;
 pub mod pki;
 pub mod process;
 pub mod scripted;
 pub mod tun;
+pub mod yurthub;
 
 use std::{
     fmt::Debug,
@@ -257,7 +257,7 @@ impl Lab {
 }
 
 pub fn repository() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR"))
+    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap()
 }
 
 /// The seeds of a randomized test: `quick`, or as many as `POOLHUB_LAB_SEEDS` says.

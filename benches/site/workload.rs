@@ -14,21 +14,21 @@ use tokio::{
     time::sleep,
 };
 
+use lab::{
+    Lab,
+    client::PROTOBUF,
+    go,
+    hub::Hub,
+    link::Cut,
+    objects::{self, ALL_SERVICES, ALL_SLICES},
+    process::{self, Process},
+    until, yurthub,
+};
+
 use crate::{
-    lab::{
-        Lab,
-        client::PROTOBUF,
-        go,
-        hub::Hub,
-        link::Cut,
-        objects::{self, ALL_SERVICES, ALL_SLICES},
-        process::{self, Process},
-        until,
-    },
     report::{Report, plot},
     setting,
     usage::Usage,
-    yurthub,
 };
 
 const MEMORY: &str = "Resident memory, steady, MiB";

@@ -5,18 +5,16 @@ use std::time::Instant;
 use futures_util::future::join_all;
 use serde_json::json;
 
-use crate::{
-    lab::{
-        Lab,
-        client::{Client, version},
-        hub::{Hub, until_settled},
-        link::Cut,
-        objects::*,
-        until, until_eq,
-    },
-    usage::Usage,
-    workload::job,
+use lab::{
+    Lab,
+    client::{Client, version},
+    hub::{Hub, until_settled},
+    link::Cut,
+    objects::*,
+    until, until_eq,
 };
+
+use crate::{usage::Usage, workload::job};
 
 fn members(count: usize) -> String {
     format!("--pool-members={}", Vec::from_iter((1..=count).map(|index| format!("n{index}"))).join(","))

@@ -1,18 +1,11 @@
 //! What `scripts/bench` runs. It measures and prints; it asserts no figure.
 
-#[path = "../lab/mod.rs"]
-mod lab;
-#[path = "../nodes/node.rs"]
-#[allow(dead_code, reason = "the tests use more of it")]
-mod node;
-
 mod idle;
 mod pool;
 mod report;
 mod stress;
 mod usage;
 mod workload;
-mod yurthub;
 
 use std::path::PathBuf;
 

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, fs, path::PathBuf, process::Command, time::Dura
 
 use serde_json::{Value, json};
 
-use crate::lab::{
+use super::{
     Lab,
     objects::{self, CONFIG_MAPS},
     process::{self, Process, command, program},

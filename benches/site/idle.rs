@@ -5,14 +5,13 @@ use std::{fs, path::PathBuf, time::Duration};
 use serde_json::json;
 use tokio::time::sleep;
 
-use crate::{
-    lab::{objects::*, process},
+use lab::{
     node::{Node, Site, web_pod},
-    report::Report,
-    setting,
-    usage::Usage,
-    yurthub,
+    objects::*,
+    process, yurthub,
 };
+
+use crate::{report::Report, setting, usage::Usage};
 
 async fn nft(line: &str) -> String {
     let mut nft = process::command("nft");

@@ -1,8 +1,5 @@
 //! What `scripts/demo` runs: a real control plane, a pool of three hubs, and a bad day for the link.
 
-#[path = "../lab/mod.rs"]
-mod lab;
-
 use lab::{
     Lab,
     hub::{Hub, until_settled},
