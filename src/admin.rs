@@ -47,12 +47,14 @@ const ROUTES: &str = "routes: /v1/healthz /v1/readyz /v1/status /v1/token /v1/ku
 
 type Refusal = (StatusCode, String);
 
+/// The directories that an over-the-air upgrade of a static pod works in.
 pub struct Manifests {
     /// Where kubelet finds its static pods.
     pub directory: PathBuf,
     pub backups: PathBuf,
 }
 
+/// The parts of a running hub that the management port reports on and acts through.
 pub struct Hub {
     pub node: String,
     pub pool: String,

@@ -49,6 +49,7 @@ const POD_LISTENER_LEAD: Duration = Duration::from_millis(250);
 const ADMIN_DRAIN_LIMIT: Duration = Duration::from_secs(1);
 const FIRST_HEALTH_CHECK: &str = "the first verdict on the cloud";
 
+/// Runs a hub until it is told to stop, or one of its tasks fails.
 pub fn run(config: Config) -> Result<(), Problems> {
     heap::configure();
     logs::start(config.logs);

@@ -27,6 +27,7 @@ pub struct Account {
 }
 
 impl Account {
+    /// The account that the callers' shares are part of.
     pub fn total(limit: usize) -> Arc<Self> {
         Self::new(limit, None)
     }
@@ -52,10 +53,12 @@ impl Account {
         Self::new(limit, Some(Arc::clone(self)))
     }
 
+    /// The bytes of held data, without buffers.
     pub fn cached(&self) -> usize {
         self.cached.load(Relaxed)
     }
 
+    /// The bytes of held data and of buffers.
     pub fn used(&self) -> usize {
         self.cached() + self.buffered.load(Relaxed)
     }
@@ -69,6 +72,7 @@ impl Account {
         self.limit.saturating_sub(buffered.saturating_sub(BUFFER_SLACK))
     }
 
+    /// Whether held data must be given up.
     pub fn is_over_limit(&self) -> bool {
         self.cached() > self.cache_limit()
     }
@@ -109,14 +113,17 @@ impl Charge {
         self
     }
 
+    /// Whose bytes they are.
     pub fn account(&self) -> &Arc<Account> {
         &self.account
     }
 
+    /// What is charged now.
     pub fn bytes(&self) -> usize {
         self.bytes
     }
 
+    /// Changes what is charged, whether or not there is room.
     pub fn set(&mut self, bytes: usize) {
         for account in std::iter::once(&self.account).chain(&self.account.total) {
             let counter = if self.is_buffer { &account.buffered } else { &account.cached };
@@ -126,6 +133,7 @@ impl Charge {
         self.bytes = bytes;
     }
 
+    /// How many more bytes it may take.
     pub fn room(&self) -> usize {
         self.account.room().max(self.credit.saturating_sub(self.bytes))
     }

@@ -64,6 +64,7 @@ pub struct Sharing {
     pub never_cache: Vec<Rule>,
 }
 
+/// What the cache holds, how much, and for how long.
 pub struct CacheConfig {
     pub sharing: Sharing,
     /// In cloud mode nothing else is held for clients.
@@ -106,6 +107,7 @@ pub struct Cache {
 }
 
 impl Cache {
+    /// With what the store held. No feed runs yet.
     pub fn load(node: &str, config: CacheConfig, cloud: &Arc<Link>, store: &Store, tasks: &Tasks) -> Arc<Self> {
         let budget = Arc::new(Budget::new(config.max_bytes, config.caller_bytes));
         Arc::new(Self {
@@ -188,14 +190,17 @@ impl Cache {
         self.coordinator.send_if_modified(|held| std::mem::replace(held, coordinator.clone()) != coordinator);
     }
 
+    /// The link over which the cache reaches the cloud.
     pub fn cloud(&self) -> &Arc<Link> {
         &self.cloud
     }
 
+    /// This node's name.
     pub fn node(&self) -> &str {
         &self.node
     }
 
+    /// Changes which resources are fetched once for the whole pool.
     pub fn set_pool_scoped(&self, resources: Arc<[Resource]>) {
         if self.policy.set_pool_scoped(resources) {
             // Each feed chooses its source again.
@@ -296,18 +301,22 @@ impl Cache {
         Key::of_node(Scope::all(Resource::pods()).with_field("spec.nodeName", &self.node), Shape::Whole, Encoding::Json)
     }
 
+    /// Whether it names the collection of this node's Pods.
     pub fn is_own_pods(&self, key: &Key) -> bool {
         key.scope.resource.is("", "pods") && *key == self.own_pods()
     }
 
+    /// The key of the collection that holds this Node.
     pub fn own_node(&self) -> Key {
         Key::of_node(Scope::named(Resource::nodes(), "", &self.node), Shape::Whole, Encoding::Json)
     }
 
+    /// The entry for a key, if there is one. It starts no feed.
     pub fn entry(&self, key: &Key) -> Option<Arc<Entry>> {
         self.entries.lock().get(&key.to_string()).cloned()
     }
 
+    /// Every entry, of every owner.
     pub fn all(&self) -> Vec<Arc<Entry>> {
         self.entries.lock().values().cloned().collect()
     }
@@ -335,6 +344,7 @@ impl Cache {
         entries.iter().filter_map(|entry| Some(entry.collection.get(key)?.version())).max().unwrap_or(0)
     }
 
+    /// The highest resourceVersion of any collection, or 0.
     pub fn newest_version_of_any(&self) -> u64 {
         self.all().iter().filter_map(|entry| entry.collection.version()).max().unwrap_or(0)
     }
@@ -489,6 +499,7 @@ impl Cache {
         self.rewriters.lock().get(resource).cloned()
     }
 
+    /// Sets or removes the rewriter of a resource's collections of whole objects, present and future.
     pub fn set_rewriter(&self, resource: &Resource, rewriter: Option<Rewriter>) {
         match rewriter.clone() {
             Some(rewriter) => self.rewriters.lock().insert(resource.clone(), rewriter),

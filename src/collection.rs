@@ -36,6 +36,7 @@ const LOCAL_DELETIONS: usize = 1024;
 /// Gives what readers see in place of an item, if that differs. It keeps the item's version.
 pub type Rewriter = Arc<dyn Fn(&Object) -> Option<Object> + Send + Sync>;
 
+/// The items of one list at one resourceVersion. Its readers give `None` while it is unknown.
 #[derive(Default)]
 pub struct Collection(Mutex<State>);
 
@@ -71,18 +72,22 @@ impl Collection {
         self.0.lock().held.as_ref().map(read)
     }
 
+    /// Its resourceVersion.
     pub fn version(&self) -> Option<u64> {
         self.read(|held| held.version)
     }
 
+    /// The resourceVersion at which an item last changed. A bookmark does not move it.
     pub fn changed_at(&self) -> Option<u64> {
         self.read(|held| held.changed_at)
     }
 
+    /// The kind and the encoding of its items.
     pub fn format(&self) -> Option<Arc<Format>> {
         self.read(|held| Arc::clone(&held.format))
     }
 
+    /// The bytes of its items.
     pub fn size(&self) -> Option<usize> {
         self.read(|held| held.size)
     }
@@ -125,6 +130,7 @@ impl Collection {
         }
     }
 
+    /// One item as readers see it.
     pub fn get(&self, key: &str) -> Option<Object> {
         self.read(|held| held.visible(key).cloned())?
     }
@@ -150,6 +156,7 @@ impl Collection {
         readers.add(items, version, size, charge)
     }
 
+    /// A new watcher's place, and the changes that it has missed since `start`.
     pub fn subscribe(&self, start: Start) -> Option<Subscription> {
         let State { held, watchers, .. } = &mut *self.0.lock();
         let held = held.as_ref()?;

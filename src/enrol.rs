@@ -45,14 +45,17 @@ const APPROVAL_TURN: Duration = Duration::from_secs(300);
 pub struct Layout(pub PathBuf);
 
 impl Layout {
+    /// The directory of the key and the certificate.
     pub fn pki(&self) -> PathBuf {
         self.0.join("pki")
     }
 
+    /// The kubeconfig that uses the enrolled certificate.
     pub fn kubeconfig(&self) -> PathBuf {
         self.0.join("yurthub.conf")
     }
 
+    /// The kubeconfig with the bootstrap credential.
     pub fn bootstrap(&self) -> PathBuf {
         self.0.join("bootstrap-hub.conf")
     }
@@ -65,11 +68,13 @@ impl Layout {
         Request::current_file(&self.pki(), STEM)
     }
 
+    /// The files from which the node's credential is read.
     pub fn source(&self) -> CredentialSource {
         CredentialSource::Enrolled { authority: self.authority(), pair: self.pair() }
     }
 }
 
+/// The settings of a hub that gets its own certificate.
 pub struct TokenMode {
     pub layout: Layout,
     pub join_token: Option<JoinToken>,
@@ -79,6 +84,7 @@ pub struct TokenMode {
     pub openyurt: Option<Vec<String>>,
 }
 
+/// The task that keeps the node's certificate valid, and warns when the cloud refuses it.
 pub struct Enrolment {
     pub node: String,
     /// Absent if something else provides the node's credential.
@@ -91,6 +97,7 @@ pub struct Enrolment {
     pub progress: Progress,
 }
 
+/// What the status says of enrolment, and the signal to try again at once.
 #[derive(Default)]
 pub struct Progress {
     /// What the present attempt waits for, or why the last one failed.
@@ -171,6 +178,7 @@ impl Enrolment {
             }
     }
 
+    /// Runs for as long as the hub does.
     pub async fn run(self: Arc<Self>) {
         let warn_of_refusals = async {
             let mut cloud = self.cloud.watch();

@@ -67,6 +67,7 @@ const SPECS: [&Spec; 9] = [
     &local_ca::SPEC,
 ];
 
+/// The filters that a hub in cloud mode leaves off.
 pub const EDGE_ONLY: [&str; 3] =
     [discard_cloud_service::SPEC.name, forward_kube_service::SPEC.name, service_env_updater::SPEC.name];
 
@@ -75,6 +76,7 @@ pub fn names() -> BTreeSet<&'static str> {
     SPECS.iter().map(|spec| spec.name).filter(|&name| name != local_ca::SPEC.name).collect()
 }
 
+/// Which filters are on, and the inputs that come from flags.
 pub struct FilterConfig {
     pub node: String,
     /// Empty to read it from the Node's labels.
@@ -126,6 +128,7 @@ pub struct Chain {
 }
 
 impl Chain {
+    /// Whether it passes every object unchanged.
     pub fn is_empty(&self) -> bool {
         self.steps.is_empty()
     }
@@ -169,6 +172,7 @@ pub fn through_every_filter(object: &Object) -> Option<Object> {
         .try_fold(object.clone(), |object, spec| Chain { steps: vec![spec], inputs: inputs.clone() }.show(&object))
 }
 
+/// The filters' present and past inputs, and the tasks that keep them current.
 pub struct Filters {
     config: FilterConfig,
     cache: Arc<Cache>,
@@ -182,6 +186,7 @@ pub struct Filters {
 }
 
 impl Filters {
+    /// With the inputs that the store held.
     pub fn start(
         config: FilterConfig,
         cache: &Arc<Cache>,
@@ -227,6 +232,7 @@ impl Filters {
         self.update(|inputs| inputs.route = route);
     }
 
+    /// Whether new pods are told that the hub is their API server.
     pub fn points_pods_at_hub(&self) -> bool {
         let inputs = self.inputs();
         inputs.hub().is_some() && inputs.is_enabled(&master_service::SPEC)
@@ -238,6 +244,7 @@ impl Filters {
         SPECS.iter().filter(|spec| inputs.is_enabled(spec) && (spec.acts)(&inputs)).map(|spec| spec.name).collect()
     }
 
+    /// The filters that act on this client's objects now.
     pub fn chain(&self, selector: &Selector) -> Arc<Chain> {
         selector.chain(&self.inputs())
     }

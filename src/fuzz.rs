@@ -16,15 +16,17 @@ use crate::{
     filter, pool, store,
 };
 
-pub struct Parser {
-    pub name: &'static str,
-    pub run: fn(&[u8]),
-    pub seeds: fn() -> Vec<Vec<u8>>,
+/// One fuzz target, and valid inputs to start from.
+struct Parser {
+    name: &'static str,
+    run: fn(&[u8]),
+    seeds: fn() -> Vec<Vec<u8>>,
 }
 
 const ENCODINGS: [Encoding; 2] = [Encoding::Protobuf, Encoding::Json];
 
-pub const PARSERS: [Parser; 7] = [
+/// Every fuzz target. `fuzz/Cargo.toml` has the same names.
+const PARSERS: [Parser; 7] = [
     Parser {
         name: "paths",
         run: paths,

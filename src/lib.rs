@@ -3,6 +3,7 @@
 //!
 //! The command line, the ports and the metrics are the interface; this library is only [`run`].
 
+#![deny(missing_docs)]
 // A task keeps room for its largest step for as long as it lives, so large steps are boxed.
 #![cfg_attr(not(test), warn(clippy::large_futures))]
 
@@ -32,6 +33,8 @@ mod proxy;
 #[cfg(test)]
 mod spelling;
 mod store;
+#[cfg(test)]
+mod structure;
 mod sys;
 mod upstream;
 

@@ -54,6 +54,7 @@ pub struct Peer {
     pub certificate: Option<CertificateDer<'static>>,
 }
 
+/// What serves the requests of one port.
 pub trait Handler: Send + Sync + 'static {
     /// What the handler needs to know of a connection's peer.
     type Client: Clone + Send + Sync + 'static;

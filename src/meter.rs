@@ -35,6 +35,7 @@ fn cut(text: &str) -> String {
     text.chars().take(LABEL_CHARACTERS).collect()
 }
 
+/// What one series of requests has in common.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Labels {
     pub client: String,
@@ -63,6 +64,7 @@ impl Labels {
     }
 }
 
+/// The counts for one set of labels.
 #[derive(Default)]
 pub struct Series {
     pub in_flight: AtomicU64,
@@ -72,10 +74,12 @@ pub struct Series {
     pub last_latency_ms: AtomicU64,
 }
 
+/// Every series of one kind of traffic.
 #[derive(Default)]
 pub struct Meter(Mutex<BTreeMap<Labels, Arc<Series>>>);
 
 impl Meter {
+    /// Counts a request until the [`Flight`] is dropped. Past the limit on series, it counts as `other`.
     pub fn begin(&self, mut labels: Labels, is_node: bool) -> Flight {
         let mut all = self.0.lock();
         if all.len() >= SERIES_LIMIT << u8::from(is_node) && !all.contains_key(&labels) {
@@ -86,6 +90,7 @@ impl Meter {
         Flight { series, verb, began: Instant::now() }
     }
 
+    /// All that it has counted so far.
     pub fn series(&self) -> Vec<(Labels, Arc<Series>)> {
         self.0.lock().iter().map(|(labels, series)| (labels.clone(), Arc::clone(series))).collect()
     }
@@ -106,6 +111,7 @@ impl Flight {
         latency
     }
 
+    /// Counts one frame of the reply's body.
     pub fn count(&self, frame: &hyper::body::Frame<bytes::Bytes>) {
         self.series.bytes_received.fetch_add(frame.data_ref().map_or(0, |data| data.len() as u64), Relaxed);
     }

@@ -43,6 +43,7 @@ const LINK_CHECK: Duration = Duration::from_secs(60);
 const WRONG_FAMILY: &str = "the cluster has only IPv6; set --dummy-if-ip=fd00::2:1";
 const LEAST_PAUSE: Duration = Duration::from_millis(250);
 
+/// Who signs the certificate that pods see.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Issuer {
     /// The cluster while it has approved a certificate, and otherwise the local CA.
@@ -51,6 +52,7 @@ pub enum Issuer {
     Local,
 }
 
+/// Where pods reach the hub, and how its certificate is made.
 pub struct PodsConfig {
     pub node: String,
     /// The link to make for `address`.
@@ -119,6 +121,7 @@ struct State {
     request: Option<String>,
 }
 
+/// The pod-facing link, listener and certificate.
 pub struct Pods {
     config: PodsConfig,
     cloud: Arc<Link>,

@@ -56,6 +56,7 @@ use relay::{TunnelDialer, carrier::Carrier};
 
 /// The longest pause between attempts to find a peer with an uplink.
 const RELAY_RETRY: Duration = Duration::from_secs(5);
+/// How this hub takes part in its pool.
 #[derive(Clone)]
 pub struct PoolConfig {
     pub node: String,
@@ -80,6 +81,7 @@ pub struct PoolConfig {
     pub timing: Timing,
 }
 
+/// This hub's view of its pool.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct PoolStatus {
     pub role: Role,
@@ -93,6 +95,7 @@ pub struct PoolStatus {
 }
 
 impl PoolStatus {
+    /// Whether the coordinator answers this hub.
     pub fn is_healthy(&self) -> bool {
         matches!(self.role, Role::Leader | Role::Follower)
     }
@@ -211,14 +214,17 @@ impl Coordinator {
         Ok(coordinator)
     }
 
+    /// The pool as this hub sees it now.
     pub fn status(&self) -> PoolStatus {
         self.status.borrow().clone()
     }
 
+    /// The link to each coordinator. Empty until the hub has joined.
     pub fn report(&self) -> Vec<ServerReport> {
         self.joined.get().map(|joined| joined.client.link.report()).unwrap_or_default()
     }
 
+    /// The other hubs. Empty until the hub has joined.
     pub fn peers(&self) -> Vec<Peer> {
         self.joined.get().map(|joined| joined.asker.peers.all()).unwrap_or_default()
     }

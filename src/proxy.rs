@@ -47,6 +47,7 @@ pub use admission::Limits;
 use exchange::{Answer, Exchange};
 use refusal::Refusals;
 
+/// The proxy's settings.
 pub struct ProxyConfig {
     pub limits: Limits,
     pub node: String,
@@ -64,6 +65,7 @@ pub struct Wiring {
     pub local_callers: Arc<LocalCallers>,
 }
 
+/// The handler of the ports that kubelet and pods use, and all that a request may need.
 pub struct Proxy {
     config: ProxyConfig,
     cloud: Arc<Link>,
@@ -133,10 +135,12 @@ impl Proxy {
         proxy
     }
 
+    /// How many requests have been refused for a limit.
     pub fn refused(&self) -> u64 {
         self.admission.refused()
     }
 
+    /// They apply to requests that arrive from now on.
     pub fn set_limits(&self, limits: Limits) {
         self.admission.set_limits(limits);
     }

@@ -47,6 +47,7 @@ pub enum Urgency {
     Hour,
 }
 
+/// Something that the store keeps, and renders only when it commits.
 pub trait Document: Send + Sync {
     /// The state to store, taken when it is committed. `None` deletes the document.
     /// `on_disk` are the fingerprints of its stored parts: one that keeps its place needs no pieces.
@@ -58,6 +59,7 @@ pub trait Document: Send + Sync {
     }
 }
 
+/// A document as it is committed: a small head, and parts that are written only when they change.
 pub struct Rendered {
     pub head: Vec<u8>,
     pub parts: Vec<Part>,
@@ -70,6 +72,7 @@ pub struct Part {
     pub pieces: Vec<Bytes>,
 }
 
+/// Why the hub cannot start with this store.
 #[derive(Debug, thiserror::Error)]
 pub enum OpenError {
     #[error("{} is in use by another poolhub", .0.display())]
@@ -78,6 +81,7 @@ pub enum OpenError {
     Unusable(PathBuf, io::Error),
 }
 
+/// The key that seals the store's values.
 #[derive(Clone)]
 pub enum StoreKey {
     /// A file that the hub makes if it is missing.
@@ -85,6 +89,7 @@ pub enum StoreKey {
     Given(secrecy::SecretSlice<u8>),
 }
 
+/// Where the store is, its key, and the room that it leaves.
 #[derive(Clone)]
 pub struct StoreConfig {
     pub directory: PathBuf,
@@ -93,6 +98,7 @@ pub struct StoreConfig {
     pub free_floor: Option<u64>,
 }
 
+/// Whether the store works.
 #[derive(Clone, Default, PartialEq)]
 pub struct Health {
     /// Why the last attempt to open or commit failed.
@@ -101,6 +107,7 @@ pub struct Health {
     pub recoveries: u64,
 }
 
+/// The store's size and activity, for the status and the metrics.
 pub struct Figures {
     pub live_bytes: u64,
     pub disk_bytes: u64,
@@ -112,6 +119,7 @@ pub struct Figures {
     pub waiting: usize,
 }
 
+/// A handle on the store. No call waits for the disk unless it says so.
 #[derive(Clone)]
 pub struct Store {
     queue: Arc<writer::Queue>,
@@ -162,6 +170,7 @@ impl Store {
         self.loaded.lock().extract_if(.., |stored| stored.name.starts_with(prefix)).collect()
     }
 
+    /// Has the document committed as soon as `urgency` asks, as it is by then.
     pub fn save(&self, name: &str, urgency: Urgency, document: Arc<dyn Document>) {
         self.queue.push(name, urgency, Some(document));
     }
@@ -171,6 +180,7 @@ impl Store {
         self.queue.track(name, document);
     }
 
+    /// Has the document's removal committed as soon as `urgency` asks.
     pub fn remove(&self, name: &str, urgency: Urgency) {
         self.queue.push(name, urgency, None);
     }
@@ -195,10 +205,12 @@ impl Store {
         self.queue.unsaved()
     }
 
+    /// Its health, now and at each change.
     pub fn watch_health(&self) -> watch::Receiver<Health> {
         self.queue.health.subscribe()
     }
 
+    /// Its size and activity now.
     pub fn figures(&self) -> Figures {
         self.queue.figures()
     }

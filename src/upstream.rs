@@ -56,6 +56,7 @@ pub enum Credential {
 }
 
 impl Credential {
+    /// A caller's own `Authorization` header.
     pub fn caller(mut authorization: HeaderValue) -> Self {
         // Keeps it out of debug output. The price is that HTTP/2 sends it in full every time.
         authorization.set_sensitive(true);
@@ -63,6 +64,7 @@ impl Credential {
     }
 }
 
+/// How requests are spread over the healthy servers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Balancing {
     RoundRobin,
@@ -70,6 +72,7 @@ pub enum Balancing {
     Priority,
 }
 
+/// Why a request got no reply that can be used.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("no server is reachable")]
@@ -93,12 +96,14 @@ impl From<std::io::Error> for Error {
 }
 
 impl Error {
+    /// A failure whose text is that of the error and all its causes.
     pub fn from_cause(error: &(dyn std::error::Error + 'static)) -> Self {
         let causes = std::iter::successors(Some(error), |error| error.source());
         Self::Failed(Vec::from_iter(causes.map(ToString::to_string)).join(": "))
     }
 }
 
+/// The health of a link as a whole.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct LinkState {
     /// Up if any server is, directly or through a peer; Down once all are.
@@ -111,11 +116,13 @@ pub struct LinkState {
 }
 
 impl LinkState {
+    /// Whether a server is reached without a peer.
     pub fn is_direct(&self) -> bool {
         self.via == Via::Direct
     }
 }
 
+/// How the servers are reached.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Via {
@@ -125,6 +132,7 @@ pub enum Via {
     None,
 }
 
+/// Which servers a link leads to, and how it reaches them.
 #[derive(Clone)]
 pub struct LinkConfig {
     /// What logs call these servers.
@@ -138,6 +146,7 @@ pub struct LinkConfig {
     pub timing: Timing,
 }
 
+/// One server's state, for the status and the metrics.
 pub struct ServerReport {
     pub address: String,
     pub healthy: bool,
@@ -186,6 +195,7 @@ impl Link {
         Arc::new(Self { server_set: Arc::new(ServerSet::new(Vec::new(), Balancing::Priority)), for_heartbeat: false })
     }
 
+    /// Overrules the health check, for a test.
     #[cfg(test)]
     pub fn set_reachability(&self, reachability: Reachability) {
         for state in &self.server_set.states {
@@ -214,18 +224,22 @@ impl Link {
         Arc::new(Self { server_set: Arc::clone(&self.server_set), for_heartbeat: true })
     }
 
+    /// Whether both are handles on the same servers.
     pub fn leads_to(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.server_set, &other.server_set)
     }
 
+    /// Its health now.
     pub fn state(&self) -> LinkState {
         *self.server_set.states[usize::from(self.for_heartbeat)].borrow()
     }
 
+    /// Whether some server is reachable.
     pub fn is_up(&self) -> bool {
         self.state().reachability == Reachability::Up
     }
 
+    /// Its health, now and at each change.
     pub fn watch(&self) -> watch::Receiver<LinkState> {
         self.server_set.states[usize::from(self.for_heartbeat)].subscribe()
     }
@@ -238,6 +252,7 @@ impl Link {
             .is_ok_and(|state| state.reachability == Reachability::Up)
     }
 
+    /// Waits until some server is reachable.
     pub async fn until_up(&self) {
         let _ = self.watch().wait_for(|state| state.reachability == Reachability::Up).await;
     }
@@ -286,6 +301,7 @@ impl Link {
         }
     }
 
+    /// Whether replies have lately been arriving in bulk from any server.
     pub fn is_busy(&self) -> bool {
         self.servers().any(|server| server.is_busy())
     }
@@ -322,6 +338,7 @@ impl Link {
         self.server_set.servers.iter().map(|server| server.report()).collect()
     }
 
+    /// The state of the way through a peer, if the link has one.
     pub fn relay_report(&self) -> Option<ServerReport> {
         self.server_set.relay.get().map(|relay| relay.server.report())
     }
@@ -449,10 +466,12 @@ pub struct Call<'a> {
 }
 
 impl<'a> Call<'a> {
+    /// A GET that accepts JSON.
     pub fn get(uri: &'a str) -> Self {
         Self::write(Method::GET, uri, Bytes::new())
     }
 
+    /// A request that sends and accepts JSON.
     pub fn write(method: Method, uri: &'a str, body: impl Into<Bytes>) -> Self {
         Self {
             method,

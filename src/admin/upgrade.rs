@@ -48,6 +48,7 @@ fn wanted_revision<'a>(pod: &'a Value, node: &str) -> Result<&'a str, Refusal> {
     }
 }
 
+/// This node's Pods, once the cache has caught up or no source answers.
 pub async fn pod_list(hub: &Hub) -> Result<Response<Body>, Refusal> {
     let unknown = || failed("this node's pods are not known here");
     let pods = hub.cache.keep_fed(hub.cache.own_pods(), &Credential::Node, None).map_err(|_| unknown())?;

@@ -17,6 +17,7 @@ pub struct PodAddresses {
 }
 
 impl PodAddresses {
+    /// Reads them from the Pod's status.
     pub fn of(pod: &Object) -> Result<Self, Malformed> {
         let status = &pod.read(schema::POD_REACH)?["status"];
         let listed = elements(&status["podIPs"]).map(|entry| &entry["ip"]);
@@ -39,10 +40,12 @@ impl PodAddresses {
 /// By pod UID.
 pub type AddressesByPod = BTreeMap<String, PodAddresses>;
 
+/// The resources that hold endpoints.
 pub fn resources() -> [Resource; 2] {
     [Resource::endpoint_slices(), Resource::new("", "v1", "endpoints")]
 }
 
+/// What a rewrite needs to know of pods and Services.
 pub struct Rewrite<'a> {
     /// By pod UID.
     pub reach: &'a dyn Fn(&str) -> Option<PodAddresses>,

@@ -4,6 +4,7 @@ use std::{borrow::Cow, collections::BTreeSet, fmt};
 
 use super::{Encoding, Malformed, Object, Resource, proto};
 
+/// One term of a field selector.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct FieldRequirement {
     pub field: String,
@@ -72,6 +73,7 @@ impl SelectableField {
     }
 }
 
+/// The terms of a selector, in a fixed order.
 pub fn parse(selector: &str) -> Result<BTreeSet<FieldRequirement>, Malformed> {
     let mut escaped = false;
     let unescaped_comma = |c| {
@@ -85,6 +87,7 @@ pub fn parse(selector: &str) -> Result<BTreeSet<FieldRequirement>, Malformed> {
 }
 
 impl FieldRequirement {
+    /// The term `field=value`.
     pub fn equals(field: &str, value: &str) -> Self {
         Self { field: field.into(), equal: true, value: value.into() }
     }
@@ -106,6 +109,7 @@ impl FieldRequirement {
         (!field.is_empty() && !field.contains('\\')).then(|| Self { field: field.into(), equal, value })
     }
 
+    /// Whether it tests the name or the namespace, which every kind has.
     pub fn is_on_metadata(&self) -> bool {
         matches!(&*self.field, "metadata.name" | "metadata.namespace")
     }

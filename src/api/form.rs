@@ -7,6 +7,7 @@ use super::{
     Accept, Encoding, Field, Format, Kind, Malformed, Object, Part, Shape, list::List, proto, schema, table, transcode,
 };
 
+/// How a reply presents its objects.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Form {
     Objects(Encoding, Shape),
@@ -15,6 +16,7 @@ pub enum Form {
 }
 
 impl Form {
+    /// A Table is always JSON.
     pub fn encoding(self) -> Encoding {
         match self {
             Self::Objects(encoding, _) => encoding,
@@ -77,6 +79,7 @@ impl Form {
     }
 }
 
+/// A reply's body, made piece by piece as it is written.
 pub type Chunks = Box<dyn Iterator<Item = Result<Bytes, Malformed>> + Send>;
 
 fn metadata_kind() -> Kind {

@@ -7,6 +7,7 @@ use http::{HeaderMap, header};
 
 use super::Malformed;
 
+/// Whether the body that goes with these headers is gzipped.
 pub fn is_applied(headers: &HeaderMap) -> bool {
     headers.get(header::CONTENT_ENCODING).is_some_and(|coding| coding == "gzip")
 }

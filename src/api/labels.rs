@@ -4,6 +4,7 @@ use std::{collections::BTreeSet, fmt};
 
 use super::{Malformed, Object};
 
+/// One term of a label selector.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct LabelRequirement {
     key: String,
@@ -20,6 +21,7 @@ enum Test {
     Below(i64),
 }
 
+/// The terms of a selector, in a fixed order. An empty selector has none.
 pub fn parse(selector: &str) -> Result<BTreeSet<LabelRequirement>, Malformed> {
     if selector.trim().is_empty() {
         return Ok(BTreeSet::new());
@@ -69,6 +71,7 @@ impl LabelRequirement {
         valid.then(|| Self { key: key.into(), test })
     }
 
+    /// Whether the object's labels pass this term.
     pub fn matches(&self, object: &Object) -> bool {
         let value = object.label(&self.key);
         let number = || value.and_then(|value| value.parse::<i64>().ok());

@@ -45,6 +45,7 @@ impl List {
         Self { format, version, items, continue_token: String::new(), remaining: None }
     }
 
+    /// Splits a list's body into its items, which keep their bytes.
     pub fn parse(encoding: Encoding, body: &[u8]) -> Result<Self, Malformed> {
         let (list_kind, version, continue_token, items): (Kind, String, String, Vec<&[u8]>) = match encoding {
             Encoding::Protobuf => {
@@ -86,10 +87,12 @@ impl List {
         Ok(())
     }
 
+    /// The bytes of its items.
     pub fn size(&self) -> usize {
         self.items.iter().map(|item| item.bytes().len()).sum()
     }
 
+    /// The list's own `metadata`.
     pub(super) fn json_metadata(&self) -> Value {
         let mut metadata = json!({"resourceVersion": self.version.to_string()});
         if !self.continue_token.is_empty() {
@@ -140,6 +143,7 @@ impl List {
     }
 }
 
+/// Joins small pieces, so that each write has at least [`CHUNK`] bytes but for the last.
 pub(super) fn gather(
     pieces: impl Iterator<Item = Result<Bytes, Malformed>>,
 ) -> impl Iterator<Item = Result<Bytes, Malformed>> {

@@ -8,6 +8,7 @@ use super::Form;
 const JSON: &str = "application/json";
 const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
 
+/// How objects are written on the wire.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Encoding {
     Json,
@@ -23,6 +24,7 @@ impl Encoding {
         }
     }
 
+    /// The `Content-Type` of an object or a list.
     pub fn media_type(self) -> &'static str {
         match self {
             Self::Json => JSON,
@@ -30,6 +32,7 @@ impl Encoding {
         }
     }
 
+    /// The `Content-Type` of a watch.
     pub fn watch_media_type(self) -> &'static str {
         match self {
             Self::Json => JSON,
@@ -37,6 +40,7 @@ impl Encoding {
         }
     }
 
+    /// Parameters such as `stream=watch` are ignored.
     pub fn from_media_type(media_type: &str) -> Option<Self> {
         match media_type.split(';').next()?.trim() {
             JSON => Some(Self::Json),
@@ -86,6 +90,7 @@ impl Shape {
 pub struct Accept(Vec<Option<Form>>);
 
 impl Accept {
+    /// From the request's `Accept` header and its `includeObject` parameter.
     pub fn of(request: &Parts) -> Self {
         let mut accept =
             Self::parse(request.headers.get(header::ACCEPT).and_then(|value| value.to_str().ok()).unwrap_or_default());
@@ -100,6 +105,7 @@ impl Accept {
         accept
     }
 
+    /// From the header's text. An empty one means JSON.
     pub fn parse(header: &str) -> Self {
         let header = if header.trim().is_empty() { JSON } else { header };
         let mut clauses: Vec<_> = header.split(',').map(Clause::parse).collect();
@@ -115,18 +121,22 @@ impl Accept {
         }
     }
 
+    /// Those that the hub knows, in the client's order of preference.
     pub fn forms(&self) -> impl Iterator<Item = Form> {
         self.0.iter().flatten().copied()
     }
 
+    /// Whether the client takes objects in this encoding and shape.
     pub fn allows(&self, encoding: Encoding, shape: Shape) -> bool {
         self.forms().any(|form| form == Form::Objects(encoding, shape))
     }
 
+    /// The encodings in which the client takes whole objects, the preferred one first.
     pub fn whole_encodings(&self) -> impl Iterator<Item = Encoding> {
         self.forms().filter(|form| matches!(form, Form::Objects(_, Shape::Whole))).map(Form::encoding)
     }
 
+    /// The encoding in which to send the client an error.
     pub fn status_encoding(&self) -> Encoding {
         self.whole_encodings().next().unwrap_or(Encoding::Json)
     }

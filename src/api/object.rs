@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::{Encoding, Field, Malformed, Part, Shape, proto, schema, transcode};
 
+/// An object's `apiVersion` and `kind`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Kind {
     pub api_version: String,
@@ -38,6 +39,7 @@ impl Format {
         Self { encoding, list_kind: format!("{}List", kind.name), kind }
     }
 
+    /// `None` for a Table, or any other kind of `meta.k8s.io`.
     pub fn shape(&self) -> Option<Shape> {
         match (self.kind.api_version.starts_with("meta.k8s.io/"), &*self.kind.name) {
             (false, _) => Some(Shape::Whole),
@@ -172,6 +174,7 @@ impl Object {
         Self::from_item(encoding, if encoding == Encoding::Protobuf { proto::unwrap(body)?.1 } else { body })
     }
 
+    /// The object that a JSON value describes.
     pub fn from_json(value: &Value) -> Result<Self, Malformed> {
         Self::from_item(Encoding::Json, &serde_json::to_vec(value)?)
     }
@@ -200,6 +203,7 @@ impl Object {
         })))
     }
 
+    /// The key of the object with this namespace and name.
     pub fn key_of(namespace: &str, name: &str) -> String {
         if namespace.is_empty() { name.into() } else { format!("{namespace}/{name}") }
     }
@@ -209,22 +213,27 @@ impl Object {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
+    /// `namespace/name`, or the name alone if it is cluster-scoped.
     pub fn key(&self) -> &str {
         &self.0.index[..self.0.key_end as usize]
     }
 
+    /// Its `metadata.name`.
     pub fn name(&self) -> &str {
         &self.key()[self.0.name_start as usize..]
     }
 
+    /// Empty if it is cluster-scoped.
     pub fn namespace(&self) -> &str {
         &self.key()[..(self.0.name_start as usize).saturating_sub(1)]
     }
 
+    /// Its `metadata.uid`.
     pub fn uid(&self) -> &str {
         &self.0.index[self.0.key_end as usize..self.0.uid_end as usize]
     }
 
+    /// The value of one label.
     pub fn label(&self, key: &str) -> Option<&str> {
         let mut lines = self.0.index[self.0.uid_end as usize..].lines();
         lines.find_map(|line| line.strip_prefix(key)?.strip_prefix('='))
@@ -235,10 +244,12 @@ impl Object {
         self.0.version
     }
 
+    /// The encoding of [`Self::bytes`].
     pub fn encoding(&self) -> Encoding {
         self.0.encoding
     }
 
+    /// The object as an item of a list.
     pub fn bytes(&self) -> &Bytes {
         &self.0.bytes
     }

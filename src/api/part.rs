@@ -13,6 +13,7 @@ use super::{Encoding, Malformed, Object, proto};
 pub struct Field(pub &'static str, pub u64);
 
 impl Field {
+    /// Every object's `metadata`.
     pub const METADATA: Self = Self("metadata", 1);
 }
 
@@ -28,14 +29,17 @@ impl Part {
         Self { encoding, bytes }
     }
 
+    /// The whole object.
     pub fn of(object: &Object) -> Self {
         Self::new(object.encoding(), object.bytes().clone())
     }
 
+    /// Its bytes, in the object's encoding.
     pub fn bytes(&self) -> &Bytes {
         &self.bytes
     }
 
+    /// For a part that is a whole object.
     pub fn to_object(&self) -> Result<Object, Malformed> {
         Object::from_item(self.encoding, &self.bytes)
     }
@@ -62,6 +66,7 @@ impl Part {
         Self::new(self.encoding, if is_null { Bytes::new() } else { self.bytes.slice_ref(bytes) })
     }
 
+    /// A field that is missing is empty.
     pub fn get(&self, field: Field) -> Result<Self, Malformed> {
         Ok(self.within(match self.encoding {
             Encoding::Json => member(&self.bytes, field.0)?.unwrap_or_default(),
@@ -76,10 +81,12 @@ impl Part {
         }
     }
 
+    /// A string field. One that is missing is empty.
     pub fn text(&self, field: Field) -> Result<String, Malformed> {
         self.get(field)?.as_text()
     }
 
+    /// The elements of a repeated field.
     pub fn list(&self, field: Field) -> Result<Vec<Self>, Malformed> {
         if self.encoding == Encoding::Protobuf {
             return proto::repeated(&self.bytes, field.1).map(|element| Ok(self.within(element?))).collect();
@@ -104,10 +111,12 @@ impl Part {
         Ok(None)
     }
 
+    /// For a part that is a whole object.
     pub fn annotation(&self, key: &str) -> Result<Option<String>, Malformed> {
         self.get(Field::METADATA)?.entry(Field("annotations", 12), key)
     }
 
+    /// A copy in which the field has this value.
     pub fn with(&self, field: Field, value: &Self) -> Result<Self, Malformed> {
         Ok(self.made(match self.encoding {
             _ if self.get(field)? == *value => return Ok(self.clone()),
@@ -120,14 +129,17 @@ impl Part {
         if self.bytes.is_empty() { b"{}" } else { &self.bytes }
     }
 
+    /// A copy in which the field has this string.
     pub fn with_text(&self, field: Field, text: &str) -> Result<Self, Malformed> {
         self.with(field, &self.string(text))
     }
 
+    /// A copy in which the field has this number.
     pub fn with_number(&self, field: Field, number: u16) -> Result<Self, Malformed> {
         self.with_scalar(field, &number.to_string(), number.into())
     }
 
+    /// A copy in which the field is true.
     pub fn with_true(&self, field: Field) -> Result<Self, Malformed> {
         self.with_scalar(field, "true", 1)
     }
@@ -141,6 +153,7 @@ impl Part {
         Ok(self.made(proto::replace_fields(&self.bytes, field.1, &wire)?))
     }
 
+    /// A copy in which the repeated field has these elements.
     pub fn with_list(&self, field: Field, elements: &[Self]) -> Result<Self, Malformed> {
         if self.encoding == Encoding::Json {
             let joined = Vec::from_iter(elements.iter().map(Self::json)).join(&b',');

@@ -4,6 +4,7 @@ use serde_json::{Map, Value};
 
 use super::Malformed;
 
+/// The kinds of patch that the hub can apply.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum PatchType {
     Merge,
@@ -11,6 +12,7 @@ pub enum PatchType {
 }
 
 impl PatchType {
+    /// `None` for any other kind of patch.
     pub fn from_media_type(media_type: &str) -> Option<Self> {
         match media_type.split(';').next()?.trim() {
             "application/merge-patch+json" => Some(Self::Merge),
@@ -32,6 +34,7 @@ impl PatchType {
         }
     }
 
+    /// Patches `target` in place. After an error its content is unspecified.
     pub fn apply(self, target: &mut Value, patch: &Value) -> Result<(), Malformed> {
         let Value::Object(patch) = patch else {
             *target = patch.clone();

@@ -5,6 +5,7 @@ use super::{Kind, Malformed};
 
 const MAGIC: &[u8] = b"k8s\0";
 
+/// A field's value, by its wire type. The hub reads no fixed-width value.
 #[derive(Clone, Copy)]
 pub enum Value<'a> {
     Varint(u64),
@@ -12,6 +13,7 @@ pub enum Value<'a> {
     Fixed,
 }
 
+/// One field of a message.
 pub struct Field<'a> {
     pub number: u64,
     pub value: Value<'a>,
@@ -75,10 +77,12 @@ pub fn bytes_at<'a>(message: &'a [u8], path: &[u64]) -> Result<&'a [u8], Malform
     path.iter().try_fold(message, |message, &number| repeated(message, number).next().unwrap_or(Ok(&[])))
 }
 
+/// The string that these field numbers lead to.
 pub fn text_at<'a>(message: &'a [u8], path: &[u64]) -> Result<&'a str, Malformed> {
     text(bytes_at(message, path)?)
 }
 
+/// The bytes of a string field as text.
 pub fn text(bytes: &[u8]) -> Result<&str, Malformed> {
     str::from_utf8(bytes).map_err(|_| Malformed::new("a protobuf string is not UTF-8"))
 }
@@ -138,6 +142,7 @@ fn put_varint(out: &mut Vec<u8>, mut value: u64) {
     out.push(value as u8);
 }
 
+/// Appends a varint field.
 pub fn put_number(out: &mut Vec<u8>, number: u64, value: u64) {
     put_varint(out, number << 3);
     put_varint(out, value);
@@ -149,6 +154,7 @@ pub fn put_header(out: &mut Vec<u8>, number: u64, length: usize) {
     put_varint(out, length as u64);
 }
 
+/// Appends a string, bytes or message field.
 pub fn put_bytes(out: &mut Vec<u8>, number: u64, bytes: &[u8]) {
     put_header(out, number, bytes.len());
     out.extend_from_slice(bytes);
@@ -178,6 +184,7 @@ pub fn envelope_head(api_version: &str, kind: &str, length: usize) -> Vec<u8> {
     out
 }
 
+/// The message in Kubernetes' envelope, as a standalone object is sent.
 pub fn wrap(kind: &Kind, message: &[u8]) -> Vec<u8> {
     [&envelope_head(&kind.api_version, &kind.name, message.len()), message].concat()
 }

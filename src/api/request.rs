@@ -7,6 +7,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_perc
 
 use super::{Malformed, Object, Scope, Status, labels::is_subdomain};
 
+/// A resource at one version, such as `apps/v1/deployments`. The core group is empty.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Resource {
     pub group: String,
@@ -19,26 +20,32 @@ impl Resource {
         Self { group: group.into(), version: version.into(), plural: plural.into() }
     }
 
+    /// Pods, at v1.
     pub fn pods() -> Self {
         Self::new("", "v1", "pods")
     }
 
+    /// Nodes, at v1.
     pub fn nodes() -> Self {
         Self::new("", "v1", "nodes")
     }
 
+    /// Services, at v1.
     pub fn services() -> Self {
         Self::new("", "v1", "services")
     }
 
+    /// EndpointSlices, at v1.
     pub fn endpoint_slices() -> Self {
         Self::new("discovery.k8s.io", "v1", "endpointslices")
     }
 
+    /// Leases, at v1.
     pub fn leases() -> Self {
         Self::new("coordination.k8s.io", "v1", "leases")
     }
 
+    /// Whether it is this resource, at any version.
     pub fn is(&self, group: &str, plural: &str) -> bool {
         self.group == group && self.plural == plural
     }
@@ -52,6 +59,7 @@ impl Resource {
         resources.split(' ').any(is_it)
     }
 
+    /// Whether it is Leases, at any version.
     pub fn is_leases(&self) -> bool {
         self.is("coordination.k8s.io", "leases")
     }
@@ -61,6 +69,7 @@ impl Resource {
         !self.is_leases() && !["secrets", "pods", "nodes"].iter().any(|plural| self.is("", plural))
     }
 
+    /// Whether it is Events, of either group.
     pub fn is_events(&self) -> bool {
         self.is("", "events") || self.is("events.k8s.io", "events")
     }
@@ -76,6 +85,7 @@ impl Resource {
         if self.group.is_empty() { format!("/api/{version}") } else { format!("/apis/{group}/{version}") }
     }
 
+    /// The URL path of one object.
     pub fn path_of(&self, namespace: &str, name: &str) -> String {
         format!("{}/{}", Scope::within(self.clone(), namespace), escape_segment(name))
     }
@@ -126,11 +136,13 @@ pub fn is_answered_by_the_api_server(uri: &Uri) -> bool {
     }
 }
 
+/// A name as one segment of a URL path.
 pub(super) fn escape_segment(segment: &str) -> impl fmt::Display {
     const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b':');
     utf8_percent_encode(segment, ESCAPED)
 }
 
+/// What a request does, as RBAC names it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Verb {
     Get,
@@ -228,6 +240,7 @@ impl Target {
         Ok(Some(target))
     }
 
+    /// The first value of a query parameter.
     pub fn parameter(&self, name: &str) -> Option<&str> {
         self.query.iter().find(|(key, _)| key == name).map(|(_, value)| &**value)
     }
@@ -243,10 +256,12 @@ impl Target {
             .transpose()
     }
 
+    /// The key of the object that it names.
     pub fn key(&self) -> String {
         Object::key_of(&self.namespace, &self.name)
     }
 
+    /// The path of the object that it names, without the subresource or the query.
     pub fn object_path(&self) -> String {
         self.resource.path_of(&self.namespace, &self.name)
     }
@@ -268,6 +283,7 @@ impl Target {
         !self.ambiguous && self.query.iter().all(|(key, _)| KNOWN.split(' ').any(|known| known == key) && is_once(key))
     }
 
+    /// The error is the Status that the API server would give.
     pub fn read_options(&self) -> Result<ReadOptions, Status> {
         let version = self.number("resourceVersion")?;
         let limit = self.number("limit")?.filter(|&limit| limit > 0);
@@ -314,6 +330,7 @@ impl Target {
     }
 }
 
+/// Which resourceVersion a read will take.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum VersionMatch {
     /// A consistent read.
@@ -322,6 +339,7 @@ pub enum VersionMatch {
     Exact(u64),
 }
 
+/// The query parameters of a list or a watch, apart from its selectors.
 #[derive(Debug, Clone)]
 pub struct ReadOptions {
     pub version: VersionMatch,

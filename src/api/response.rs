@@ -11,20 +11,25 @@ use serde_json::Value;
 
 use super::{Accept, Status, transcode};
 
+/// The body of every request and reply that the hub sends.
 pub type Body = UnsyncBoxBody<Bytes, io::Error>;
 
+/// A body of bytes that are at hand.
 pub fn body(bytes: impl Into<Bytes>) -> Body {
     Full::new(bytes.into()).map_err(|never| match never {}).boxed_unsync()
 }
 
+/// A body that was received, to be passed on as it arrives.
 pub fn incoming(body: Incoming) -> Body {
     body.map_err(io::Error::other).boxed_unsync()
 }
 
+/// A body that is sent as the stream yields it.
 pub fn streamed(chunks: impl Stream<Item = io::Result<Bytes>> + Send + 'static) -> Body {
     StreamBody::new(chunks.map_ok(Frame::data)).boxed_unsync()
 }
 
+/// A reply with this status, `Content-Type` and body.
 pub fn with_body(code: StatusCode, media_type: &'static str, body: Body) -> Response<Body> {
     let mut response = Response::new(body);
     *response.status_mut() = code;
@@ -32,10 +37,12 @@ pub fn with_body(code: StatusCode, media_type: &'static str, body: Body) -> Resp
     response
 }
 
+/// A reply whose bytes are at hand.
 pub fn whole(code: StatusCode, media_type: &'static str, bytes: impl Into<Bytes>) -> Response<Body> {
     with_body(code, media_type, body(bytes))
 }
 
+/// A 200 with JSON.
 pub fn json(value: &Value) -> Response<Body> {
     whole(StatusCode::OK, "application/json", value.to_string())
 }

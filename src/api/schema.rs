@@ -2,8 +2,10 @@
 
 use super::Kind;
 
+/// The fields of one protobuf message.
 pub type Message = &'static [Field];
 
+/// A field's protobuf number, its JSON name, and how its value is converted.
 pub struct Field {
     pub number: u64,
     pub name: &'static str,
@@ -11,6 +13,7 @@ pub struct Field {
     pub presence: Presence,
 }
 
+/// How a value is written in protobuf and in JSON.
 #[derive(Clone, Copy)]
 pub enum Type {
     Text,
@@ -45,6 +48,7 @@ macro_rules! message {
     };
 }
 
+/// `None` for a kind that the hub cannot convert.
 pub fn of(kind: &Kind) -> Option<Message> {
     Some(match (&*kind.api_version, &*kind.name) {
         ("v1", "Service") => SERVICE,
@@ -57,6 +61,7 @@ pub fn of(kind: &Kind) -> Option<Message> {
     })
 }
 
+/// Any kind, of which only the metadata is read.
 pub const METADATA_ONLY: Message = message! { 1 "metadata" Nested(METADATA), Present; };
 
 const METADATA: Message = message! {
@@ -110,6 +115,7 @@ const STATUS: Message = message! {
     6 "code" Int, NonZero;
 };
 
+/// A Service.
 pub const SERVICE: Message = message! {
     1 "metadata" Nested(METADATA), Present;
     2 "spec" Nested(SERVICE_SPEC), Present;
@@ -185,6 +191,7 @@ const ENDPOINT_SLICE: Message = message! {
     }), ListOrNull;
 };
 
+/// One endpoint of an EndpointSlice.
 pub const ENDPOINT: Message = message! {
     1 "addresses" Text, ListOrNull;
     2 "conditions" Nested(message! {

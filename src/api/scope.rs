@@ -11,6 +11,7 @@ use super::{
     request::escape_segment,
 };
 
+/// A resource, a namespace and selectors. Equivalent spellings are equal.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Scope {
     pub resource: Resource,
@@ -21,10 +22,12 @@ pub struct Scope {
 }
 
 impl Scope {
+    /// Every object of the resource.
     pub fn all(resource: Resource) -> Self {
         Self::within(resource, "")
     }
 
+    /// Every object of the resource in one namespace.
     pub fn within(resource: Resource, namespace: &str) -> Self {
         Self { resource, namespace: namespace.into(), labels: BTreeSet::new(), fields: BTreeSet::new() }
     }
@@ -48,6 +51,7 @@ impl Scope {
         Self::within(resource, namespace).with_field("metadata.name", name)
     }
 
+    /// Narrowed by the field selector `field=value`.
     pub fn with_field(mut self, field: &str, value: &str) -> Self {
         self.fields.insert(FieldRequirement::equals(field, value));
         self
@@ -63,14 +67,17 @@ impl Scope {
         !self.namespace.is_empty() || !self.fields.iter().any(|term| term.equal && term.field == "metadata.namespace")
     }
 
+    /// Whether it has a label selector or a field selector.
     pub fn has_selectors(&self) -> bool {
         !(self.labels.is_empty() && self.fields.is_empty())
     }
 
+    /// In its canonical spelling.
     pub fn label_selector(&self) -> String {
         join(&self.labels)
     }
 
+    /// In its canonical spelling.
     pub fn field_selector(&self) -> String {
         join(&self.fields)
     }
@@ -136,6 +143,7 @@ pub struct Filter {
 }
 
 impl Filter {
+    /// Whether the object passes every term.
     pub fn matches(&self, object: &Object) -> bool {
         self.labels.iter().all(|term| term.matches(object))
             && self.fields.iter().all(|(term, place)| term.matches(object, *place))

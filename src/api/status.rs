@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 
 use super::{Encoding, Malformed, Resource, response, transcode};
 
+/// A failure, which becomes a `Status` object in the client's encoding.
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 #[error("{code}: {message}")]
 pub struct Status {
@@ -28,52 +29,64 @@ impl Status {
         Self { details: Some(details.into()), ..Self::new(code, reason, message) }
     }
 
+    /// A 400.
     pub fn bad_request(message: impl Into<String>) -> Self {
         Self::new(StatusCode::BAD_REQUEST, "BadRequest", message)
     }
 
+    /// A 403.
     pub fn forbidden(message: impl Into<String>) -> Self {
         Self::new(StatusCode::FORBIDDEN, "Forbidden", message)
     }
 
+    /// A 404 for one object.
     pub fn not_found(resource: &Resource, name: &str) -> Self {
         Self::about(StatusCode::NOT_FOUND, "NotFound", resource, name, "not found")
     }
 
+    /// A 404 for a path that is not served.
     pub fn no_such_path() -> Self {
         Self::new(StatusCode::NOT_FOUND, "NotFound", "the server could not find the requested resource")
     }
 
+    /// A 405.
     pub fn method_not_allowed() -> Self {
         let message = "the server does not allow this method on the requested resource";
         Self::new(StatusCode::METHOD_NOT_ALLOWED, "MethodNotAllowed", message)
     }
 
+    /// A 406.
     pub fn not_acceptable() -> Self {
         Self::new(StatusCode::NOT_ACCEPTABLE, "NotAcceptable", "none of the accepted media types is available")
     }
 
+    /// A 409 for a create.
     pub fn already_exists(resource: &Resource, name: &str) -> Self {
         Self::about(StatusCode::CONFLICT, "AlreadyExists", resource, name, "already exists")
     }
 
+    /// A 409 for an update from an old resourceVersion.
     pub fn conflict(resource: &Resource, name: &str) -> Self {
         let what = "has been modified; apply your changes to the latest version and try again";
         Self::about(StatusCode::CONFLICT, "Conflict", resource, name, what)
     }
 
+    /// A 410, upon which an informer lists again.
     pub fn expired(message: impl Into<String>) -> Self {
         Self::new(StatusCode::GONE, "Expired", message)
     }
 
+    /// A 413 for a body of over `limit` bytes.
     pub fn too_large(limit: usize) -> Self {
         Self::new(StatusCode::PAYLOAD_TOO_LARGE, "RequestEntityTooLarge", format!("the body is over {limit} bytes"))
     }
 
+    /// A 422.
     pub fn invalid(message: impl Into<String>) -> Self {
         Self::new(StatusCode::UNPROCESSABLE_ENTITY, "Invalid", message)
     }
 
+    /// A 429.
     pub fn too_many_requests(message: impl Into<String>) -> Self {
         Self::new(StatusCode::TOO_MANY_REQUESTS, "TooManyRequests", message)
     }
@@ -92,6 +105,7 @@ impl Status {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, "ServiceUnavailable", message)
     }
 
+    /// The `Status` object's bytes.
     pub fn encode(&self, encoding: Encoding) -> Vec<u8> {
         let mut status = json!({
             "kind": "Status", "apiVersion": "v1", "metadata": {}, "status": "Failure",
@@ -103,6 +117,7 @@ impl Status {
         transcode::encode(encoding, &status).unwrap_or_default()
     }
 
+    /// The whole reply. Only a 429 has `Retry-After`.
     pub fn response(&self, encoding: Encoding) -> Response<response::Body> {
         let mut response = response::whole(self.code, encoding.media_type(), self.encode(encoding));
         if self.code == StatusCode::TOO_MANY_REQUESTS {

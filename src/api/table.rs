@@ -70,10 +70,12 @@ fn of(kind: &Kind) -> &'static [Column] {
     }
 }
 
+/// Whether the hub knows the columns of this kind.
 pub fn is_printable(kind: &Kind) -> bool {
     !of(kind).is_empty()
 }
 
+/// A Table's `columnDefinitions`.
 pub fn columns(kind: &Kind) -> Value {
     let define = |column: &Column| {
         let of_type = if matches!(column.cell, Cell::Count(_)) { "integer" } else { "string" };
@@ -83,6 +85,7 @@ pub fn columns(kind: &Kind) -> Value {
     of(kind).iter().map(define).collect()
 }
 
+/// The `cells` of one object's row.
 pub fn cells(kind: &Kind, object: &Value, now: Timestamp) -> Value {
     let cell = |column: &Column| match column.cell {
         Cell::Text(cell) => json!(cell(object)),

@@ -43,10 +43,12 @@ pub fn micro_time(at: Timestamp) -> String {
     format!("{at:.6}")
 }
 
+/// For a message without its envelope. It fails for a kind that has no table.
 pub(super) fn message_to_json(kind: &Kind, message: &[u8]) -> Result<Value, Malformed> {
     Ok(read_message(table(kind)?, message)?.into())
 }
 
+/// The message, without its envelope. It fails for a kind that has no table.
 pub(super) fn json_to_message(kind: &Kind, object: &Value) -> Result<Vec<u8>, Malformed> {
     write_message(table(kind)?, object)
 }
@@ -55,6 +57,7 @@ fn table(kind: &Kind) -> Result<Message, Malformed> {
     schema::of(kind).ok_or_else(|| Malformed(format!("the hub cannot convert a {:?} between encodings", kind.name)))
 }
 
+/// The fields of the message that the table has, as JSON.
 pub(super) fn read_message(table: Message, message: &[u8]) -> Result<Map<String, Value>, Malformed> {
     let wire = proto::fields(message).collect::<Result<Vec<_>, _>>()?;
     let mut object = Map::new();
@@ -104,6 +107,7 @@ fn read_timestamp(message: &[u8]) -> Result<Timestamp, Malformed> {
     Timestamp::new(number_at(message, 1)?, nanoseconds).map_err(|_| Malformed::new("a time is out of range"))
 }
 
+/// The fields of the object that the table has, as protobuf.
 pub(super) fn write_message(table: Message, object: &Value) -> Result<Vec<u8>, Malformed> {
     let mut out = Vec::new();
     for field in table {

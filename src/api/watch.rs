@@ -9,6 +9,7 @@ use super::{Encoding, Kind, Malformed, Object, Status, proto, schema, transcode}
 /// Well above the 3 MiB that the API server accepts for one object.
 const FRAME_LIMIT: usize = 16 << 20;
 
+/// What happened to an object.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Change {
     Added,
@@ -17,6 +18,7 @@ pub enum Change {
 }
 
 impl Change {
+    /// From a watch event's `type`.
     pub(super) fn named(name: &str) -> Option<Self> {
         [Self::Added, Self::Modified, Self::Deleted].into_iter().find(|change| change.name() == name)
     }
@@ -30,6 +32,7 @@ impl Change {
     }
 }
 
+/// One event of a watch, as it is read.
 #[derive(Debug)]
 pub enum Message {
     Change(Change, Object),
@@ -38,14 +41,17 @@ pub enum Message {
     Error(u64),
 }
 
+/// The event for a changed object, given as it would be sent alone.
 pub fn change_frame(encoding: Encoding, change: Change, standalone: &[u8]) -> Bytes {
     frame(encoding, change.name(), standalone)
 }
 
+/// The event with which a watch fails.
 pub fn error_frame(encoding: Encoding, status: &Status) -> Bytes {
     frame(encoding, "ERROR", &status.encode(encoding))
 }
 
+/// A BOOKMARK event. With `ends_initial_events` it ends the initial state of a streaming list.
 pub fn bookmark_frame(encoding: Encoding, kind: &Kind, version: u64, ends_initial_events: bool) -> Bytes {
     let mut object = json!({"kind": kind.name, "apiVersion": kind.api_version, "metadata": {"resourceVersion": version.to_string()}});
     if ends_initial_events {
@@ -60,6 +66,7 @@ pub fn bookmark_frame(encoding: Encoding, kind: &Kind, version: u64, ends_initia
     frame(encoding, "BOOKMARK", &standalone)
 }
 
+/// One event of any type, framed for the wire.
 pub(super) fn frame(encoding: Encoding, event_type: &str, standalone: &[u8]) -> Bytes {
     if encoding == Encoding::Json {
         return [b"{\"type\":\"", event_type.as_bytes(), b"\",\"object\":", standalone, b"}\n"].concat().into();
@@ -97,6 +104,7 @@ impl Decoder {
         Ok(messages)
     }
 
+    /// Adds bytes from the wire, which may end anywhere.
     pub fn push(&mut self, chunk: &[u8]) {
         self.buffer.extend_from_slice(chunk);
     }
@@ -120,6 +128,7 @@ impl Decoder {
         self.buffer.len()
     }
 
+    /// Whether a watch that ended now would have ended cleanly.
     pub fn is_between_frames(&self) -> bool {
         self.buffer.is_empty()
     }

@@ -15,12 +15,14 @@ use crate::{
 
 const STATUS_REVIEW: Duration = Duration::from_secs(2);
 
+/// Does nothing if the hub is not run by systemd.
 pub fn notify(state: NotifyState) {
     if let Err(error) = sd_notify::notify(&[state]) {
         warn!(%error, "cannot notify systemd");
     }
 }
 
+/// Keeps the line that `systemctl status` shows current.
 pub async fn keep_status(hub: Arc<Hub>) {
     let (mut cloud, mut told) = (hub.cloud.watch(), String::new());
     while std::env::var_os("NOTIFY_SOCKET").is_some() {

@@ -28,6 +28,7 @@ struct Unfinished {
 }
 
 impl Pages {
+    /// Drops the lists whose next page has not been asked for in time.
     pub(super) fn expire(&mut self) {
         self.0.retain(|pages| pages.at.elapsed() < UNFINISHED_FOR);
     }

@@ -9,6 +9,7 @@ use crate::{
     store::Urgency,
 };
 
+/// That of the batch's most urgent event.
 pub fn of(batch: &Batch, key: &Key, node: &str) -> Urgency {
     if batch.kind == BatchKind::Reset {
         return Urgency::Second;

@@ -28,6 +28,7 @@ const WARNING_BYTES: usize = 1024;
 /// How long past its deadline a feed may be waited for, while the link is busy with other replies.
 const BUSY_LINK_LIMIT: Duration = Duration::from_secs(30);
 
+/// What names a collection.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Key {
     pub owner: Identity,
@@ -38,6 +39,7 @@ pub struct Key {
 }
 
 impl Key {
+    /// The key of a collection that the node owns.
     pub fn of_node(scope: Scope, shape: Shape, encoding: Encoding) -> Self {
         Self { owner: Identity::node(), scope, shape, encoding }
     }
@@ -60,6 +62,7 @@ impl fmt::Display for Key {
     }
 }
 
+/// What a feed is doing, which tells readers whether to wait.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum FeedState {
     Idle,
@@ -89,6 +92,7 @@ impl FeedState {
     }
 }
 
+/// What a reader finds once it has waited for the feed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Settled {
     /// Caught up with this source; or, for `Source::Cache`, held while no source answers.
@@ -99,6 +103,7 @@ pub enum Settled {
     Unknown,
 }
 
+/// A collection, with its feed's state and its charge to the owner's budget.
 pub struct Entry {
     pub key: Key,
     pub collection: Collection,
@@ -111,6 +116,7 @@ pub struct Entry {
     charge: Mutex<Charge>,
 }
 
+/// What readers tell an entry's feed, and what the feed leaves for them.
 pub(super) struct Control {
     /// The newest that the owner has shown.
     pub credential: Credential,
@@ -195,6 +201,7 @@ impl Entry {
         (FeedGuard(Arc::clone(self)), state == FeedState::Idle)
     }
 
+    /// Makes the feed idle if nobody has used or needed the collection for `linger`. Returns whether it did.
     pub(super) fn release_if_unused(&self, linger: Duration) -> bool {
         let mut control = self.control.lock();
         let unused = control.users == 0 && !control.is_needed && control.last_used.elapsed() >= linger;
@@ -215,6 +222,7 @@ impl Entry {
         self.feed.send_if_modified(|held| std::mem::replace(held, state) != state);
     }
 
+    /// The owner's budget.
     pub(super) fn account(&self) -> Arc<Account> {
         Arc::clone(self.charge.lock().account())
     }
@@ -224,6 +232,7 @@ impl Entry {
         self.charge.lock().bytes()
     }
 
+    /// Charges the owner what the collection takes now.
     pub(super) fn recount(&self) {
         self.charge.lock().set(self.collection.footprint());
     }
@@ -235,22 +244,26 @@ impl Entry {
         is_too_large || self.control.lock().has_no_room
     }
 
+    /// Whether it is kept off the disk.
     pub(super) fn is_memory_only(&self) -> bool {
         self.control.lock().is_memory_only
     }
 
+    /// Remembers the API server's `Warning` headers, up to a limit.
     pub(super) fn note_warnings(&self, headers: &HeaderMap) {
         let warnings = headers.get_all(header::WARNING).iter().filter_map(|warning| warning.to_str().ok());
         let warnings = warnings.filter(|warning| warning.len() <= WARNING_BYTES).take(WARNING_LIMIT);
         self.control.lock().warnings = warnings.map(String::from).collect();
     }
 
+    /// Gives a reply the `Warning` headers that the API server gave the feed.
     pub fn add_warnings(&self, headers: &mut HeaderMap) {
         for warning in self.control.lock().warnings.iter().filter_map(|text| HeaderValue::from_str(text).ok()) {
             headers.append(header::WARNING, warning);
         }
     }
 
+    /// Whether its feed runs.
     pub fn is_fed(&self) -> bool {
         *self.feed.borrow() != FeedState::Idle
     }
@@ -263,10 +276,12 @@ impl Entry {
         self.restart_wanted.notify_waiters();
     }
 
+    /// Whether the source refuses its feed.
     pub fn is_refused(&self) -> bool {
         matches!(*self.feed.borrow(), FeedState::Refused { .. })
     }
 
+    /// Counts the feed's WAN bytes as this client's from now on.
     pub fn charge_to(&self, client: &str) {
         self.control.lock().client = Some(client.into());
     }
@@ -276,18 +291,22 @@ impl Entry {
         self.control.lock().last_used = Instant::now();
     }
 
+    /// The time since a reader last used it.
     pub(super) fn unused_for(&self) -> Duration {
         self.control.lock().last_used.elapsed()
     }
 
+    /// Whether it has a feed that has not been released.
     pub(super) fn is_followed(&self) -> bool {
         self.control.lock().followed
     }
 
+    /// Records that a source has just confirmed its content.
     pub(super) fn confirm(&self) {
         self.control.lock().confirmed_on = clock::seconds();
     }
 
+    /// When a source last confirmed it, in Unix seconds. While it is current, that is now.
     pub fn confirmed_on(&self) -> i64 {
         if self.source() == Source::Cache { self.control.lock().confirmed_on } else { clock::seconds() }
     }
@@ -308,6 +327,7 @@ impl Entry {
 pub struct FeedGuard(Arc<Entry>);
 
 impl FeedGuard {
+    /// The entry, without keeping its feed running.
     pub fn entry(&self) -> Arc<Entry> {
         Arc::clone(&self.0)
     }

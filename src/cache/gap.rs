@@ -27,6 +27,7 @@ pub struct Missed {
     pub(super) charge: Charge,
 }
 
+/// What can be done for a watch that resumes.
 pub enum Gap {
     /// The collection has all that the watch needs, or else nobody can be asked.
     None,

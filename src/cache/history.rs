@@ -43,6 +43,7 @@ pub struct ClusterCheck {
 }
 
 impl ClusterCheck {
+    /// With what the store remembers of the cluster.
     pub(super) fn load(cloud: &Arc<Link>, store: &Store) -> Self {
         Self {
             cloud: Arc::clone(cloud),

@@ -17,6 +17,7 @@ const NODE_NEEDS: &str = "nodes pods services endpoints persistentvolumes endpoi
 /// What kubelet reads for a pod under names that the pod need not spell out.
 const NAMESPACE_NEEDS: &str = "persistentvolumeclaims serviceaccounts resourceclaims.resource.k8s.io";
 
+/// This node's pods, and the objects through which they name further ones.
 pub struct Needs {
     pub(super) pods: Vec<Object>,
     /// A claim names its volume, and a volume can name a Secret.

@@ -27,6 +27,7 @@ pub trait Observer: Send + Sync {
 pub struct Observers(Mutex<Arc<[Weak<dyn Observer>]>>);
 
 impl Observers {
+    /// It is told for as long as it lives.
     pub fn add(&self, observer: Weak<dyn Observer>) {
         let mut all = self.0.lock();
         *all = all.iter().cloned().chain([observer]).collect();

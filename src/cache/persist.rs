@@ -12,6 +12,7 @@ use crate::{
     store::{Document, Rendered, Store, Stored},
 };
 
+/// The first part of a collection's name in the store.
 pub const TABLE: &str = "collection";
 
 #[derive(Serialize, Deserialize)]
@@ -31,10 +32,12 @@ struct Head {
     warnings: Vec<String>,
 }
 
+/// The name of an entry's document.
 pub fn name(id: &str) -> String {
     format!("{TABLE}/{id}")
 }
 
+/// Takes every collection from the store. One that is not whole is left out.
 pub fn load(store: &Store, budget: &Budget) -> impl Iterator<Item = Arc<Entry>> {
     store.take(&name("")).into_iter().filter_map(|stored| {
         let entry = Arc::new(read(&stored, |owner| budget.account(owner))?);
@@ -43,6 +46,7 @@ pub fn load(store: &Store, budget: &Budget) -> impl Iterator<Item = Arc<Entry>> 
     })
 }
 
+/// `None` unless the document is a whole collection.
 pub fn read(stored: &Stored, account_of: impl Fn(&Identity) -> Arc<Account>) -> Option<Entry> {
     let head: Head = serde_json::from_slice(&stored.head).ok()?;
     let (layout, items) =

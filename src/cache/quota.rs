@@ -26,6 +26,7 @@ impl Budget {
         Self { total: Account::total(max_bytes), share: caller_bytes, accounts: Mutex::default() }
     }
 
+    /// The owner's account. The node's is limited only by the total.
     pub fn account(&self, owner: &Identity) -> Arc<Account> {
         let mut accounts = self.accounts.lock();
         accounts.get(owner).and_then(Weak::upgrade).unwrap_or_else(|| {
@@ -36,6 +37,7 @@ impl Budget {
         })
     }
 
+    /// The bytes that each caller but the node may take.
     pub fn share(&self) -> usize {
         self.share
     }

@@ -18,6 +18,7 @@ use crate::{
     upstream::Reply,
 };
 
+/// The first part of a kept reply's name in the store.
 pub const TABLE: &str = "reply";
 /// For each reader's 404s. There is no end to the names that do not exist.
 const MISSING_LIMIT: usize = 2 << 20;
@@ -26,6 +27,7 @@ const MISSING_KEPT_FOR: u64 = 60;
 /// Counted for each reply beside its body, which bounds their number.
 const OVERHEAD: usize = 2048;
 
+/// One kept reply.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct CachedResponse {
     /// The request's Accept header.
@@ -94,6 +96,7 @@ impl Drop for ReadUnderWay {
 }
 
 impl CachedResponse {
+    /// A larger reply is not kept.
     pub const BODY_LIMIT: usize = 8 << 20;
 
     /// One object as a get would return it.
@@ -127,6 +130,7 @@ impl CachedResponse {
             .then(|| table["rows"].as_array().into_iter().flatten().map(row).collect())?
     }
 
+    /// Its body, decompressed. `None` if that fails or is too large.
     pub fn plain_body(&self) -> Option<Bytes> {
         if self.gzip { gzip::inflate(&self.body, Reply::LIMIT).ok()? } else { Some(self.body.clone()) }
     }
@@ -158,6 +162,7 @@ pub struct ResponseCache {
 }
 
 impl ResponseCache {
+    /// With the replies in the store, each charged to its reader.
     pub(super) fn load(store: &Store, budget: &Arc<Budget>) -> Self {
         let table = Table::load(store, TABLE);
         let replies = Self { table, budget: Arc::clone(budget), charges: Mutex::default(), under_way: Arc::default() };
@@ -183,6 +188,7 @@ impl ResponseCache {
         readers.iter().for_each(|reader| _ = self.count(reader));
     }
 
+    /// Notes that a read has been sent, so that its reply can be ordered against what happens meanwhile.
     pub fn begin(&self, reader: &Identity, uri: &str) -> ReadUnderWay {
         let key = prefix(reader, uri);
         self.under_way.lock().entry(key.clone()).or_default().0 += 1;
@@ -237,6 +243,7 @@ impl ResponseCache {
         order
     }
 
+    /// Drops the replies to this read in every form. A reply that is already on its way is not kept either.
     pub fn forget(&self, reader: &Identity, uri: &str) {
         self.under_way.lock().entry(prefix(reader, uri)).and_modify(|(_, dropped)| *dropped = Some(Instant::now()));
         self.table.scan(&prefix(reader, uri)).iter().for_each(|(key, _)| self.table.remove(key));
@@ -247,18 +254,22 @@ impl ResponseCache {
         self.table.scan(&format!("{reader} {path}")).iter().for_each(|(key, _)| self.table.remove(key));
     }
 
+    /// `None` if there was no such reply.
     pub(super) fn remove(&self, key: &str) -> Option<()> {
         self.table.get(key).map(|_| self.table.remove(key))
     }
 
+    /// Every kept reply, of every reader.
     pub(super) fn index(&self) -> Vec<Indexed> {
         self.table.scan("").into_iter().filter_map(|(key, kept)| Indexed::new(&key, kept)).collect()
     }
 
+    /// The kept replies of one reader.
     pub(super) fn of(&self, reader: &Identity) -> Vec<Indexed> {
         self.table.scan(&format!("{reader} ")).into_iter().filter_map(|(key, kept)| Indexed::new(&key, kept)).collect()
     }
 
+    /// Drops the replies that `keep` rejects.
     pub(super) fn retain(&self, keep: impl Fn(&Indexed) -> bool) {
         for (key, kept) in self.table.scan("") {
             if !Indexed::new(&key, kept).is_some_and(|reply| keep(&reply)) {

@@ -7,6 +7,7 @@ use crate::{
     upstream::{Link, Reachability, Via},
 };
 
+/// Where an answer comes from.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Source {
     Cache,
@@ -17,12 +18,15 @@ pub enum Source {
 }
 
 impl Source {
+    /// Every source.
     pub const ALL: [Self; 4] = [Self::Cache, Self::Cloud, Self::Peer, Self::Coordinator];
 
+    /// `Peer` in place of `Cloud`, if that is how the cloud is reached.
     pub fn by(self, via: Via) -> Self {
         if (self, via) == (Self::Cloud, Via::Peer) { Self::Peer } else { self }
     }
 
+    /// As `X-Poolhub-Source`, the status and the metrics spell it.
     pub fn name(self) -> &'static str {
         match self {
             Self::Cache => "cache",
@@ -57,6 +61,7 @@ impl PartialEq for CoordinatorSource {
     }
 }
 
+/// Where a feed reads from, or why it does not.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Route {
     Cloud,
@@ -88,6 +93,7 @@ impl Route {
         }
     }
 
+    /// The source of a collection that is fed this way.
     pub fn source(self) -> Source {
         match self {
             Self::Cloud => Source::Cloud,

@@ -26,6 +26,7 @@ use crate::{
 pub const FEED_PARAMETER: &str = "poolhubFeed";
 const TOKEN_PREFIX: &str = "poolhub-";
 
+/// Whether the request's `continue` token is one that the hub gave.
 pub fn is_own_continue_token(options: &ReadOptions) -> bool {
     options.continue_token.as_ref().is_some_and(|token| token.starts_with(TOKEN_PREFIX))
 }
@@ -68,6 +69,7 @@ impl CollectionRead<'_> {
         }
     }
 
+    /// The list, or the page of it that is asked for.
     pub fn list(self) -> Result<Response<Body>, Status> {
         let mut list = self.collection.list().ok_or_else(unknown)?;
         self.check_not_behind(list.version)?;
@@ -108,6 +110,7 @@ impl CollectionRead<'_> {
         Ok(())
     }
 
+    /// A watch that lasts as `life` says.
     pub fn watch(self, mut life: WatchLife) -> Result<Response<Body>, Status> {
         let (missed, missed_charge) = life.missed.take().map(|missed| (missed.events, missed.charge)).unzip();
         let start = match missed.as_ref().map(|missed| missed.to).or(self.options.resumes_from()) {

@@ -12,8 +12,10 @@ use crate::{
     upstream::{Link, Reachability},
 };
 
+/// The name of the fixture's node.
 pub const NODE: &str = "n1";
 
+/// A cache and what it was made from.
 pub struct Fixture {
     pub cache: Arc<Cache>,
     /// It is down until a test says otherwise.

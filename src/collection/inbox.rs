@@ -22,6 +22,7 @@ struct Waiting {
     is_closed: bool,
 }
 
+/// The watcher's end of its queue.
 #[derive(Default)]
 pub struct Inbox {
     waiting: Mutex<Waiting>,
@@ -32,11 +33,13 @@ pub struct Inbox {
 pub struct Sender(Weak<Inbox>);
 
 impl Inbox {
+    /// The collection's end and the watcher's.
     pub fn open() -> (Sender, Arc<Self>) {
         let inbox = Arc::new(Self::default());
         (Sender(Arc::downgrade(&inbox)), inbox)
     }
 
+    /// The oldest batch that waits.
     pub fn take(&self) -> Option<Arc<Batch>> {
         let mut waiting = self.waiting.lock();
         let batch = waiting.batches.pop_front()?;
@@ -64,6 +67,7 @@ impl Inbox {
 }
 
 impl Sender {
+    /// Whether the watcher has gone.
     pub fn is_abandoned(&self) -> bool {
         self.0.strong_count() == 0
     }

@@ -13,6 +13,7 @@ use crate::api::{
     watch::{self, Change},
 };
 
+/// One change to one item.
 pub struct Event {
     pub change: Change,
     pub object: Object,
@@ -24,19 +25,23 @@ pub struct Event {
 }
 
 impl Event {
+    /// An addition, or a modification if there is a `previous`.
     pub fn put(object: Object, previous: Option<Object>) -> Self {
         let change = if previous.is_some() { Change::Modified } else { Change::Added };
         Self { change, object, previous, original: None, frames: Default::default() }
     }
 
+    /// `object` is what the watcher is sent, and `previous` what was held.
     pub fn delete(object: Object, previous: Object) -> Self {
         Self { change: Change::Deleted, object, previous: Some(previous), original: None, frames: Default::default() }
     }
 
+    /// Records what the source gave for this event.
     pub(super) fn rewritten_from(self, original: Object) -> Self {
         Self { original: Some(original), ..self }
     }
 
+    /// Whether the item is gone.
     pub fn is_deletion(&self) -> bool {
         self.change == Change::Deleted
     }
@@ -68,6 +73,7 @@ impl Event {
     }
 }
 
+/// Where a batch's events come from, which decides who can resume from inside it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum BatchKind {
     /// Every change between the two versions, as the API server reported it. None for a bookmark.
@@ -80,6 +86,7 @@ pub enum BatchKind {
     Reset,
 }
 
+/// The events that take a collection from one resourceVersion to another.
 pub struct Batch {
     pub kind: BatchKind,
     pub from: u64,
@@ -88,12 +95,14 @@ pub struct Batch {
 }
 
 impl Batch {
+    /// About the bytes that holding it takes.
     pub fn size(&self) -> usize {
         let objects = self.events.iter().flat_map(|event| event.previous.iter().chain([&event.object]));
         256 + objects.map(|object| object.bytes().len()).sum::<usize>()
     }
 }
 
+/// Where a watch begins.
 #[derive(Debug, Clone, Copy)]
 pub enum Start {
     /// With the present state as `initial`.
@@ -104,6 +113,7 @@ pub enum Start {
     Invalidated,
 }
 
+/// What a watcher must do next.
 pub enum Update {
     /// A batch, and the index of the first of its events that is new to this watcher.
     Batch(Arc<Batch>, usize),
@@ -113,6 +123,7 @@ pub enum Update {
     Closed,
 }
 
+/// One watcher's place in a collection.
 pub struct Subscription {
     pub format: Arc<Format>,
     pub initial: Vec<Object>,

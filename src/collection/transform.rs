@@ -26,6 +26,7 @@ pub struct ClientView {
 }
 
 impl ClientView {
+    /// Waits until the transform is another, without taking that change. It never ends if none can come.
     pub async fn changed(&mut self) {
         if self.changes.changed().await.is_err() {
             std::future::pending::<()>().await;

@@ -77,6 +77,7 @@ impl Readers {
         Unwritten(Some(rest))
     }
 
+    /// Tells each reply that is being written what the batch has replaced.
     pub fn note(&self, batch: &Batch) {
         self.note_all(Some(batch).filter(|batch| batch.kind != BatchKind::Reset));
     }

@@ -43,6 +43,7 @@ enum CacheError {
     Hub(#[from] Unanswered),
 }
 
+/// Does one action of `poolhub cache`.
 pub async fn run(hub: SocketAddr, store: &StoreConfig, action: CacheAction, json: bool) -> Outcome {
     let Snapshot { held, damage } = Snapshot::read(store, matches!(action, CacheAction::Verify))?;
     match action {

@@ -261,6 +261,7 @@ fn diagnose(
     Diagnosis { safe, node, pods }
 }
 
+/// Prints the diagnosis, and fails unless the answer is yes.
 pub fn run(store: &StoreConfig, status: Option<&StatusReport>, site_registries: &[String], json: bool) -> Outcome {
     // Only the unit's hub starts from that file.
     let settings = is_enabled("poolhub")

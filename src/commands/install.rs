@@ -33,6 +33,7 @@ use survey::Survey;
 
 const LOCK: &str = "/run/poolhub-install.lock";
 
+/// Which of the two commands runs.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Direction {
     Install,
@@ -74,6 +75,7 @@ impl Checks {
     }
 }
 
+/// Checks, plans and applies. It needs root, and only one runs at a time.
 pub async fn run(direction: Direction, setup: Setup) -> Outcome {
     if !rustix::process::geteuid().is_root() {
         return Err(Problems::one("this needs root"));

@@ -13,6 +13,7 @@ use crate::{
     store::{self, StoreConfig, Stored},
 };
 
+/// One thing that the hub could answer from its disk.
 pub struct StoredAnswer {
     /// Its document's.
     pub name: String,
@@ -22,6 +23,7 @@ pub struct StoredAnswer {
     pub content: Content,
 }
 
+/// What a stored answer holds.
 pub enum Content {
     Collection(Scope, List),
     Reply(String, Arc<CachedResponse>),

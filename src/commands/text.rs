@@ -9,10 +9,12 @@ pub fn print(text: &str) {
     let _ = std::io::stdout().write_all(text.as_bytes());
 }
 
+/// Prints a line, with its control characters escaped.
 pub fn say(line: &str) {
     print(&(printable(line) + "\n"));
 }
 
+/// Bytes in the largest binary unit that fits.
 pub fn size(bytes: u64) -> String {
     match [("GiB", 30), ("MiB", 20), ("KiB", 10)].into_iter().find(|(_, shift)| bytes >> shift > 0) {
         Some((unit, shift)) => format!("{:.1} {unit}", bytes as f64 / f64::from(1u32 << shift)),
@@ -27,6 +29,7 @@ pub fn span(seconds: u64) -> String {
     format!("{} {name}", seconds / length)
 }
 
+/// The number and the noun, in the plural unless it is 1.
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }

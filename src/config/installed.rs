@@ -21,6 +21,7 @@ use crate::{
 /// The unit's `EnvironmentFile`.
 pub const VARIABLES_FILE: &str = "/etc/default/poolhub";
 
+/// Environment variables by name.
 pub type Variables = BTreeMap<String, String>;
 
 /// The plain lines of it: `NAME=value`, quoted or not.
@@ -36,6 +37,7 @@ pub fn read(settings: &[(String, String)], variables: &Variables) -> Result<Conf
     read_alone(&Vec::from_iter(file.into_iter().chain(settings.iter().cloned())), variables)
 }
 
+/// What these flags and variables give by themselves.
 pub fn read_alone(settings: &[(String, String)], variables: &Variables) -> Result<Config, Problems> {
     let flags = settings.iter().map(|(name, value)| format!("--{name}={value}"));
     let arguments = ["poolhub".into()].into_iter().chain(flags).map(Into::into);

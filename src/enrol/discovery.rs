@@ -25,6 +25,7 @@ use crate::{
 const CLUSTER_INFO: &str = "/api/v1/namespaces/kube-public/configmaps/cluster-info";
 const ID_LENGTH: usize = 6;
 
+/// A bootstrap token. It is never printed.
 #[derive(Clone)]
 pub struct JoinToken(SecretString);
 
@@ -42,6 +43,7 @@ impl FromStr for JoinToken {
 }
 
 impl JoinToken {
+    /// Its text, for an `Authorization` header or a signature.
     pub fn expose(&self) -> &str {
         self.0.expose_secret()
     }

@@ -11,6 +11,7 @@ use crate::identity::CertificateInfo;
 const RECHECK: Duration = Duration::from_secs(60);
 const LEAST_LIFE: Duration = Duration::from_secs(2);
 
+/// A certificate that has just been issued.
 #[derive(Debug, Clone, Copy)]
 pub struct Issued {
     pub not_after: Timestamp,
@@ -18,6 +19,7 @@ pub struct Issued {
     pub lifetime: Duration,
 }
 
+/// When the present certificate is due.
 pub struct Renewal {
     share: f64,
     /// For a certificate that was issued in this run. The node's clock may be far from the signer's,
@@ -32,6 +34,7 @@ impl Default for Renewal {
 }
 
 impl Renewal {
+    /// Counts the next renewal from now, by the monotonic clock.
     pub fn handle_issued(&mut self, issued: Issued) {
         self.issued = Some((Instant::now(), issued));
     }
@@ -50,6 +53,7 @@ impl Renewal {
         }
     }
 
+    /// Waits until the certificate that `held` gives should be renewed.
     pub async fn until_due(&self, held: impl Fn() -> Option<CertificateInfo>) {
         loop {
             match self.due_in(held(), Timestamp::now(), Instant::now()) {

@@ -27,6 +27,7 @@ use crate::{
 
 const WATCH_SECONDS: u64 = 3000;
 
+/// Why a request gave no certificate.
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
     #[error("the CertificateSigningRequest {0}")]
@@ -41,6 +42,7 @@ pub enum Failure {
     Disk(#[from] io::Error),
 }
 
+/// What is asked for, and where its key and certificate are kept.
 pub struct Request {
     signer: &'static str,
     usages: &'static [&'static str],
@@ -70,6 +72,7 @@ impl Request {
         }
     }
 
+    /// For a kubelet serving certificate with these names and addresses.
     pub fn serving(node: &str, names: &[&str], ips: Vec<IpAddr>, directory: &Path, stem: &'static str) -> Self {
         Self {
             signer: "kubernetes.io/kubelet-serving",

@@ -3,6 +3,7 @@
 use super::{Inputs, Outcome, Spec};
 use crate::api::{Field, Object, Part, Verb};
 
+/// The filter `discardcloudservice`.
 pub const SPEC: Spec = Spec {
     name: "discardcloudservice",
     resource: "services",

@@ -39,6 +39,7 @@ impl Demand {
     }
 }
 
+/// Which inputs some client has needed so far.
 #[derive(Default)]
 pub struct Following {
     topology: Demand,
@@ -59,6 +60,7 @@ impl Following {
     }
 }
 
+/// Adds the user agents that the live settings name to each filter's.
 pub(super) fn follow_settings(filters: &Arc<Filters>, mut settings: watch::Receiver<BTreeMap<String, String>>) {
     let tasks = &filters.tasks;
     let filters = Arc::clone(filters);

@@ -3,6 +3,7 @@
 use super::{Inputs, Outcome, Spec, master_service};
 use crate::api::{Field, Object, Part, Verb};
 
+/// The filter `forwardkubesvctraffic`.
 pub const SPEC: Spec = Spec {
     name: "forwardkubesvctraffic",
     resource: "endpointslices.discovery.k8s.io",

@@ -24,6 +24,7 @@ pub struct PodRoute {
     pub is_local: bool,
 }
 
+/// All that a filter may read beside the object.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Inputs {
@@ -43,6 +44,7 @@ pub struct Inputs {
 }
 
 impl Inputs {
+    /// Takes the inputs that come from flags.
     pub fn configure(&mut self, config: &FilterConfig) {
         self.enabled.clone_from(&config.enabled);
         self.node.clone_from(&config.node);
@@ -53,16 +55,19 @@ impl Inputs {
         }
     }
 
+    /// A change of pool forgets the members.
     pub fn set_pool(&mut self, pool: &str) {
         if self.pool != pool {
             (self.pool, self.members) = (pool.into(), Arc::default());
         }
     }
 
+    /// The local CA's filter is on whenever any other is.
     pub(super) fn is_enabled(&self, spec: &Spec) -> bool {
         self.enabled.contains(spec.name) || (spec.name == local_ca::SPEC.name && !self.enabled.is_empty())
     }
 
+    /// Whether the filter is on for clients with this user agent.
     pub(super) fn is_for(&self, spec: &Spec, agent: &str) -> bool {
         self.is_enabled(spec)
             && (spec.agents.contains(&agent) || self.agents.get(spec.name).is_some_and(|agents| agents.contains(agent)))
@@ -84,6 +89,7 @@ impl Inputs {
     }
 }
 
+/// The inputs in force, and those under which a watch that resumes may have been served.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct InputHistory {
     present: Arc<Inputs>,
@@ -94,10 +100,12 @@ pub struct InputHistory {
 }
 
 impl InputHistory {
+    /// The inputs in force.
     pub fn present(&self) -> &Arc<Inputs> {
         &self.present
     }
 
+    /// Puts new inputs in force. Clients have seen no version above `seen_up_to` under the old ones.
     pub fn advance(&mut self, inputs: Inputs, seen_up_to: u64) {
         let old = std::mem::replace(&mut self.present, inputs.into());
         // After an etcd restore, versions from before it would outrank every new one.

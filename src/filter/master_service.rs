@@ -3,6 +3,7 @@
 use super::{Inputs, Outcome, Spec};
 use crate::api::{Field, Malformed, Object, Part, Verb};
 
+/// The filter `masterservice`.
 pub const SPEC: Spec = Spec {
     name: "masterservice",
     resource: "services",

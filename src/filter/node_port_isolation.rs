@@ -3,8 +3,10 @@
 use super::{Inputs, Outcome, Spec};
 use crate::api::{Field, Object, Part, Verb};
 
+/// As flags and live settings name this filter.
 pub const NAME: &str = "nodeportisolation";
 
+/// The filter `nodeportisolation`.
 pub const SPEC: Spec = Spec {
     name: NAME,
     resource: "services",

@@ -5,8 +5,10 @@ use serde::{Deserialize, Serialize};
 use super::{Inputs, Outcome, Spec};
 use crate::api::{Field, Malformed, Object, Part, Verb};
 
+/// As flags and live settings name this filter.
 pub const NAME: &str = "servicetopology";
 
+/// The filter, for EndpointSlices.
 pub const SLICES: Spec = Spec {
     name: NAME,
     resource: "endpointslices.discovery.k8s.io",
@@ -17,8 +19,10 @@ pub const SLICES: Spec = Spec {
     apply: slice,
 };
 
+/// The filter, for Endpoints.
 pub const ENDPOINTS: Spec = Spec { resource: "endpoints", apply: endpoints, ..SLICES };
 
+/// How near an endpoint must be.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Topology {
     Node,
@@ -26,6 +30,7 @@ pub enum Topology {
 }
 
 impl Topology {
+    /// From the annotation `openyurt.io/topologyKeys`.
     pub fn of(service: &Object) -> Option<Self> {
         match &*Part::of(service).annotation("openyurt.io/topologyKeys").ok()?? {
             "kubernetes.io/hostname" => Some(Self::Node),

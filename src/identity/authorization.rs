@@ -20,6 +20,7 @@ const LIMIT: usize = 16_384;
 const CALLER_LIMIT: usize = 1024;
 const KEY_LIMIT: usize = 2048;
 
+/// A verb on a scope, which the API server allows or refuses.
 #[derive(Clone, Copy)]
 pub struct AccessCheck<'a> {
     pub verb: Verb,
@@ -40,12 +41,14 @@ struct Decision {
     at: Option<Instant>,
 }
 
+/// The API server's decisions, kept on disk so that they hold offline.
 pub struct AuthorizationCache {
     cloud: Arc<Link>,
     given: Table<Decision>,
 }
 
 impl AuthorizationCache {
+    /// With the decisions in the store.
     pub fn load(store: &Store, cloud: Arc<Link>) -> Self {
         Self { cloud, given: Table::load(store, "verdict") }
     }
@@ -74,6 +77,7 @@ impl AuthorizationCache {
         wider.max_by_key(|given| (given.at, given.on)).and_then(|latest| latest.allowed.then_some(true))
     }
 
+    /// Notes what the API server has just decided.
     pub fn record(&self, identity: &Identity, access_check: AccessCheck, allowed: bool) {
         let key = access_check.key(identity);
         // No selector that a program needs offline is this long. Its reader then has no leave.

@@ -27,6 +27,7 @@ const ANONYMOUS: &str = "anonymous";
 pub struct Identity(String);
 
 impl Identity {
+    /// The identity of kubelet and root's other programs.
     pub fn node() -> Self {
         Self("node".into())
     }
@@ -56,6 +57,7 @@ impl Identity {
         format!("user-{}-", digest(name.as_bytes()))
     }
 
+    /// Whether it is [`Self::node`].
     pub fn is_node(&self) -> bool {
         self.0 == "node"
     }
@@ -67,6 +69,7 @@ impl fmt::Display for Identity {
     }
 }
 
+/// Who sent a request, and the credential with which to ask the cloud for them.
 #[derive(Clone)]
 pub struct Caller {
     pub identity: Identity,
@@ -81,6 +84,7 @@ struct Reviewed {
     at: Option<Instant>,
 }
 
+/// The identities of the tokens that the API server has vouched for.
 pub struct Callers {
     cloud: Arc<Link>,
     /// By a digest of the token. The token itself is not kept.
@@ -90,10 +94,12 @@ pub struct Callers {
 }
 
 impl Callers {
+    /// With the identities in the store.
     pub fn load(store: &Store, cloud: Arc<Link>) -> Self {
         Self { cloud, tokens: Table::load(store, "identity"), settled: Table::load(store, "online") }
     }
 
+    /// Records each time that the cloud has stayed reachable for a while. It never returns.
     pub async fn note_time_online(&self) {
         loop {
             self.cloud.until_up().await;

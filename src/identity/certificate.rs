@@ -19,6 +19,7 @@ use x509_parser::prelude::{FromDer, GeneralName, X509Certificate};
 
 use super::{CredentialError, Pem};
 
+/// The cryptography of all the hub's TLS.
 pub fn provider() -> Arc<CryptoProvider> {
     #[expect(
         deprecated,
@@ -50,6 +51,7 @@ pub struct CertificateInfo {
 }
 
 impl CertificateInfo {
+    /// Of the first certificate of the chain.
     pub fn of(pair: &CertifiedKey) -> Option<Self> {
         let (_, parsed) = X509Certificate::from_der(pair.cert.first()?).ok()?;
         let ip = |name: &GeneralName| match *name {
@@ -82,6 +84,7 @@ pub fn read_pair(file: &Path) -> Option<Arc<CertifiedKey>> {
     certified_key(&pem, &pem).ok()
 }
 
+/// Reads a certificate chain and its key.
 pub fn certified_key(certificate: &Pem, key: &Pem) -> Result<Arc<CertifiedKey>, CredentialError> {
     let key = key.read("client-key").and_then(|pem| {
         let key = PrivateKeyDer::from_pem_slice(without_bom(&pem)).map_err(|_| CredentialError::NoKey)?;
@@ -97,6 +100,7 @@ pub fn certified_key(certificate: &Pem, key: &Pem) -> Result<Arc<CertifiedKey>, 
     Ok(pair.into())
 }
 
+/// Reads the CAs to trust. It fails unless one is usable.
 pub fn authorities(pem: Option<&Pem>) -> Result<RootCertStore, CredentialError> {
     let mut store = RootCertStore::empty();
     let pem = pem.ok_or(CredentialError::NoAuthority)?;
@@ -104,6 +108,7 @@ pub fn authorities(pem: Option<&Pem>) -> Result<RootCertStore, CredentialError> 
     if store.is_empty() { Err(CredentialError::UnusableAuthority) } else { Ok(store) }
 }
 
+/// At least one certificate. An error names `field` as the kubeconfig's field at fault.
 pub fn certificates(pem: &Pem, field: &'static str) -> Result<Vec<CertificateDer<'static>>, CredentialError> {
     let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(without_bom(&pem.read(field)?)).collect();
     chain.ok().filter(|chain| !chain.is_empty()).ok_or(CredentialError::NoCertificate(field))

@@ -43,6 +43,7 @@ impl Pem {
     }
 }
 
+/// The current context of a kubeconfig.
 #[derive(Default)]
 pub struct ClusterAccess {
     pub server: Option<String>,

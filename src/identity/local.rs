@@ -29,6 +29,7 @@ pub struct Origin {
 }
 
 impl Origin {
+    /// Where a new connection comes from. Its owner is looked up only when that matters.
     pub fn of(peer: &Peer) -> Self {
         let on_loopback = [peer.local, peer.remote].iter().all(|address| address.ip().to_canonical().is_loopback());
         Self {
@@ -45,6 +46,7 @@ struct Holder {
     descriptor: u32,
 }
 
+/// Whose sockets count as the node's.
 pub struct LocalCallers {
     uids: Vec<u32>,
     trusts_pods: bool,
@@ -67,6 +69,7 @@ impl LocalCallers {
         }
     }
 
+    /// It is decided once for each connection. If the owner cannot be found, it is not the node.
     pub async fn is_node(self: &Arc<Self>, origin: &Origin) -> bool {
         *origin.is_node.get_or_init(async || self.judge(origin).await.unwrap_or(false)).await
     }

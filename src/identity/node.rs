@@ -25,6 +25,7 @@ use crate::{
 /// How often certificate files are looked at.
 pub const FILE_CHECK: Duration = Duration::from_secs(2);
 
+/// Where the node's credential is read from.
 pub enum CredentialSource {
     /// With a file that outranks the kubeconfig's certificate while it exists.
     Kubeconfig(PathBuf, Option<PathBuf>),
@@ -36,6 +37,7 @@ pub enum CredentialSource {
     },
 }
 
+/// The credential in use, which changes when its files do.
 pub struct NodeCredential {
     source: Arc<CredentialSource>,
     current: Mutex<Loaded>,
@@ -60,14 +62,17 @@ impl NodeCredential {
         Ok(Self { current, source: source.into(), reading: Default::default(), change: Mutex::default() })
     }
 
+    /// The client certificate and its key.
     pub fn certificate(&self) -> Option<Arc<CertifiedKey>> {
         self.current.lock().certificate.clone()
     }
 
+    /// The cluster's CAs.
     pub fn authorities(&self) -> Option<Arc<RootCertStore>> {
         self.current.lock().authorities.clone()
     }
 
+    /// Whether it has a CA, and a certificate or a token.
     pub fn is_complete(&self) -> bool {
         let current = self.current.lock();
         current.authorities.is_some() && (current.certificate.is_some() || current.token.is_some())
@@ -78,6 +83,7 @@ impl NodeCredential {
         self.change.lock().clone()
     }
 
+    /// Reads the files again whenever they have changed. It never returns.
     pub async fn follow_files(self: Arc<Self>) {
         loop {
             crate::sys::tasks::beat(FILE_CHECK).await;

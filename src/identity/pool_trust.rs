@@ -25,6 +25,7 @@ use x509_parser::prelude::{FromDer, X509Certificate};
 use super::{NodeCredential, client_builder, provider, verify_signatures};
 use crate::upstream::{LinkState, Tls};
 
+/// Who is a member of the pool, and the TLS that admits only them.
 #[derive(Clone)]
 pub struct PoolTrust {
     node: Arc<NodeCredential>,
@@ -62,12 +63,14 @@ impl PoolTrust {
         self.removal.lock().clone()
     }
 
+    /// Waits until the node is no member.
     pub async fn until_removed(&self, node: &str) {
         while self.is_member(node) {
             self.next_removal().cancelled().await;
         }
     }
 
+    /// Whether the node belongs to the pool now.
     pub fn is_member(&self, node: &str) -> bool {
         self.members.lock().contains(node)
     }
@@ -111,6 +114,7 @@ impl PoolTrust {
     }
 }
 
+/// The TLS of a port that asks its clients for certificates.
 pub fn mutual_tls(
     verifier: Arc<dyn ClientCertVerifier>,
     resolver: Arc<dyn ResolvesServerCert>,

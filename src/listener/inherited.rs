@@ -27,6 +27,7 @@ pub fn inherit() {
     }
 }
 
+/// Takes the socket that systemd passed for this address, if it passed one.
 pub(super) fn claim(address: SocketAddr) -> Option<io::Result<TcpListener>> {
     UNCLAIMED
         .lock()

@@ -20,6 +20,7 @@ struct Taken {
 
 static TAKEN: Mutex<Taken> = Mutex::new(Taken { shared: 0, reserved: 0, by_address: BTreeMap::new() });
 
+/// One connection's share of the limits. Dropping it gives that back.
 pub struct ConnectionPermit {
     address: IpAddr,
     /// It is only for the node's own callers.
@@ -27,6 +28,7 @@ pub struct ConnectionPermit {
 }
 
 impl ConnectionPermit {
+    /// `None` if there is no room for a connection from this address.
     pub fn take(address: IpAddr) -> Option<Self> {
         let descriptors =
             getrlimit(Resource::Nofile).current.and_then(|limit| usize::try_from(limit).ok()).unwrap_or(usize::MAX);
@@ -54,6 +56,7 @@ impl Drop for ConnectionPermit {
     }
 }
 
+/// On all ports together.
 pub fn open_connections() -> usize {
     let taken = TAKEN.lock();
     taken.shared + taken.reserved

@@ -15,6 +15,7 @@ use tokio::{
 
 const WRITE_LIMIT: Duration = Duration::from_secs(30);
 
+/// A stream whose writes fail once they have been blocked for too long.
 pub struct WriteTimeout {
     stream: TcpStream,
     /// Runs while a write cannot go on.

@@ -40,6 +40,7 @@ fn wanted(node: &Value, problem: Option<&str>) -> Option<[String; 3]> {
     (!is_current).then(|| [status, reason, message].map(String::from))
 }
 
+/// The task that reports the store's health.
 pub struct AutonomyCondition {
     cache: Arc<Cache>,
     store: Store,
@@ -47,6 +48,7 @@ pub struct AutonomyCondition {
 }
 
 impl AutonomyCondition {
+    /// It runs until `tasks` stop.
     pub fn start(cache: &Arc<Cache>, store: &Store, events: &Arc<EventRecorder>, tasks: &Tasks) {
         tasks.spawn(Self { cache: Arc::clone(cache), store: store.clone(), events: Arc::clone(events) }.run());
     }

@@ -14,12 +14,14 @@ use crate::{
 
 const EVENTS: &str = "/api/v1/namespaces/default/events";
 
+/// An Event's `type`.
 #[derive(Debug, Clone, Copy)]
 pub enum EventType {
     Normal,
     Warning,
 }
 
+/// Creates the hub's Events, and spools them while it is offline.
 pub struct EventRecorder {
     node: String,
     cloud: Arc<Link>,

@@ -23,6 +23,7 @@ impl KubeletHeartbeat {
         Self { last: Mutex::new(is_cached.then(Instant::now)) }
     }
 
+    /// kubelet has just renewed its Lease.
     pub fn note_renewal(&self) {
         *self.last.lock() = Some(Instant::now());
     }
@@ -32,6 +33,7 @@ impl KubeletHeartbeat {
         self.last.lock().map(|at| at.elapsed())
     }
 
+    /// Whether its last renewal is older than the cloud's grace for a Node.
     pub fn is_silent(&self) -> bool {
         self.silence() > Some(NODE_GRACE)
     }

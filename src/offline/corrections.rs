@@ -36,6 +36,7 @@ struct Correction {
     own: bool,
 }
 
+/// The addresses and readiness that replace the cloud's in the endpoints that the hub serves.
 pub struct Corrections {
     cache: Arc<Cache>,
     by_uid: Table<Correction>,
@@ -56,6 +57,7 @@ struct Agreements {
 }
 
 impl Corrections {
+    /// With the corrections in the store.
     pub fn start(cache: &Arc<Cache>, store: &Store, tasks: &Tasks) -> Arc<Self> {
         let by_uid = Table::<Correction>::load(store, "correction");
         // Until a coordinator vouches for them again.

@@ -64,10 +64,12 @@ pub struct MissReport {
     pub seconds_ago: u64,
 }
 
+/// The recent refusals, by caller.
 #[derive(Default)]
 pub struct Misses(Mutex<BTreeMap<String, CallerMisses>>);
 
 impl Misses {
+    /// Counts one refusal, and logs it at a limited rate.
     pub fn record(&self, caller: &str, request: &str) {
         let [caller, request] = [caller, request].map(|text| format!("{text:.TEXT_LIMIT$}"));
         let mut callers = self.0.lock();

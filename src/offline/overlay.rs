@@ -45,6 +45,7 @@ fn as_item(object: &Value) -> Result<Object, Malformed> {
     Ok(Object::from_standalone(Encoding::Json, &serde_json::to_vec(object)?)?.1)
 }
 
+/// The reports, which it keeps on disk and applies to the cache's collections.
 pub struct Overlay {
     cache: Arc<Cache>,
     corrections: Arc<Corrections>,
@@ -73,6 +74,7 @@ impl Overlay {
         tokio::join!(self.follow_cloud(), self.follow_heartbeat(), self.expire_interrupted());
     }
 
+    /// The object as kubelet last reported it offline.
     pub fn reported(&self, resource: &Resource, key: &str) -> Option<Value> {
         self.reports.get(&format!("{resource} {key}")).map(|reported| reported.object.clone())
     }

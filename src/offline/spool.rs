@@ -78,6 +78,7 @@ fn fields_of(patch: &[u8]) -> Vec<String> {
     found
 }
 
+/// The Events that wait on disk for the cloud.
 pub struct Spool {
     cache: Arc<Cache>,
     /// By a sequence number in fixed-width hex.
@@ -88,6 +89,7 @@ pub struct Spool {
 }
 
 impl Spool {
+    /// With the Events in the store. Its task delivers them whenever the cloud is up.
     pub fn start(cache: &Arc<Cache>, store: &Store, tasks: &Tasks) -> Arc<Self> {
         let spool = Arc::new(Self {
             cache: Arc::clone(cache),
@@ -99,10 +101,12 @@ impl Spool {
         spool
     }
 
+    /// How many Events wait.
     pub fn count(&self) -> usize {
         self.events.count()
     }
 
+    /// Spools the create of an Event. The error is the sender's answer.
     pub fn add(&self, credential: &Credential, uri: String, encoding: Encoding, body: Bytes) -> Result<(), Status> {
         self.push(Spooled { uri, encoding, body, sender: Sender::of(credential), patch_type: None })
     }

@@ -16,6 +16,7 @@ use crate::{
     sys::clock,
 };
 
+/// The first part of a token's name in the store.
 pub const TABLE: &str = "token";
 /// Past this the oldest tokens go, of whoever has asked for the most.
 const LIMIT: usize = 4096;
@@ -43,6 +44,7 @@ pub struct Purpose {
 }
 
 impl Purpose {
+    /// From a token's key in the store.
     pub fn of(key: &str) -> Option<Self> {
         let [asker, pod, rest] = Vec::from_iter(key.splitn(3, ' '))[..] else { return None };
         let (account, audiences) = serde_json::from_str(rest).ok()?;
@@ -50,16 +52,19 @@ impl Purpose {
     }
 }
 
+/// When a stored token was issued, in Unix seconds.
 pub fn issued_on(stored: &[u8]) -> Option<i64> {
     serde_json::from_slice::<Issued>(stored).ok().map(|issued| issued.on)
 }
 
+/// The issued tokens, by who asked and for what.
 pub struct Tokens {
     cache: Arc<Cache>,
     issued: Table<Issued>,
 }
 
 impl Tokens {
+    /// With the tokens in the store.
     pub fn start(cache: &Arc<Cache>, store: &Store) -> Arc<Self> {
         let tokens = Arc::new(Self { cache: Arc::clone(cache), issued: Table::load(store, TABLE) });
         tokens.rules_changed();
@@ -91,6 +96,7 @@ impl Tokens {
         self.issued.trim_fairly(LIMIT, |key, _| key.split(' ').next().unwrap_or_default().into(), |issued| issued.on);
     }
 
+    /// The kept reply to the same TokenRequest, said to expire soon so that kubelet asks again.
     pub fn replay(&self, asker: &Identity, account: &str, request: &Value) -> Option<Value> {
         let mut reply = self.issued.get(&key(asker, account, request)?)?.reply.clone();
         // kubelet compares it with the node's own clock.
@@ -104,6 +110,7 @@ impl Tokens {
         self.find(authorization)?.1.identity.clone()
     }
 
+    /// The API server has refused this token, so it no longer stands for its account offline.
     pub fn note_refused(&self, authorization: &HeaderValue) {
         if let Some((key, issued)) = self.find(authorization).filter(|(_, issued)| issued.identity.is_some()) {
             self.issued.put(

@@ -33,6 +33,7 @@ const LOCAL_CA_FILE: &str = "poolhub-local-ca.crt";
 pub const LOCAL_FILES: [&str; 3] = [LOCAL_FILE, LOCAL_CA_FILE, "yurthub-server-pending.key"];
 const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
 
+/// The certificate that pods are shown, with the local CA if that signed it.
 #[derive(Clone)]
 pub struct ServingCertificate {
     pub key: Arc<CertifiedKey>,
@@ -41,6 +42,7 @@ pub struct ServingCertificate {
 }
 
 impl ServingCertificate {
+    /// Who signed it.
     pub fn issuer(&self) -> IssuedBy {
         if self.local_ca.is_some() { IssuedBy::Local } else { IssuedBy::Cluster }
     }
@@ -51,6 +53,7 @@ impl ServingCertificate {
         others.peek().is_some() && others.all(IpAddr::is_ipv6)
     }
 
+    /// `None` for one of the local CA's.
     pub fn expires(&self) -> Option<Timestamp> {
         self.local_ca.is_none().then_some(self.cert_info.not_after)
     }

@@ -45,6 +45,7 @@ pub fn ensure(name: &str, ip: IpAddr) -> io::Result<()> {
     }
 }
 
+/// A link that is not there is no error.
 pub fn remove(name: &str) -> io::Result<()> {
     match netlink::ask(None, RTM_DELLINK, NLM_F_ACK, &[link_message(0, 0), named(name)].concat()) {
         Ok(_) | Err(Errno::NODEV) => Ok(()),

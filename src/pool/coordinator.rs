@@ -49,6 +49,7 @@ const WATCH_TIMEOUT: Duration = Duration::from_secs(1800);
 const STILL_AROUND: Duration = Duration::from_secs(15);
 const REVIEW: Duration = Duration::from_secs(1);
 
+/// Answers the requests of the coordinator's port.
 pub struct Server {
     trust: PoolTrust,
     readers: Arc<Readers>,
@@ -57,6 +58,7 @@ pub struct Server {
     stopping: CancellationToken,
 }
 
+/// Who is at the other end of a connection.
 #[derive(Clone)]
 pub struct CoordinatorClient {
     /// The node that the certificate names, or that asked for a reader's.

@@ -27,6 +27,7 @@ const REREAD: Duration = Duration::from_secs(3600);
 const LEAST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(120);
 
+/// Where in the cloud a pool's members are listed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum MemberSource {
     NodePool,
@@ -106,6 +107,7 @@ impl Membership {
     }
 }
 
+/// The task that learns the members, and tells the trust, the filters and the status.
 pub struct Members {
     pub config: PoolConfig,
     pub cloud: Arc<Link>,
@@ -121,6 +123,7 @@ pub struct Members {
 }
 
 impl Members {
+    /// Runs for as long as the hub does.
     pub async fn run(self) {
         if !self.config.members.is_empty() {
             let membership = Membership { source: Some("--pool-members".into()), state: MembershipState::Current };

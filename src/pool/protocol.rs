@@ -7,29 +7,39 @@ use serde_json::{Value, json};
 
 use crate::api::{Resource, endpoints::AddressesByPod};
 
+/// Where a member asks for the coordinator's state.
 pub const STATE_PATH: &str = "/poolhub/v1/state";
+/// Where the leader writes pool-scoped resources.
 pub const MIRROR_PATH: &str = "/poolhub/v1/mirror";
+/// Where a member uploads its node's objects.
 pub const UPLOAD_PATH: &str = "/poolhub/v1/upload";
+/// Where a member sends its endpoint corrections.
 pub const CORRECTIONS_PATH: &str = "/poolhub/v1/corrections";
+/// Where a member asks for a reader's certificate.
 pub const READER_PATH: &str = "/poolhub/v1/reader";
 /// On every reply: which run of which coordinator gave it.
 pub const INSTANCE_HEADER: &str = "x-poolhub-instance";
 
 /// The Lease by which the leader says that the coordinator's data is current.
 pub const SYNC_LEASE: LeaseName<&str> = LeaseName { namespace: "kube-system", name: "leader-informer-sync" };
+/// How often the leader renews the Lease that vouches for the mirror.
 pub const SYNC_RENEWAL: Duration = Duration::from_secs(10);
+/// A mirror that has not been vouched for this long is not ready.
 pub const SYNC_STALE_AFTER: Duration = Duration::from_secs(30);
 /// On that Lease: the resources that the leader mirrors, separated by commas.
 pub const SYNC_RESOURCES: &str = "poolhub.io/resources";
 
+/// The namespace of the peer Leases, each named after its node.
 pub const PEER_NAMESPACE: &str = "poolhub-peers";
 
+/// A Lease's namespace and name.
 #[derive(Debug, Clone)]
 pub struct LeaseName<S = String> {
     pub namespace: S,
     pub name: S,
 }
 
+/// What the election reads of a Lease.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Record {
     /// Empty if the Lease is free.
@@ -41,6 +51,7 @@ pub struct Record {
 }
 
 impl Record {
+    /// A field that is missing is empty, or 0.
     pub fn of(lease: &serde_json::Value) -> Self {
         let spec = &lease["spec"];
         Self {
@@ -93,6 +104,7 @@ pub fn uri(path: &str, resource: &Resource, parameters: &[(&str, &str)]) -> Stri
     format!("{path}?{}", query.append_pair("resource", &resource.to_string()).extend_pairs(parameters).finish())
 }
 
+/// What a hub tells its peers in its peer Lease.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Advertisement {
@@ -104,6 +116,7 @@ pub struct Advertisement {
 }
 
 impl Advertisement {
+    /// `None` if the Lease has no valid address.
     pub fn of(lease: &Value) -> Option<Self> {
         let text = |name| lease["metadata"]["annotations"][format!("poolhub.io/{name}")].as_str();
         Some(Self {
@@ -114,6 +127,7 @@ impl Advertisement {
         })
     }
 
+    /// The Lease's annotations, which [`Self::of`] reads.
     pub fn annotations(&self) -> Value {
         json!({
             "poolhub.io/address": self.address, "poolhub.io/relay": self.relay, "poolhub.io/uplink": self.uplink.to_string(),
@@ -122,6 +136,7 @@ impl Advertisement {
     }
 }
 
+/// Which requests go through a peer.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Class {
@@ -132,12 +147,15 @@ pub enum Class {
 }
 
 impl Class {
+    /// As flags and annotations spell them, in the order of the variants.
     pub const NAMES: [(&str, Self); 3] = [("off", Self::Off), ("heartbeat", Self::Heartbeat), ("all", Self::All)];
 
+    /// Its spelling in flags and annotations.
     pub fn name(self) -> &'static str {
         Self::NAMES[self as usize].0
     }
 
+    /// The class with this spelling.
     pub fn named(name: &str) -> Option<Self> {
         Self::NAMES.iter().find(|(known, _)| *known == name).map(|&(_, class)| class)
     }

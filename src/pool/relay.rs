@@ -42,6 +42,7 @@ const BETTER_PEER: Duration = Duration::from_secs(15);
 /// For a peer to answer. It includes the peer's own TCP handshake over its uplink.
 const OPEN_LIMIT: Duration = Duration::from_secs(10);
 
+/// Dials the cloud through one of the peers.
 pub struct TunnelDialer {
     pub class: Class,
     pub peers: Arc<Peers>,

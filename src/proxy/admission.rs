@@ -26,6 +26,7 @@ const STRANGER_BURST: u32 = 300;
 const STRANGER_PACE: Duration = Duration::from_millis(500);
 const TRACKED_ADDRESSES: usize = 4096;
 
+/// How many requests may be under way.
 #[derive(Clone, Copy)]
 pub struct Limits {
     /// For all callers together.
@@ -34,6 +35,7 @@ pub struct Limits {
     pub caller_watches: usize,
 }
 
+/// Whom a request is counted against.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Account {
     Identity(String),
@@ -50,6 +52,7 @@ struct Ledger {
     debts: HashMap<IpAddr, Instant>,
 }
 
+/// Counts the requests under way, and admits new ones.
 pub struct Admission {
     limits: Mutex<Limits>,
     ledger: Mutex<Ledger>,
@@ -71,14 +74,17 @@ impl Admission {
         Self { limits: limits.into(), ledger: Mutex::default(), turns: Semaphore::new(1), refused: AtomicU64::new(0) }
     }
 
+    /// They apply to requests that arrive from now on.
     pub fn set_limits(&self, limits: Limits) {
         *self.limits.lock() = limits;
     }
 
+    /// How many requests have been refused for a limit.
     pub fn refused(&self) -> u64 {
         self.refused.load(Relaxed)
     }
 
+    /// Counts a refusal, and gives its 429.
     pub fn refuse(&self, message: String) -> Status {
         self.refused.fetch_add(1, Relaxed);
         Status::too_many_requests(message)
@@ -119,10 +125,12 @@ impl Admission {
 }
 
 impl RequestPermit {
+    /// Waits for this request's next turn to run.
     pub fn turn(&self) -> impl Future<Output = ()> + use<> {
         Arc::clone(&self.admission).turn()
     }
 
+    /// Counts the request against its address, which may send only so many without a valid token.
     pub fn charge_stranger(&self) {
         let (Account::Stranger(address), now) = (&self.caller, Instant::now()) else { return };
         let debts = &mut self.admission.ledger.lock().debts;

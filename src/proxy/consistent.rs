@@ -43,6 +43,7 @@ pub fn refresh_urgency(reader: &Identity, resource: Option<&Resource>) -> Urgenc
     }
 }
 
+/// Executes a read of [`super::plan::ReadKind::Consistent`].
 pub async fn consistent_read(exchange: &mut Exchange, read: Read) -> Result<Answer, Status> {
     let read = Arc::new(read);
     let cloud = exchange.cloud.clone();

@@ -23,6 +23,7 @@ use crate::{
 /// A small share must not keep kube-proxy from listing.
 const LEAST_LIST_LIMIT: usize = 64 << 20;
 
+/// Chooses the request's filters, and waits a limited time for their inputs.
 pub async fn select_filters(exchange: &mut Exchange, target: &Target) {
     let agent = exchange.head.headers.get(header::USER_AGENT).and_then(|agent| agent.to_str().ok()).unwrap_or_default();
     exchange.selector =
@@ -35,6 +36,7 @@ pub async fn select_filters(exchange: &mut Exchange, target: &Target) {
     }
 }
 
+/// Applies the request's filters to a successful reply.
 pub async fn filter(exchange: &Exchange, verb: Verb, response: Response<Body>) -> Result<Response<Body>, Status> {
     let encoding = Encoding::of(response.headers()).filter(|_| response.status().is_success());
     let Some((selector, encoding)) = exchange.selector.as_ref().zip(encoding) else { return Ok(response) };

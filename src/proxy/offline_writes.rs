@@ -31,6 +31,7 @@ const EVENT_PATCH_LIMIT: usize = 8 << 10;
 /// `None` leaves the write to fail like any other.
 type Outcome = Result<Option<Response<Body>>, Status>;
 
+/// Answers a write in the cloud's place.
 pub fn do_offline(
     exchange: &Exchange,
     offline_write: OfflineWrite,

@@ -49,6 +49,7 @@ impl Drop for Written {
     }
 }
 
+/// A body that holds its request's permit until it ends.
 pub struct PacedBody {
     permit: RequestPermit,
     body: Body,

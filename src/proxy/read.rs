@@ -28,6 +28,7 @@ pub struct Read {
 }
 
 impl Read {
+    /// Whether it reads a subresource, such as `status`.
     pub fn is_of_subresource(&self) -> bool {
         self.objects.as_ref().is_some_and(|objects| !objects.target.subresource.is_empty())
     }
@@ -97,6 +98,7 @@ pub async fn held_instead(exchange: &Exchange, read: &Read, outcome: CloudOutcom
     exchange.fall_back(fallback, || held(exchange, read)).await
 }
 
+/// Learns what the caller may read from the cloud's answer to a read that was sent at `asked`.
 pub async fn note_authorization(exchange: &Exchange, read: &Read, status: StatusCode, asked: Instant) {
     let (identity, cache) = (&read.caller.identity, &exchange.proxy.cache);
     if read.is_of_subresource() {

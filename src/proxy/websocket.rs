@@ -44,6 +44,7 @@ const INCOMING_LIMIT: usize = 4096;
 /// A socket keeps a buffer as large as the largest frame that it has sent.
 const FRAGMENT_BYTES: usize = 16 << 10;
 
+/// A client's request for a WebSocket, to be accepted once the watch has an answer.
 pub struct Handshake {
     upgrade: OnUpgrade,
     accept: HeaderValue,

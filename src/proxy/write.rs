@@ -42,6 +42,7 @@ async fn read_delete_options(body: Incoming) -> Result<(Body, bool), Status> {
     Ok((response::body(options), may_be_dry_run))
 }
 
+/// Executes a [`super::plan::Plan::Write`].
 pub async fn write(
     exchange: &mut Exchange,
     target: &Target,

@@ -26,6 +26,7 @@ const OPEN_DEADLINE: Duration = Duration::from_secs(30);
 /// Opens that may end with the process before the data is taken to be the cause.
 const OPEN_ATTEMPTS: u64 = 2;
 
+/// Why sled could not be opened, read or written.
 pub enum Failure {
     /// The disk is at fault, not the data.
     Io(io::Error),
@@ -71,11 +72,13 @@ impl From<sled::Error> for Failure {
     }
 }
 
+/// All that sled holds, and the commit that it has reached.
 pub struct Contents {
     pub commit: u64,
     pub records: BTreeMap<Vec<u8>, Vec<u8>>,
 }
 
+/// The open sled database, and the files of it that have been synced.
 pub struct Database {
     /// Absent after [`Self::release_memory`], until the next commit.
     db: Option<sled::Db>,
@@ -87,6 +90,7 @@ pub struct Database {
 }
 
 impl Database {
+    /// sled's directory within the store's `data`.
     pub fn directory(data: &Path) -> PathBuf {
         data.join("sled")
     }
@@ -233,6 +237,7 @@ impl Database {
         File::open(self.directory.join("db"))?.sync_all()
     }
 
+    /// The space that its files take on the disk.
     pub fn file_bytes(&self) -> u64 {
         self.synced.iter().filter_map(|path| fs::metadata(path).ok()).map(|file| file.blocks() * 512).sum()
     }

@@ -53,6 +53,7 @@ impl StoreConfig {
         created.or_else(|error| File::open(path).or(Err(error)))
     }
 
+    /// The directory of the two copies and the mark.
     pub(super) fn data(&self) -> PathBuf {
         self.directory.join("data")
     }
@@ -79,6 +80,7 @@ impl StoreConfig {
         Ok((size > 0).then(|| (free, self.free_floor.unwrap_or(DEFAULT_FLOOR.min(size / 20)))))
     }
 
+    /// Fails if the disk has less free than the floor.
     pub(super) fn check_room(&self) -> io::Result<()> {
         match self.free_and_floor()? {
             Some((free, floor)) if free < floor => {
@@ -135,6 +137,7 @@ impl StoreConfig {
     }
 }
 
+/// The bytes of the current records, of the files, and that the disk would allow.
 #[derive(Clone, Copy, Default)]
 pub struct Usage {
     pub live_bytes: u64,
@@ -142,6 +145,7 @@ pub struct Usage {
     pub capacity: Option<u64>,
 }
 
+/// The open store. Only the writer's thread uses it once the hub has started.
 pub struct Disk {
     config: StoreConfig,
     codec: Codec,
@@ -260,6 +264,7 @@ impl Disk {
         Ok(())
     }
 
+    /// Every document that is whole, read from the log.
     pub fn documents(&self) -> io::Result<Vec<Stored>> {
         Ok(self.codec.read_all(&self.log)?.0)
     }
@@ -325,6 +330,7 @@ impl Disk {
         Mark::write(&self.config.data(), self.log.commit)
     }
 
+    /// Its size now.
     pub fn usage(&self) -> Usage {
         let disk_bytes = self.log.file_bytes() + self.database.as_ref().map_or(0, Database::file_bytes);
         Usage { live_bytes: self.log.live_bytes(), disk_bytes, capacity: self.config.capacity(disk_bytes) }
@@ -339,6 +345,7 @@ fn bytes_under(directory: &Path) -> u64 {
     fs::read_dir(directory).into_iter().flatten().flatten().map(size).sum()
 }
 
+/// Whether the two copies hold the same records.
 pub(super) fn is_same(log: &Log, contents: &Contents) -> bool {
     log.keys().len() == contents.records.len() && contents.records.iter().all(|(key, value)| log.has(key, value))
 }
@@ -361,6 +368,7 @@ impl Mark {
         write_durably(&data.join("mark"), Self::text(FORMAT, commit).as_bytes())
     }
 
+    /// A mark that is missing or fails its checksum is unreadable.
     pub(super) fn read(data: &Path) -> Self {
         let text = fs::read_to_string(data.join("mark")).unwrap_or_default();
         let number = |index| text.split(' ').nth(index).and_then(|word| word.parse().ok());

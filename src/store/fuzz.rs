@@ -27,6 +27,7 @@ pub fn run(data: &[u8]) {
     assert!(codec.read_all(&held).unwrap().0.iter().all(|document| document.head == data), "a forged record was taken");
 }
 
+/// Valid inputs.
 pub fn seeds() -> Vec<Vec<u8>> {
     let commit = [&1u64.to_be_bytes()[..], &[0, 0, 0, 1], &[0, 0, 0, 1], &[0, 0, 0, 2], b"kvv"].concat();
     vec![[&commit[..], &crc32fast::hash(&commit).to_be_bytes()].concat(), b"a\nb\nda\xff\nvalue".into()]

@@ -16,6 +16,7 @@ use super::{
 /// A commit by a running hub can spoil a look at the two copies.
 const ATTEMPTS: usize = 5;
 
+/// The documents of a store, and what is wrong with its files.
 pub struct Inspection {
     /// What a start would find.
     pub documents: Vec<Stored>,

@@ -51,6 +51,7 @@ impl StoreKey {
         }
     }
 
+    /// A key file is made if there is none, and a copy that differs is written again.
     pub(super) fn read_or_create(&self, log: Option<&Log>) -> io::Result<Codec> {
         if let Self::File(file) = self {
             let known = choose(file, log)?;

@@ -26,6 +26,7 @@ pub struct ValueLocation {
     checksum: u32,
 }
 
+/// The log's file, and where the current value of each record is in it.
 pub struct Log {
     path: PathBuf,
     file: File,
@@ -217,22 +218,27 @@ impl Log {
         Self::create(&self.path, self.commit, self.all())
     }
 
+    /// The current records in key order, each read from the file.
     pub fn all(&self) -> impl ExactSizeIterator<Item = io::Result<Record>> {
         self.places.keys().map(|key| Ok((key.clone(), self.get(key)?)))
     }
 
+    /// The bytes of the current records.
     pub fn live_bytes(&self) -> u64 {
         self.places.iter().map(|(key, place)| key.len() as u64 + u64::from(place.length)).sum()
     }
 
+    /// The bytes of those of these records that exist.
     pub fn bytes_of(&self, keys: &[Vec<u8>]) -> u64 {
         keys.iter().filter_map(|key| Some(key.len() as u64 + u64::from(self.places.get(key)?.length))).sum()
     }
 
+    /// The file's length, up to its last whole commit.
     pub fn file_bytes(&self) -> u64 {
         self.end
     }
 
+    /// Whether the record has this value, by its length and checksum.
     pub fn has(&self, key: &[u8], value: &[u8]) -> bool {
         self.places
             .get(key)

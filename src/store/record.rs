@@ -14,6 +14,7 @@ use ring::{
 
 use super::Rendered;
 
+/// The bytes of the store's key.
 pub const KEY_LENGTH: usize = 32;
 
 /// A document as it was found at start. Parts stay compressed until they are read.
@@ -35,6 +36,7 @@ impl Stored {
 /// A key, and its new value or its removal.
 pub type Record = (Vec<u8>, Option<Vec<u8>>);
 
+/// A copy of the store from which documents can be read.
 pub trait Records {
     /// In order.
     fn keys(&self) -> Vec<Vec<u8>>;
@@ -52,6 +54,7 @@ impl Records for BTreeMap<Vec<u8>, Vec<u8>> {
     }
 }
 
+/// Seals documents into records, and opens them.
 pub struct Codec(LessSafeKey);
 
 impl Codec {
@@ -173,6 +176,7 @@ impl Codec {
     }
 }
 
+/// Bytes that are fit for a key or a nonce.
 pub fn random<const N: usize>() -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
     SystemRandom::new().fill(&mut bytes).map_err(|_| io::Error::other("the system has no randomness"))?;
@@ -187,6 +191,7 @@ fn manifest_key(name: &str) -> Vec<u8> {
     [DOCUMENTS, name.as_bytes(), &[NAME_END]].concat()
 }
 
+/// Whether the record is a document's manifest, and not one of its parts.
 pub fn is_manifest(key: &[u8]) -> bool {
     key.len() == DOCUMENTS.len() + name_in(key).len() + 1
 }
@@ -195,6 +200,7 @@ fn part_key(name: &str, index: usize) -> Vec<u8> {
     [&manifest_key(name)[..], &(index as u32).to_be_bytes()].concat()
 }
 
+/// The name of the document that a record belongs to.
 pub fn name_in(key: &[u8]) -> &[u8] {
     key.get(DOCUMENTS.len()..).and_then(|rest| rest.split(|&byte| byte == NAME_END).next()).unwrap_or_default()
 }

@@ -16,6 +16,7 @@ const QUIET_CHANGES: u32 = 16;
 const EARLY_COMMITS: u32 = 30;
 const EARLY_COMMIT_PACE: Duration = Duration::from_secs(60);
 
+/// By name, each changed document and its urgency. `None` is a removal.
 pub type Changes = BTreeMap<String, (Urgency, Option<Arc<dyn Document>>)>;
 
 /// How long changes gather. The rest of the promised time is for the commit itself.
@@ -27,6 +28,7 @@ fn gathering(urgency: Urgency) -> Duration {
     }
 }
 
+/// The changes that are not on disk, and their deadlines.
 #[derive(Default)]
 pub struct Schedule {
     pub changes: Changes,
@@ -80,10 +82,12 @@ impl Schedule {
         *count
     }
 
+    /// When the next commit is due.
     pub fn next_deadline(&self) -> Option<Instant> {
         self.deadlines.values().min().copied()
     }
 
+    /// Makes everything that waits due by then.
     pub fn advance_all_to(&mut self, deadline: Instant) {
         self.deadlines.values_mut().for_each(|due| *due = deadline.min(*due));
     }

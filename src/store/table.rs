@@ -7,6 +7,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use super::{Document, Rendered, Store, Urgency};
 
+/// Reads come from memory. A write reaches the disk as soon as its urgency asks.
 pub struct Table<V> {
     store: Store,
     prefix: String,
@@ -21,6 +22,7 @@ impl<V: Serialize + Send + Sync> Document for V {
 }
 
 impl<V: Serialize + DeserializeOwned + Send + Sync + 'static> Table<V> {
+    /// Takes the documents under `name/` from the store. One that does not parse is left out.
     pub fn load(store: &Store, name: &str) -> Self {
         let prefix = format!("{name}/");
         let entries = store.take(&prefix).into_iter().filter_map(|stored| {
@@ -39,6 +41,7 @@ impl<V: Serialize + DeserializeOwned + Send + Sync + 'static> Table<V> {
         MutexGuard::map(entries, |entries| &mut entries.1)
     }
 
+    /// The value under a key.
     pub fn get(&self, key: &str) -> Option<Arc<V>> {
         self.entries().get(key).cloned()
     }
@@ -57,24 +60,29 @@ impl<V: Serialize + DeserializeOwned + Send + Sync + 'static> Table<V> {
         found.map(|(key, value)| measure(key, value)).sum()
     }
 
+    /// The first entry, in key order, whose value is wanted.
     pub fn find(&self, wanted: impl Fn(&V) -> bool) -> Option<(String, Arc<V>)> {
         self.entries().iter().find(|(_, value)| wanted(value)).map(|(key, value)| (key.clone(), Arc::clone(value)))
     }
 
+    /// How many entries it has.
     pub fn count(&self) -> usize {
         self.entries().len()
     }
 
+    /// Adds or replaces an entry.
     pub fn put(&self, key: &str, value: V, urgency: Urgency) {
         let (value, mut entries) = (Arc::new(value), self.entries());
         entries.insert(key.into(), Arc::clone(&value));
         self.store.save(&format!("{}{key}", self.prefix), urgency, value);
     }
 
+    /// The removal is on disk within a second.
     pub fn remove(&self, key: &str) {
         self.remove_within(key, Urgency::Second);
     }
 
+    /// The removal is on disk as soon as `urgency` asks.
     pub fn remove_within(&self, key: &str, urgency: Urgency) {
         let mut entries = self.entries();
         if entries.remove(key).is_some() {
@@ -82,6 +90,7 @@ impl<V: Serialize + DeserializeOwned + Send + Sync + 'static> Table<V> {
         }
     }
 
+    /// Removes the entries that `keep` rejects.
     pub fn retain(&self, keep: impl Fn(&str, &V) -> bool) {
         self.scan("").iter().filter(|(key, value)| !keep(key, value)).for_each(|(key, _)| self.remove(key));
     }
@@ -112,10 +121,12 @@ pub mod base64_bytes {
     use bytes::Bytes;
     use serde::{Deserialize, Deserializer, Serializer, de::Error};
 
+    /// Bytes as a base64 string.
     pub fn serialize<S: Serializer>(bytes: &Bytes, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.serialize_str(&BASE64_STANDARD.encode(bytes))
     }
 
+    /// Bytes from a base64 string.
     pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Bytes, D::Error> {
         BASE64_STANDARD.decode(String::deserialize(deserializer)?).map(Bytes::from).map_err(D::Error::custom)
     }

@@ -49,6 +49,7 @@ struct State {
     thread: Option<JoinHandle<()>>,
 }
 
+/// What the writer's thread shares with every handle on the store.
 #[derive(Default)]
 pub struct Queue {
     state: Mutex<State>,
@@ -56,6 +57,7 @@ pub struct Queue {
     pub health: watch::Sender<Health>,
 }
 
+/// Starts the thread. Without a `disk`, it goes on trying to open one.
 pub fn start(config: StoreConfig, disk: Option<Disk>, lock: Option<File>) -> io::Result<Arc<Queue>> {
     let queue = Arc::new(Queue::default());
     let writer = Writer {
@@ -72,6 +74,7 @@ pub fn start(config: StoreConfig, disk: Option<Disk>, lock: Option<File>) -> io:
 }
 
 impl Queue {
+    /// Schedules a document, or its removal.
     pub fn push(&self, name: &str, urgency: Urgency, document: Option<Arc<dyn Document>>) {
         let mut state = self.state.lock();
         if state.thread.is_none() {
@@ -91,10 +94,12 @@ impl Queue {
         }
     }
 
+    /// Records a document that is on disk already, so that a rebuild of the store includes it.
     pub fn track(&self, name: &str, document: &Arc<dyn Document>) {
         self.state.lock().live.insert(name.into(), Arc::downgrade(document));
     }
 
+    /// Keeps documents with these prefixes off the disk. Those that were withheld under others are scheduled.
     pub fn withhold(&self, prefixes: &'static [&'static str]) {
         let mut state = self.state.lock();
         state.withheld_prefixes = prefixes;
@@ -103,31 +108,37 @@ impl Queue {
         withheld.into_iter().for_each(|(name, document)| self.push(&name, Urgency::Second, Some(document)));
     }
 
+    /// Makes everything that waits due now.
     pub fn hurry(&self) {
         self.state.lock().schedule.advance_all_to(Instant::now());
         self.wake.notify_one();
     }
 
+    /// Forgets every document, and begins a new generation.
     pub fn start_afresh(&self) {
         let mut state = self.state.lock();
         (state.schedule, state.live, state.withheld) = Default::default();
         state.generation += 1;
     }
 
+    /// False if the thread has ended before it was told to.
     pub fn has_writer(&self) -> bool {
         !self.state.lock().thread.as_ref().is_some_and(JoinHandle::is_finished)
     }
 
+    /// Rises at each [`Self::start_afresh`].
     pub fn generation(&self) -> u64 {
         self.state.lock().generation
     }
 
+    /// How many documents are not on disk, apart from those that may wait an hour.
     pub fn unsaved(&self) -> usize {
         let state = self.state.lock();
         let is_pressing = |(urgency, _): &&(Urgency, _)| *urgency < Urgency::Hour;
         state.committing + state.withheld.len() + state.schedule.changes.values().filter(is_pressing).count()
     }
 
+    /// The store's size and activity now.
     pub fn figures(&self) -> Figures {
         let state = self.state.lock();
         let Usage { live_bytes, disk_bytes, capacity } = state.usage;
@@ -141,6 +152,7 @@ impl Queue {
         }
     }
 
+    /// Has the thread commit what waits, and blocks until it has ended.
     pub fn close(&self) {
         let mut state = self.state.lock();
         state.closing = true;

@@ -29,6 +29,7 @@ pub fn of_the_cloud() -> Option<Timestamp> {
     time.checked_add(at.elapsed()).ok()
 }
 
+/// The API server's time, or the node's until that has answered once.
 pub fn now() -> Timestamp {
     of_the_cloud().unwrap_or_else(Timestamp::now)
 }

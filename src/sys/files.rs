@@ -39,11 +39,13 @@ fn parent(path: &Path) -> &Path {
     path.parent().unwrap_or(Path::new("."))
 }
 
+/// Renames a synced draft to its name, and syncs the directory.
 pub fn publish(draft: &Path, path: &Path) -> io::Result<()> {
     fs::rename(draft, path)?;
     File::open(parent(path))?.sync_all()
 }
 
+/// Replaces a file, which is for its owner alone. A power cut leaves the old content or the new.
 pub fn write_durably(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let draft = draft_of(path)?;
     let mut file = private().open(&draft)?;
@@ -52,16 +54,19 @@ pub fn write_durably(path: &Path, bytes: &[u8]) -> io::Result<()> {
     publish(&draft, path)
 }
 
+/// Makes or replaces a symbolic link in one step.
 pub fn link_durably(path: &Path, target: &Path) -> io::Result<()> {
     let draft = draft_of(path)?;
     std::os::unix::fs::symlink(target, &draft)?;
     publish(&draft, path)
 }
 
+/// With its parents, each for its owner alone.
 pub fn create_directory(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
+/// Opens for writing, and creates a file that is for its owner alone.
 pub fn private() -> OpenOptions {
     let mut options = OpenOptions::new();
     options.write(true).create(true).mode(0o600);
@@ -73,6 +78,7 @@ pub fn private() -> OpenOptions {
 pub struct Stamp(Option<(u64, u64, i64, i64)>);
 
 impl Stamp {
+    /// The file as it is now. All missing files have the same stamp.
     pub fn of(path: &Path) -> Self {
         Self(fs::metadata(path).ok().map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec())))
     }
@@ -83,6 +89,7 @@ pub async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> 
     tokio::task::spawn_blocking(work).await?
 }
 
+/// [`write_durably`], without blocking the thread that serves traffic.
 pub async fn write(path: PathBuf, bytes: impl Into<Vec<u8>>) -> io::Result<()> {
     let bytes = bytes.into();
     off_thread(move || write_durably(&path, &bytes)).await

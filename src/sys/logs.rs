@@ -15,11 +15,13 @@ use tracing_subscriber::{
     util::SubscriberInitExt,
 };
 
+/// The levels by name, the most severe first.
 pub const LEVELS: [(&str, Level); 4] =
     [("error", Level::ERROR), ("warn", Level::WARN), ("info", Level::INFO), ("debug", Level::DEBUG)];
 
 static FILTER: OnceLock<reload::Handle<Targets, Registry>> = OnceLock::new();
 
+/// How much is logged, and in which form.
 #[derive(Clone, Copy)]
 pub struct LogConfig {
     pub level: Level,
@@ -30,6 +32,7 @@ fn only_own(level: Level) -> Targets {
     Targets::new().with_target("poolhub", level)
 }
 
+/// Starts logging. Call it once.
 pub fn start(config: LogConfig) {
     let (filter, handle) = reload::Layer::new(only_own(config.level));
     let to_journal = is_journal();
@@ -47,10 +50,12 @@ pub fn start(config: LogConfig) {
     }));
 }
 
+/// Changes the level of a running hub.
 pub fn set_level(level: Level) {
     let _ = FILTER.get().map(|filter| filter.reload(only_own(level)));
 }
 
+/// The name of the level in force.
 pub fn level() -> &'static str {
     let current = tracing::level_filters::LevelFilter::current();
     LEVELS.iter().find(|(_, level)| *level == current).map_or("off", |(name, _)| name)

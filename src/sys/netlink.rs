@@ -59,15 +59,18 @@ pub fn ask(family: Option<Protocol>, kind: u16, flags: u16, payload: &[u8]) -> R
     }
 }
 
+/// The 32 bits at an offset of a reply.
 pub fn word(reply: &[u8], at: usize) -> Option<u32> {
     Some(u32::from_ne_bytes(*reply.get(at..)?.first_chunk()?))
 }
 
+/// One attribute of a request, with its padding.
 pub fn attribute(kind: u16, value: &[u8]) -> Vec<u8> {
     let padding = &[0; 3][..value.len().next_multiple_of(4) - value.len()];
     [&(4 + value.len() as u16).to_ne_bytes(), &kind.to_ne_bytes(), value, padding].concat()
 }
 
+/// An address as netlink takes it.
 pub fn octets(ip: IpAddr) -> Vec<u8> {
     match ip {
         IpAddr::V4(ip) => ip.octets().into(),
@@ -75,6 +78,7 @@ pub fn octets(ip: IpAddr) -> Vec<u8> {
     }
 }
 
+/// The IPv4 address from which this node uses its default route. Nothing is sent.
 pub fn default_route_address() -> Option<IpAddr> {
     // Connecting a UDP socket only looks up the route. The address is one reserved for documentation.
     let socket = std::net::UdpSocket::bind("0.0.0.0:0").ok()?;

@@ -88,6 +88,7 @@ impl Retry {
         }
     }
 
+    /// The loop works again. If it was warned of, that is logged.
     pub fn succeeded(&self) {
         if let Some(failing) = FAILING.lock().remove(&self.0).filter(|failing| failing.warned_at.is_some()) {
             info!(attempts = failing.attempts, "can {} again", failing.what);

@@ -27,6 +27,7 @@ async fn supervised(task: impl Future<Output = ()>) {
     }
 }
 
+/// A handle on one group of tasks.
 #[derive(Clone, Default)]
 pub struct Tasks {
     tracker: TaskTracker,
@@ -55,6 +56,7 @@ impl Tasks {
         self.tracker.spawn(task);
     }
 
+    /// Cancelled when the group is told to stop.
     pub fn stopping(&self) -> &CancellationToken {
         &self.stop
     }

@@ -38,6 +38,7 @@ const CONNECTION_WINDOW: u32 = 1 << 30;
 /// A reply may carry many warnings.
 const HEADER_BYTES: u32 = 2 << 20;
 
+/// What has crossed all the connections to one server.
 #[derive(Default)]
 pub struct Traffic {
     pub received: AtomicU64,
@@ -62,6 +63,7 @@ pub struct SocketActivity {
 }
 
 impl SocketActivity {
+    /// When bytes last arrived.
     pub fn last_read(&self) -> Instant {
         *self.last_read.lock()
     }
@@ -222,6 +224,7 @@ impl Connection {
         Arc::strong_count(self) - 1
     }
 
+    /// Whether it can take another request now.
     pub fn has_room(self: &Arc<Self>) -> bool {
         match &*self.sender.lock() {
             Sender::Http2(sender, streams) => !sender.is_closed() && self.load() < streams.load(Relaxed),

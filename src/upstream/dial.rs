@@ -38,10 +38,12 @@ pub trait Tls: Send + Sync {
     fn next_change(&self) -> CancellationToken;
 }
 
+/// Any stream of bytes: TCP, TLS or a tunnel.
 pub trait Io: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Io for T {}
 
+/// A new stream to a server, before TLS.
 pub struct Dialled {
     pub stream: Box<dyn Io>,
     pub local: Option<IpAddr>,
@@ -64,6 +66,7 @@ impl From<TcpStream> for Dialled {
     }
 }
 
+/// A way to reach a server: directly, through a peer, or by a Service's endpoints.
 pub trait Dialer: Send + Sync {
     fn dial<'a>(&'a self, address: &'a Address) -> BoxFuture<'a, Result<Dialled, Error>>;
 }
@@ -128,6 +131,7 @@ impl HttpProxy {
     }
 }
 
+/// A server's URL, the name in its certificate, and the HTTP proxy to use.
 #[derive(Clone)]
 pub struct Address {
     origin: Uri,
@@ -166,10 +170,12 @@ impl Address {
         })
     }
 
+    /// As a socket takes them: no brackets, and 443 by default.
     pub fn host_and_port(&self) -> (String, u16) {
         (self.authority.host().trim_matches(['[', ']']).into(), self.authority.port_u16().unwrap_or(443))
     }
 
+    /// The host and the port as the URL has them.
     pub(super) fn authority(&self) -> &Authority {
         &self.authority
     }
@@ -207,6 +213,7 @@ impl Address {
     }
 }
 
+/// The TLS for one connection, which offers these protocols. `as_node` shows the node's certificate.
 pub(super) fn connector(
     tls: &dyn Tls,
     as_node: bool,

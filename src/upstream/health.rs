@@ -21,6 +21,7 @@ pub enum Reachability {
     Up,
 }
 
+/// Whether a server is up, and the pauses between attempts while it is not.
 pub struct Health {
     reachability: Reachability,
     longest_pause: Duration,
@@ -45,10 +46,12 @@ impl Health {
         health
     }
 
+    /// What is known of the server now.
     pub fn reachability(&self) -> Reachability {
         self.reachability
     }
 
+    /// An attempt has succeeded.
     pub fn handle_connected(&mut self) {
         (self.reachability, self.search) = (Reachability::Up, None);
     }
@@ -66,6 +69,7 @@ impl Health {
         }
     }
 
+    /// An attempt has failed.
     pub fn handle_failed(&mut self) {
         if let Some(search) = &mut self.search {
             self.reachability = Reachability::Down;
@@ -75,6 +79,7 @@ impl Health {
         }
     }
 
+    /// A route or an address has changed, so the next attempt is made as soon as it may be.
     pub fn handle_network_change(&mut self, now: Instant) {
         let soonest = self.soonest_dial(now);
         if let Some(search) = &mut self.search {

@@ -14,6 +14,7 @@ use crate::api::{Encoding, response::Body};
 const BODY_LIMIT: usize = 256 << 10;
 const BODY_PAUSE: Duration = Duration::from_secs(20);
 
+/// Whether the reply has the header that the API server puts on each of its own.
 pub fn has_audit_id(headers: &HeaderMap) -> bool {
     headers.contains_key("audit-id")
 }
@@ -42,6 +43,7 @@ pub async fn check(response: Response<Body>, expected: Expectation) -> Result<Re
     if is_status || is_plausible(status, &reply.headers, expected) { Ok(reply.into_response()) } else { Err(error) }
 }
 
+/// Reads a small reply whole, to judge it by its content.
 pub async fn read(response: Response<Body>) -> Result<Reply, Error> {
     Reply::read_up_to(BODY_LIMIT, None, response, BODY_PAUSE, || {}).await
 }

@@ -11,6 +11,7 @@ use crate::api::response;
 
 const REPLY_LIMIT: Duration = Duration::from_secs(30);
 
+/// Sends the request on a connection of its own, and reads the reply whole.
 pub async fn ask_plainly(address: SocketAddr, method: Method, uri: &str, body: &str) -> Result<Reply, Error> {
     let exchange = async {
         let failed = |error: hyper::Error| Error::from_cause(&error);

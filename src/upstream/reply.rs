@@ -17,6 +17,7 @@ use crate::{
     budget::Charge,
 };
 
+/// A status, headers and the whole body.
 pub struct Reply {
     pub status: StatusCode,
     pub headers: HeaderMap,
@@ -77,10 +78,12 @@ impl Reply {
         response
     }
 
+    /// From its `Content-Type`.
     pub fn encoding(&self) -> Result<Encoding, Malformed> {
         Encoding::of(&self.headers).ok_or_else(|| Malformed::new("the reply is neither JSON nor protobuf"))
     }
 
+    /// Its object as JSON. Protobuf is converted if the kind has a field table.
     pub fn json(&self) -> Result<Value, Malformed> {
         transcode::decode(self.encoding()?, &self.body)
     }

@@ -116,6 +116,7 @@ impl Server {
         }
     }
 
+    /// What the health check last found.
     pub fn reachability(&self) -> Reachability {
         *self.reachability.lock()
     }
@@ -130,22 +131,27 @@ impl Server {
         *self.reachability.lock() = Reachability::Unknown;
     }
 
+    /// The address from which this node last reached it.
     pub fn local_address(&self) -> Option<IpAddr> {
         *self.connections.local_address.lock()
     }
 
+    /// A deadline, made longer by the round trip to this server.
     pub fn stretch(&self, deadline: Duration) -> Duration {
         self.connections.round_trip.lock().stretch(deadline)
     }
 
+    /// Whether it is up, and does not answer 401 to the node's credential.
     pub fn accepts_node(&self) -> bool {
         self.reachability() == Reachability::Up && !*self.refuses_node.lock()
     }
 
+    /// It has failed a request, so other servers are tried first for a while.
     pub fn demote(&self) {
         *self.last_server_error.lock() = Some(Instant::now());
     }
 
+    /// Whether it has lately failed a request.
     pub fn is_demoted(&self) -> bool {
         self.last_server_error.lock().is_some_and(|at| at.elapsed() < DEMOTED_FOR)
     }
@@ -163,6 +169,7 @@ impl Server {
         async move { _ = backlog.changed().await }
     }
 
+    /// The time since it last sent anything.
     pub fn silence(&self) -> Option<Duration> {
         self.connections.traffic.last_read.lock().map(|at| at.elapsed())
     }
@@ -183,10 +190,12 @@ impl Server {
         }
     }
 
+    /// How long its answer may take.
     pub fn answer_deadline(&self) -> Duration {
         self.stretch(self.connections.timing.timeout)
     }
 
+    /// Its state now.
     pub fn report(&self) -> ServerReport {
         ServerReport {
             address: self.label.clone(),
@@ -202,6 +211,7 @@ impl Server {
         }
     }
 
+    /// An error comes with the request if that was never sent, so that another server can be tried.
     pub async fn send(
         &self,
         credential: &Credential,
@@ -240,6 +250,7 @@ impl Server {
         checked
     }
 
+    /// Sends a request for an upgrade, on an HTTP/1.1 connection of its own.
     pub async fn upgrade(&self, credential: &Credential, request: Request<Body>) -> Result<Response<Body>, Error> {
         let connection = self
             .until_outage(Box::pin(self.connections.dial(
@@ -319,6 +330,7 @@ impl Server {
         }
     }
 
+    /// A connection without TLS, for a peer's tunnel, and the name that the server's certificate must have.
     pub async fn connect_bare(&self) -> Result<(Socket, String), Error> {
         let dialled = self.until_outage(self.connections.dialer.dial(&self.connections.address)).await?;
         Ok((

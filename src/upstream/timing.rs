@@ -8,6 +8,7 @@ const FAST_ROUND_TRIP: Duration = Duration::from_millis(100);
 const SLOWEST_ROUND_TRIP: Duration = Duration::from_secs(5);
 const SAMPLES: usize = 8;
 
+/// The health check's settings.
 #[derive(Debug, Clone, Copy)]
 pub struct Timing {
     /// The most that a silent link takes to be judged down.
@@ -21,6 +22,7 @@ pub struct Timing {
 }
 
 impl Timing {
+    /// The default of `longest_pause`.
     pub const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
     /// The silence after which a connection is pinged. What remains of `interval` is for the ping's
@@ -36,11 +38,13 @@ impl Timing {
 pub struct RoundTrip(VecDeque<Duration>);
 
 impl RoundTrip {
+    /// Adds a sample, and forgets the oldest.
     pub fn record(&mut self, sample: Duration) {
         self.0.truncate(SAMPLES - 1);
         self.0.push_front(sample.min(SLOWEST_ROUND_TRIP));
     }
 
+    /// The least of the recent samples, since a queue only ever adds to one.
     pub fn estimate(&self) -> Duration {
         self.0.iter().min().copied().unwrap_or_default()
     }

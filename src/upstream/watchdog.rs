@@ -12,6 +12,7 @@ const LATE: Duration = Duration::from_millis(500);
 /// A hub that is held up again and again still notices a dead link after this much more time.
 const LONGEST_EXTENSION: Duration = Duration::from_secs(30);
 
+/// When to ping one connection, and when to give it up.
 pub struct Watchdog {
     ping_after: Duration,
     planned_wake: Instant,

@@ -11,6 +11,7 @@ const fn wide(name: &'static str, cell: fn(&Value) -> String) -> Column {
     Column { name, priority: 1, cell: Cell::Text(cell) }
 }
 
+/// The columns of `kubectl get nodes`.
 pub const NODE: &[Column] = &[
     NAME,
     text_column("Status", node_status),
@@ -24,6 +25,7 @@ pub const NODE: &[Column] = &[
     wide("Container-Runtime", |node| node_info(node, "containerRuntimeVersion")),
 ];
 
+/// The columns of `kubectl get pods`.
 pub const POD: &[Column] = &[
     NAME,
     text_column("Ready", ready),

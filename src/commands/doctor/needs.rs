@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use crate::api::elements;
 
+/// One thing without which a pod does not start.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Need {
     /// Even an optional one must be known: an error is not an absence.
@@ -26,10 +27,12 @@ pub enum Need {
     PullSecret(String),
 }
 
+/// Its init containers, then the others.
 pub fn containers(pod: &Value) -> impl Iterator<Item = &Value> {
     elements(&pod["spec"]["initContainers"]).chain(elements(&pod["spec"]["containers"]))
 }
 
+/// All that the pod's spec names.
 pub fn of(pod: &Value) -> BTreeSet<Need> {
     let name = |value: &Value| value.as_str().filter(|name| !name.is_empty()).map(String::from);
     let object = |plural, source: &Value, field: &str| {

@@ -20,6 +20,7 @@ use crate::{
     sys::{files, problems::Problems},
 };
 
+/// One change to the node.
 pub enum Action {
     Write {
         path: PathBuf,
@@ -76,10 +77,12 @@ impl Action {
         (!fs::read(&path).is_ok_and(|present| present == bytes)).then_some(Self::Write { path, bytes, mode })
     }
 
+    /// `None` if it is there.
     pub fn make_directory(path: &Path) -> Option<Self> {
         (!path.is_dir()).then(|| Self::MakeDirectory { path: path.into(), mode: 0o700 })
     }
 
+    /// `None` if it is not there.
     pub fn remove(path: impl Into<PathBuf>) -> Option<Self> {
         Some(path.into()).filter(|path| path.symlink_metadata().is_ok()).map(Self::Remove)
     }
@@ -90,10 +93,12 @@ impl Action {
         Self::remove(path).zip(directory).into_iter().flat_map(<[_; 2]>::from)
     }
 
+    /// Has systemd read its units again.
     pub fn reload() -> Self {
         Self::Systemctl("daemon-reload".into())
     }
 
+    /// Whether the operator is told of it.
     pub fn is_shown(&self) -> bool {
         match self {
             Self::Purge(path) | Self::PurgeDirectory { path, .. } => path.symlink_metadata().is_ok(),
@@ -135,6 +140,7 @@ pub fn systemctl(line: &str) -> Result<String, InstallError> {
     }
 }
 
+/// Fails if a hub has the store open.
 pub fn require_unused(store: &StoreConfig) -> Result<(), InstallError> {
     if crate::store::is_in_use(store) {
         return Err(InstallError::StoreInUse(store.directory.clone()));
@@ -142,6 +148,7 @@ pub fn require_unused(store: &StoreConfig) -> Result<(), InstallError> {
     Ok(())
 }
 
+/// What has been done so far, and how to undo it.
 pub struct Journal {
     ports: Vec<TcpListener>,
     /// Last first.
@@ -157,6 +164,7 @@ impl Journal {
         Self { ports, undo: Vec::new(), made: Vec::new(), purged: Vec::new() }
     }
 
+    /// Does the action, and records how to undo it.
     pub async fn perform(&mut self, action: &Action, node: &Survey) -> Result<(), InstallError> {
         let done = match action {
             Action::Write { path, bytes, mode } => self.write(path, bytes, *mode),

@@ -2,6 +2,7 @@
 
 use super::{Action, Checks, Component, Direction, Survey};
 
+/// The component for the pool.
 pub struct PoolMembership;
 
 impl Component for PoolMembership {

@@ -3,6 +3,7 @@
 use super::{Action, Checks, Component, Direction, Survey, files::check_writable};
 use crate::{enrol::Layout, pods, pool, store::StoreConfig};
 
+/// The component for the credential.
 pub struct Credentials;
 
 impl Component for Credentials {

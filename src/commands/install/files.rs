@@ -5,6 +5,7 @@ use std::{fs, os::unix::fs::PermissionsExt, path::Path};
 use super::{Action, Checks, Component, Direction, Survey, action::require_unused, config_file, unit, yurthub};
 use crate::config::installed::{CONFIG_FILE, VARIABLES_FILE};
 
+/// Where the package puts the binary.
 pub const PACKAGED_BINARY: &str = "/usr/bin/poolhub";
 const COPIED_BINARY: &str = "/usr/local/bin/poolhub";
 const HEADER: &str = "# Keys are flag names; `poolhub --help-all` lists them all.\n";
@@ -30,6 +31,7 @@ pub fn check_writable(path: &Path, checks: &mut Checks) {
     }
 }
 
+/// The component for the hub's own files.
 pub struct Files;
 
 impl Files {

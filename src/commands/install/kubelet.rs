@@ -69,6 +69,7 @@ impl Kubelet {
         systemctl(&format!("show --value --property=MainPID {unit}")).ok()?.parse().ok().filter(|&pid| pid > 0)
     }
 
+    /// The kubelet that this unit runs now.
     pub fn find(unit: &str) -> Result<Self, InstallError> {
         let pid = Self::main_pid(unit).ok_or_else(|| InstallError::UnitNotRunning(unit.into()))?;
         let command =
@@ -76,6 +77,7 @@ impl Kubelet {
         Ok(Self { pid, arguments: words_of(pid, "cmdline"), command })
     }
 
+    /// The unit that an install has given the drop-in.
     pub fn redirected_unit() -> Option<String> {
         let mut directories = fs::read_dir(UNITS).ok()?.flatten().filter(|entry| entry.path().join(DROP_IN).exists());
         directories.find_map(|entry| Some(entry.file_name().to_str()?.strip_suffix(".d")?.into()))
@@ -91,6 +93,7 @@ impl Kubelet {
         })
     }
 
+    /// Whether it runs with the kubeconfig that leads to the hub.
     pub fn uses_the_hub(&self) -> bool {
         self.kubeconfigs().next() == Some(KUBECONFIG)
     }
@@ -103,6 +106,7 @@ impl Kubelet {
         file.to_str().filter(|_| !is_plain).map(String::from)
     }
 
+    /// Its `HTTPS_PROXY` and `NO_PROXY`, apart from values that a file of variables cannot hold.
     pub fn proxy_variables(&self) -> Variables {
         let pair = |variable: String| variable.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned()));
         let is_wanted = |(name, value): &(String, String)| {
@@ -133,6 +137,7 @@ fn restarting(node: &Survey, changes: impl IntoIterator<Item = Action>) -> Vec<A
     undo.into_iter().chain(changes).chain([Action::reload(), Action::Systemctl(restart)]).chain(stays_ready).collect()
 }
 
+/// The component for kubelet.
 pub struct Redirect;
 
 impl Component for Redirect {

@@ -31,6 +31,7 @@ fn can_call_the_api(pod: &Value) -> bool {
     pod["status"]["phase"] == "Running" && sources.any(|source| source["serviceAccountToken"].is_object())
 }
 
+/// The lines that tell the operator which pods to restart.
 pub fn report(node: &Survey) -> Vec<String> {
     let config = node.config.as_ref().filter(|_| node.kubelet.is_some() && !node.is_reset);
     let Some(hub) = config.and_then(|config| Some(config.pods.as_ref()?.ip)).filter(|ip| !ip.is_loopback()) else {

@@ -17,6 +17,7 @@ use crate::{
 const KUBEADM_KUBECONFIG: &str = "/etc/kubernetes/kubelet.conf";
 const CREDENTIALS: [&str; 4] = ["kubeconfig", "bootstrap-mode", "bootstrap-file", "join-token"];
 
+/// All that the components plan from. Taking it changes nothing.
 pub struct Survey {
     pub direction: Direction,
     /// Its settings include those that were found.
@@ -49,6 +50,7 @@ pub struct Survey {
     hub_ports: BTreeSet<u16>,
 }
 
+/// Reads this node's objects straight from the cloud.
 pub struct CloudReader {
     link: Arc<Link>,
     node: String,
@@ -88,6 +90,7 @@ impl CloudReader {
         }
     }
 
+    /// Whether the Node is Ready.
     pub async fn is_ready(&self) -> Result<bool, InstallError> {
         let node = self.get(&Resource::nodes().path_of("", &self.node)).await?.unwrap_or_default();
         let mut conditions = crate::api::elements(&node["status"]["conditions"]);
@@ -99,12 +102,14 @@ impl CloudReader {
         self.get(&uri).await.ok()??["items"].as_array().cloned()
     }
 
+    /// kubelet's Lease, or null.
     pub async fn lease(&self) -> Result<Value, InstallError> {
         Ok(self.get(&Resource::leases().path_of("kube-node-lease", &self.node)).await?.unwrap_or_default())
     }
 }
 
 impl Survey {
+    /// Looks at the node and the cloud.
     pub async fn take(direction: Direction, mut setup: Setup) -> Result<Self, Problems> {
         if !Path::new("/run/systemd/system").is_dir() {
             return Err(Problems::one(
@@ -195,6 +200,7 @@ impl Survey {
         })
     }
 
+    /// The files and directories that the hub's settings name, if those could be read.
     pub fn own_paths(&self) -> Option<&installed::OwnPaths> {
         self.own_paths.as_ref()?.as_ref().ok()
     }

@@ -10,14 +10,17 @@ use super::{
 };
 use crate::config::Config;
 
+/// Where an administrator's units and drop-ins go.
 pub const UNITS: &str = "/etc/systemd/system";
 const PACKAGED_UNITS: [&str; 2] = ["/lib/systemd/system", "/usr/lib/systemd/system"];
+/// The first line of each unit and drop-in that an install writes.
 pub const MARK: &str = "# Written by `poolhub install`, and removed by `poolhub uninstall`.\n";
 const SHIPPED: [(&str, &str); 2] = [
     ("poolhub.service", include_str!("../../../systemd/poolhub.service")),
     ("poolhub.socket", include_str!("../../../systemd/poolhub.socket")),
 ];
 
+/// Whether a package has installed the unit.
 pub fn is_packaged() -> bool {
     PACKAGED_UNITS.iter().any(|directory| Path::new(directory).join("poolhub.service").exists())
 }
@@ -51,6 +54,7 @@ fn written_paths(config: &Config) -> impl Iterator<Item = &Path> {
     [&*config.root, &config.static_pods].into_iter().chain(cache)
 }
 
+/// The component for systemd's units.
 pub struct Unit;
 
 impl Component for Unit {

@@ -55,6 +55,7 @@ pub async fn hub(node: &Survey) -> Result<(), InstallError> {
     until(HUB_LIMIT, serves).await.map_err(|cause| InstallError::SeeJournal(cause.into(), "-u poolhub".into()))
 }
 
+/// Until the address accepts a connection.
 pub async fn listener(address: SocketAddr) -> Result<(), InstallError> {
     until(HUB_LIMIT, async || TcpStream::connect(address).await.map(drop).map_err(InstallError::Io)).await
 }
@@ -106,6 +107,7 @@ impl Steadiness {
     }
 }
 
+/// Until kubelet takes the intended way to the cloud, and the Node has been Ready for the time asked.
 pub async fn node(node: &Survey) -> Result<(), InstallError> {
     let cloud_reader = node.cloud_reader.as_ref().map_err(Arc::clone)?;
     let unit = &node.setup.kubelet_unit;

@@ -5,12 +5,15 @@ use std::path::Path;
 use super::{Action, Survey, action::systemctl, unit::MARK};
 
 const DROP_IN: &str = "/etc/systemd/system/yurthub.service.d/replaced-by-poolhub.conf";
+/// The ports that YurtHub listens on.
 pub const PORTS: [u16; 4] = [10261, 10267, 10268, 10269];
 
+/// Whether an install is holding a YurtHub back.
 pub fn is_replaced() -> bool {
     Path::new(DROP_IN).exists()
 }
 
+/// Stops a running YurtHub, and keeps it from starting. A rollback starts it again.
 pub fn hold_back(node: &Survey) -> Vec<Action> {
     let never = Action::write(DROP_IN, format!("{MARK}[Unit]\nConditionPathExists=!/\n"), 0o644);
     let undo = ["start yurthub.service", "daemon-reload"].map(|line| Action::OnRollback(line.into()));

@@ -23,6 +23,7 @@ use crate::{
 /// A hub is heard from every few seconds. After this its node counts as dead.
 const SILENCE: Duration = Duration::from_secs(40);
 
+/// The mirror and the uploads. It applies changes that the back end has already ordered.
 pub struct Data {
     mirrored: Mutex<BTreeMap<Resource, Arc<Collection>>>,
     /// What is served of the uploads, and the field that names an object's node.
@@ -85,11 +86,13 @@ impl Data {
         Self { mirrored: Mutex::default(), gathered: gathered.into(), nodes: Mutex::default() }
     }
 
+    /// Forgets everything.
     pub fn clear(&self) {
         std::mem::take(&mut *self.mirrored.lock()).values().for_each(|collection| drop(collection.reset(None)));
         self.change_nodes(|nodes| nodes.clear());
     }
 
+    /// Ends every watch. Each may resume.
     pub fn dismiss_watchers(&self) {
         self.mirrored
             .lock()
@@ -98,14 +101,17 @@ impl Data {
             .for_each(|collection| collection.dismiss_watchers());
     }
 
+    /// What is served for a resource: the mirror's copy, or the gathered uploads.
     pub fn collection(&self, resource: &Resource) -> Option<Arc<Collection>> {
         self.mirrored.lock().get(resource).or_else(|| Some(&self.gathered.get(resource)?.0)).cloned()
     }
 
+    /// The resourceVersion of the mirror's copy.
     pub fn version_of(&self, resource: &Resource) -> Option<u64> {
         self.mirrored.lock().get(resource)?.version()
     }
 
+    /// The resourceVersion of each mirrored resource.
     pub fn versions(&self) -> BTreeMap<String, u64> {
         self.mirrored
             .lock()
@@ -126,15 +132,18 @@ impl Data {
         resources.into_iter().filter_map(describe).collect()
     }
 
+    /// Mirrors a whole list. Watchers get the difference, or with `rewind` must list again.
     pub fn replace(&self, resource: &Resource, list: List, rewind: bool) {
         let collection = Arc::clone(self.mirrored.lock().entry(resource.clone()).or_default());
         if rewind { drop(collection.reset(Some(list))) } else { drop(collection.replace(list)) }
     }
 
+    /// Mirrors changes up to the version `to`. They are ignored for a resource that has no list yet.
     pub fn append(&self, resource: &Resource, changes: Vec<(Change, Object)>, to: u64) {
         self.mirrored.lock().get(resource).map(|collection| collection.append(changes, to));
     }
 
+    /// Stops serving a mirrored resource.
     pub fn drop_mirror(&self, resource: &Resource) {
         self.mirrored.lock().remove(resource).map(|collection| collection.reset(None));
     }
@@ -153,6 +162,7 @@ impl Data {
         Ok(())
     }
 
+    /// Replaces what a node has uploaded of a resource.
     pub fn upload(&self, node: &str, resource: &Resource, list: List) {
         let mut nodes = self.nodes.lock();
         let node = nodes.entry(node.into()).or_default();
@@ -161,6 +171,7 @@ impl Data {
         self.gather(&nodes, resource);
     }
 
+    /// What a node last uploaded of a resource.
     pub fn upload_of(&self, node: &str, resource: &Resource) -> Option<List> {
         self.nodes.lock().get(node)?.uploads.get(resource).cloned()
     }
@@ -181,30 +192,37 @@ impl Data {
         self.gathered.get(resource).inspect(|(collection, _)| collection.gather(gathered, version));
     }
 
+    /// Replaces a node's endpoint corrections.
     pub fn correct(&self, node: &str, reaches: AddressesByPod) {
         self.nodes.lock().entry(node.into()).or_default().corrections = Some(reaches);
     }
 
+    /// A node's endpoint corrections, if it has sent any.
     pub fn corrections_of(&self, node: &str) -> Option<AddressesByPod> {
         self.nodes.lock().get(node)?.corrections.clone()
     }
 
+    /// The node has just been heard from.
     pub fn hear(&self, node: &str) {
         self.nodes.lock().entry(node.into()).or_default().heard = Some(Instant::now());
     }
 
+    /// Whether the node has uploaded every resource that is gathered.
     pub fn has_uploads(&self, node: &str) -> bool {
         self.nodes.lock().get(node).is_some_and(|node| node.uploads.len() == self.gathered.len())
     }
 
+    /// Whether the node was heard from that recently.
     pub fn was_heard_within(&self, node: &str, time: Duration) -> bool {
         self.nodes.lock().get(node).and_then(|node| node.heard).is_some_and(|heard| heard.elapsed() < time)
     }
 
+    /// Every node of which anything is known.
     pub fn nodes(&self) -> Vec<String> {
         self.nodes.lock().keys().cloned().collect()
     }
 
+    /// Drops all that is known of a node.
     pub fn forget(&self, node: &str) {
         self.change_nodes(|nodes| drop(nodes.remove(node)));
     }

@@ -97,6 +97,7 @@ fn read(stored: &Stored) -> Option<(Slot, u64, Change, Layout)> {
 
 type Documents = BTreeMap<String, Arc<dyn Document>>;
 
+/// The back end of a coordinator that has no etcd.
 pub struct Embedded {
     state: Arc<State>,
     store: Store,
@@ -106,6 +107,7 @@ pub struct Embedded {
 }
 
 impl Embedded {
+    /// Fills `state` from the store.
     pub fn load(state: &Arc<State>, store: &Store) -> Self {
         let (mut revision, mut kept) = (Timestamp::now().as_microsecond().max(1).cast_unsigned(), BTreeMap::new());
         // Leases get new versions, so that one from before a crash never matches by chance.

@@ -53,6 +53,7 @@ const INSTANCE: &str = "instance";
 /// Who holds the election's Lease. The Lease's own revision changes with every renewal.
 const HOLDER: &str = "holder";
 
+/// The back end of coordinators that share an etcd.
 pub struct Etcd {
     state: Arc<State>,
     client: Client,
@@ -71,6 +72,7 @@ fn unavailable(error: Error) -> Status {
 }
 
 impl Etcd {
+    /// Its task loads `state` from etcd, and keeps it current.
     pub fn start(config: EtcdConfig, state: &Arc<State>, tasks: &Tasks) -> Arc<Self> {
         let etcd = Arc::new(Self {
             state: Arc::clone(state),

@@ -37,6 +37,7 @@ pub fn run(data: &[u8]) {
     let _ = discovery::describe("/apis", &state.data.served());
 }
 
+/// Valid inputs, made of these lists.
 pub fn seeds(lists: Vec<List>) -> Vec<Vec<u8>> {
     let annotations =
         json!({"poolhub.io/address": "10.0.0.1:1", "poolhub.io/relay": "all", "poolhub.io/resources": "/v1/services"});

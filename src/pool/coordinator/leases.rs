@@ -25,6 +25,7 @@ struct Written {
     peer: Option<Advertisement>,
 }
 
+/// The Leases, and when each was last written.
 pub struct Leases {
     /// The key of the Lease whose holder may write pool-scoped data.
     election: String,
@@ -39,24 +40,29 @@ impl Leases {
         leases
     }
 
+    /// Forgets every Lease.
     pub fn clear(&self) {
         let format = Format::new(Encoding::Json, Kind::new("coordination.k8s.io/v1", "Lease"));
         self.collection.reset(Some(List::new(format, 1, Vec::new())));
         self.written.lock().clear();
     }
 
+    /// What lists and watches of Leases are served from.
     pub fn collection(&self) -> &Collection {
         &self.collection
     }
 
+    /// Whether this is the key of the election's Lease.
     pub fn is_election(&self, key: &str) -> bool {
         key == self.election
     }
 
+    /// The node whose peer Lease has this key.
     pub fn peer_named_by(key: &str) -> Option<&str> {
         key.strip_prefix(PEER_NAMESPACE)?.strip_prefix('/')
     }
 
+    /// A Lease as a standalone object.
     pub fn get(&self, key: &str) -> Option<Value> {
         let mut lease = self.collection.get(key)?.to_json().ok()?;
         (lease["kind"], lease["apiVersion"]) = (json!("Lease"), json!("coordination.k8s.io/v1"));
@@ -68,6 +74,7 @@ impl Leases {
         self.collection.get(key).map_or(0, |lease| lease.version())
     }
 
+    /// Whether the node holds the election's Lease and may still write. A Lease that was restored does not count.
     pub fn is_led_by(&self, node: &str) -> bool {
         let written = self.written.lock();
         written
@@ -102,6 +109,7 @@ impl Leases {
         self.written.lock().iter().filter(is_lapsed).map(|(key, _)| key.clone()).collect()
     }
 
+    /// The change that deletes a Lease, and the guard that it has not been written meanwhile.
     pub fn removal(&self, key: &str) -> (Guard, Change) {
         (
             Guard::LeaseAt { key: key.into(), version: self.version_of(key) },
@@ -146,6 +154,7 @@ impl Leases {
         Ok((lease, self.version_of(&key)))
     }
 
+    /// Stores a Lease at a revision, or deletes it. A `restored` one was loaded, and not just written by its holder.
     pub fn apply(&self, key: &str, lease: Option<Value>, revision: u64, restored: bool) {
         let change = if lease.is_some() { watch::Change::Modified } else { watch::Change::Deleted };
         let Some(lease) = lease.or_else(|| self.get(key)) else { return };

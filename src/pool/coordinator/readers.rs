@@ -25,7 +25,9 @@ use crate::{
 
 /// What stock clients ask for by SNI.
 pub const SERVER_NAME: &str = "poolhub-coordinator";
+/// The most that a reader's certificate is valid for.
 pub const LONGEST_LIFE: Duration = Duration::from_secs(24 * 3600);
+/// The name of the file that holds the CA.
 pub const AUTHORITY_FILE: &str = "poolhub-coordinator-ca.pem";
 const NAME_PREFIX: &str = "poolhub:reader:";
 
@@ -38,6 +40,7 @@ pub struct ReaderCredential {
     pub key: String,
 }
 
+/// The CA, and the TLS that admits both members and readers.
 pub struct Readers {
     trust: PoolTrust,
     issuer: Issuer<'static, KeyPair>,
@@ -73,6 +76,7 @@ impl Readers {
         Ok(Arc::new(Self { trust, issuer, authority, serving, verifier: verifier.map_err(io::Error::other)? }))
     }
 
+    /// The TLS of the coordinator's port.
     pub fn server_config(self: &Arc<Self>) -> Result<ServerConfig, Error> {
         identity::mutual_tls(self.clone(), self.clone())
     }

@@ -6,6 +6,7 @@ use super::{
     leases::Leases,
 };
 
+/// The Leases and the pool's data.
 pub struct State {
     pub leases: Leases,
     pub data: Data,
@@ -39,6 +40,7 @@ impl State {
         }
     }
 
+    /// Whether a change with this guard may be applied now.
     pub fn holds(&self, guard: &Guard) -> bool {
         match guard {
             Guard::Leads(node) => self.leases.is_led_by(node),
@@ -47,6 +49,7 @@ impl State {
         }
     }
 
+    /// Ends every watch. Each may resume.
     pub fn dismiss_watchers(&self) {
         self.leases.collection().dismiss_watchers();
         self.data.dismiss_watchers();

@@ -12,6 +12,7 @@ use crate::{
     upstream::{Call, Credential, Error, Link, Reply},
 };
 
+/// The link to the coordinator, and which run of it last answered.
 #[derive(Clone)]
 pub struct Client {
     pub link: Arc<Link>,
@@ -24,6 +25,7 @@ impl Client {
         Self { link, instance: watch::Sender::default() }
     }
 
+    /// Any status is a reply. It notes the coordinator's instance.
     pub async fn call(&self, call: Call<'_>) -> Result<Reply, Error> {
         let reply = self.link.call(&Credential::Node, call).await?;
         let instance = reply.headers.get(INSTANCE_HEADER).and_then(|value| value.to_str().ok()).map(String::from);
@@ -42,6 +44,7 @@ impl Client {
         timeout(self.link.answer_deadline(), call).await.map_err(|_| Error::Stalled)?
     }
 
+    /// Asks for the coordinator's state. What matches the query's digests is left out of the answer.
     pub async fn state(&self, asker: &StateQuery) -> Result<State, Error> {
         let [digest, peers] = [asker.digest, asker.peers_digest]
             .map(|digest| digest.map(|digest| digest.to_string()).unwrap_or_default());
@@ -49,6 +52,7 @@ impl Client {
         Ok(serde_json::from_slice(&self.promptly(self.send(Call::get(&uri))).await?.body).map_err(Malformed::from)?)
     }
 
+    /// Gets one Lease.
     pub async fn read_lease(&self, lease: &LeaseName<impl AsRef<str>>) -> Result<LeaseReply, Error> {
         self.lease_call(Call::get(&Resource::leases().path_of(lease.namespace.as_ref(), lease.name.as_ref()))).await
     }
@@ -99,6 +103,7 @@ impl Client {
     }
 }
 
+/// What the coordinator says to a read or a write of a Lease.
 pub enum LeaseReply {
     Stands(Value),
     Missing,

@@ -21,6 +21,7 @@ use crate::{
     upstream::Link,
 };
 
+/// Takes part in the election. Once `stopping`, it gives up the Lease if it holds it, and returns.
 pub async fn run(
     config: PoolConfig,
     client: Client,

@@ -25,6 +25,7 @@ pub enum Role {
     Pending = 3,
 }
 
+/// client-go's three durations of an election.
 #[derive(Debug, Clone, Copy, PartialEq, Hash)]
 pub struct ElectionTiming {
     pub lease_duration: Duration,
@@ -33,6 +34,7 @@ pub struct ElectionTiming {
     pub retry_period: Duration,
 }
 
+/// What the driver must do next.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum Action {
     Read,
@@ -41,6 +43,7 @@ pub enum Action {
     Stopped,
 }
 
+/// What came of the last read or write.
 #[derive(Debug, Clone, PartialEq, Hash)]
 pub enum Outcome {
     /// The Lease as it stands after the read or the write.
@@ -58,6 +61,7 @@ enum Knowledge {
     Current,
 }
 
+/// One hub's part in the election. The driver calls [`Self::poll`] after each input.
 #[derive(Debug, Clone, PartialEq, Hash)]
 pub struct HubElector {
     identity: String,
@@ -132,11 +136,13 @@ impl HubElector {
         self.judge(now);
     }
 
+    /// The hub is stopping. If it holds the Lease, it gives that up first.
     pub fn handle_stop(&mut self, now: Instant) {
         (self.stopping, self.next_try) = (true, now);
         self.judge(now);
     }
 
+    /// The read or write that [`Self::poll`] asked for has ended.
     pub fn handle_outcome(&mut self, now: Instant, outcome: Outcome) {
         let Some((asked, wrote)) = self.asked.take() else { return };
         self.next_try = asked + self.timing.retry_period;
@@ -174,6 +180,7 @@ impl HubElector {
         self.judge(now);
     }
 
+    /// The next step. After a read or a write, [`Self::handle_outcome`] must be called.
     pub fn poll(&mut self, now: Instant) -> Action {
         self.judge(now);
         if self.stopping && !(self.holds() && self.link == Reachability::Up) {

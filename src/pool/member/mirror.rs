@@ -129,6 +129,7 @@ async fn mirror(
     }
 }
 
+/// Sends the coordinator a whole list, in its own encoding.
 pub async fn put_list(client: &Client, uri: &str, list: List) -> Result<(), Error> {
     let encoding = list.format.encoding;
     let body = list.into_bytes()?;

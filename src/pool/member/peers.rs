@@ -34,6 +34,7 @@ pub struct Peer {
     pub leased: bool,
 }
 
+/// The other hubs: those that have a peer Lease now, and those that once had.
 pub struct Peers {
     node: String,
     trust: PoolTrust,
@@ -43,6 +44,7 @@ pub struct Peers {
 }
 
 impl Peers {
+    /// With the peers in the store.
     pub fn load(node: &str, trust: &PoolTrust, store: &Store) -> Self {
         let remembered = Table::load(store, "peer");
         Self {
@@ -71,6 +73,7 @@ impl Peers {
         }
     }
 
+    /// Those that are still members. One without a Lease is taken to have no uplink.
     pub fn all(&self) -> Vec<Peer> {
         let leased = self.leased.borrow();
         let peer = |(node, remembered): (String, Arc<Advertisement>)| Peer {
@@ -82,6 +85,7 @@ impl Peers {
     }
 }
 
+/// Keeps this hub's peer Lease.
 pub struct Advertiser {
     pub node: String,
     /// Without an IP address, the one from which this node reaches the coordinator.
@@ -93,6 +97,7 @@ pub struct Advertiser {
 }
 
 impl Advertiser {
+    /// Renews the Lease until `stopping`, and then deletes it.
     pub async fn run(self, stopping: CancellationToken) {
         let lease = LeaseName { namespace: PEER_NAMESPACE, name: &*self.node };
         stopping.run_until_cancelled(self.keep_renewed(&lease)).await;

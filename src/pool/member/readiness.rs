@@ -26,6 +26,7 @@ const START_WAIT: Duration = Duration::from_secs(10);
 const POLL_WHEN_READY: Duration = Duration::from_secs(2);
 const POLL_OTHERWISE: Duration = Duration::from_millis(500);
 
+/// What feeds are told before the coordinator has been asked: wait for it.
 pub fn starting_source() -> CoordinatorSource {
     CoordinatorSource { awaited: true, ..CoordinatorSource::default() }
 }

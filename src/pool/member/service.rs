@@ -26,6 +26,7 @@ use crate::{
 /// For one endpoint, on the site's network.
 const CONNECT_LIMIT: Duration = Duration::from_millis(500);
 
+/// Dials one of the Service's endpoints.
 pub struct ServiceDialer {
     pub cache: Arc<Cache>,
     pub trust: PoolTrust,
@@ -36,6 +37,7 @@ pub struct ServiceDialer {
 }
 
 impl ServiceDialer {
+    /// While the hub stays Pending, drops the connection so that the next endpoint is tried.
     pub async fn leave_failing_endpoints(self: Arc<Self>, link: Arc<Link>) {
         let mut status = self.status.clone();
         while status.wait_for(|status| status.role == Role::Pending).await.is_ok() {

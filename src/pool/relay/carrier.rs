@@ -37,6 +37,7 @@ const IDLE_LIMIT: Duration = Duration::from_secs(3600);
 /// When one member's heartbeat bytes so far will have been paid for. Each of its tunnels holds a clone.
 type Allowance = Arc<Mutex<Instant>>;
 
+/// Serves peers' tunnels, each within its member's allowance.
 pub struct Carrier {
     class: Class,
     cloud: Arc<Link>,

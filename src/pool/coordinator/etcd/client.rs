@@ -35,6 +35,7 @@ const CONNECT_LIMIT: Duration = Duration::from_secs(1);
 /// Few enough that a page of the largest values stays under the limit on a reply.
 const PAGE: u64 = 128;
 
+/// How to reach etcd, and where in it the pool's keys are.
 #[derive(Clone)]
 pub struct EtcdConfig {
     /// `http://` or `https://`, each with a port.
@@ -62,6 +63,7 @@ impl EtcdConfig {
     }
 }
 
+/// A condition of a transaction, on one key.
 pub enum Compare {
     /// The revision of the key's last change; 0 if it does not exist.
     Modified(String, u64),
@@ -80,6 +82,7 @@ impl Compare {
     }
 }
 
+/// A step of a transaction.
 pub enum Operation {
     Put(String, Bytes),
     /// From the first key, up to but without the second.
@@ -87,6 +90,7 @@ pub enum Operation {
 }
 
 impl Operation {
+    /// Deletes every key that begins with `prefix`.
     pub fn delete_under(prefix: String) -> Self {
         Self::Delete(prefix.clone(), after(&prefix))
     }
@@ -113,6 +117,7 @@ pub fn after(prefix: &str) -> String {
     end
 }
 
+/// A key, as a read or a watch gives it.
 pub struct Entry {
     pub key: String,
     pub revision: u64,
@@ -138,6 +143,7 @@ struct Connection {
     dropped: CancellationToken,
 }
 
+/// A connection to etcd. When it fails, the next call dials the next member.
 pub struct Client {
     config: EtcdConfig,
     tasks: Tasks,
@@ -272,6 +278,7 @@ impl Client {
         let _ = timeout(limit, compact).await;
     }
 
+    /// Watches the keys under a prefix, from the revision `from`.
     pub async fn watch(&self, prefix: &str, from: u64) -> Result<Stream, Error> {
         let create_request = WatchCreateRequest { key: prefix.into(), range_end: after(prefix), start_revision: from };
         let request = WatchRequest { create_request };
@@ -291,6 +298,7 @@ fn check_status(headers: &HeaderMap) -> Result<(), Error> {
     }
 }
 
+/// The messages of one gRPC reply.
 pub struct Stream {
     body: Incoming,
     buffer: BytesMut,
@@ -323,6 +331,7 @@ impl Stream {
     }
 }
 
+/// The changes in one message of a watch. `None` if etcd has compacted away the revision that was asked for.
 pub fn events_in(reply: &[u8]) -> Result<Option<Vec<Entry>>, Error> {
     let reply: WatchResponse = decode(reply)?;
     if reply.compact_revision != 0 {

@@ -43,6 +43,7 @@ enum Head {
     },
 }
 
+/// A change, or the place of the chunks of one that is too large for a value.
 #[expect(clippy::large_enum_variant, reason = "one exists at a time, briefly")]
 pub enum Record {
     Whole(Change),
@@ -53,10 +54,12 @@ fn join(head: &Head, body: &[u8]) -> Result<Bytes, Malformed> {
     Ok([&serde_json::to_vec(head)?, &b"\n"[..], body].concat().into())
 }
 
+/// The value that stands for `count` chunks under `prefix`.
 pub fn pointer(prefix: &str, count: usize) -> Result<Bytes, Malformed> {
     join(&Head::Chunks { prefix: prefix.into(), count }, &[])
 }
 
+/// The change's value, which may have to be cut into chunks.
 pub fn encode(change: Change) -> Result<Bytes, Malformed> {
     match change {
         Change::Lease { key, lease } => join(&Head::Lease { key }, &serde_json::to_vec(&lease)?),
@@ -80,6 +83,7 @@ pub fn encode(change: Change) -> Result<Bytes, Malformed> {
     }
 }
 
+/// Reads what [`encode`] or [`pointer`] wrote.
 pub fn decode(value: &[u8]) -> Result<Record, Malformed> {
     let (head, body) = value.split_at(memchr::memchr(b'\n', value).map_or(value.len(), |end| end + 1));
     Ok(Record::Whole(match serde_json::from_slice(head)? {
