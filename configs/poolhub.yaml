@@ -1,4 +1,4 @@
-# /etc/poolhub/poolhub.yaml. Keys are flag names; `poolhub --help` lists them all.
+# /etc/poolhub/poolhub.yaml. Keys are flag names; `poolhub --help-all` lists them all.
 
 # The API server, its CA and the node's certificate. The node's name comes from that certificate.
 kubeconfig: /etc/kubernetes/kubelet.conf
