@@ -11,7 +11,11 @@ use lab::{
     process, yurthub,
 };
 
-use crate::{report::Report, setting, usage::Usage};
+use crate::{
+    report::{Report, Subject},
+    setting,
+    usage::Usage,
+};
 
 async fn nft(line: &str) -> String {
     let mut nft = process::command("nft");
@@ -35,15 +39,19 @@ fn hub_of(node: &Node) -> Option<u32> {
     fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok()).find(is_its)
 }
 
-pub async fn run(yurthub: Option<PathBuf>) {
+pub async fn run(yurthub: Option<PathBuf>, earlier: Option<PathBuf>) {
     let site = Site::start().await;
-    let (lab, mut nodes) = (
-        &site.lab,
-        vec![
-            (0, site.node(1, Some(&format!("--nodepool-name=site-a {}", setting("FLAGS", String::new()))), "")),
-            (2, site.node(3, None, "")),
-        ],
-    );
+    let lab = &site.lab;
+    let flags = format!("--nodepool-name=site-a {}", setting("FLAGS", String::new()));
+    let node_of = |subject: Subject, flags| (subject, site.node(subject.node(), flags, ""));
+    let mut nodes = vec![node_of(Subject::Poolhub, Some(&flags)), node_of(Subject::NoHub, None)];
+    if let Some(binary) = earlier {
+        let (subject, node) = node_of(Subject::Earlier, Some(&flags));
+        let script = node.disk.join("hub.sh");
+        let line = fs::read_to_string(&script).unwrap();
+        fs::write(script, line.replace(process::poolhub().to_str().unwrap(), binary.to_str().unwrap())).unwrap();
+        nodes.push((subject, node));
+    }
     if let Some(binary) = yurthub {
         yurthub::prepare_cluster(lab, &["n1", "n2", "n3"]).await;
         let node = site.node(2, Some(""), "");
@@ -55,7 +63,7 @@ pub async fn run(yurthub: Option<PathBuf>) {
             [[127, 0, 0, 1].into(), [10, 77, 0, 12].into()],
         );
         fs::write(node.disk.join("hub.sh"), format!("exec {binary:?} {flags}\n")).unwrap();
-        nodes.push((1, node));
+        nodes.push((Subject::YurtHub, node));
     }
     lab.admin.create(CONFIG_MAPS, &config_map("config", "config,")).await;
     lab.admin.create(SECRETS, &json!({"metadata": {"name": "secret"}, "stringData": {"key": "secret"}})).await;
@@ -84,21 +92,22 @@ pub async fn run(yurthub: Option<PathBuf>) {
     let mut measured = Vec::new();
     for ((subject, node), (wan, before)) in nodes.iter().zip(before) {
         report.add("WAN, MB a day", *subject, daily_mb(wan_bytes(node).await - wan));
-        measured.extend((*subject < 2).then(|| (*subject, before, usage(node))));
+        measured.extend((*subject != Subject::NoHub).then(|| (*subject, node, before, usage(node))));
     }
-    // A short run misses poolhub's hourly commit. Losing the link forces one, which is counted 24 times.
-    let ours = &nodes[0].1;
-    ours.cut().await;
-    ours.until_hub("/cloud/healthy", false).await;
-    sleep(Duration::from_secs(2)).await;
-    let hourly = usage(ours).disk_bytes - measured[0].2.disk_bytes;
-    for (subject, before, after) in measured {
-        let disk =
-            daily_mb(after.disk_bytes - before.disk_bytes) + if subject == 0 { hourly * 24.0 / 1e6 } else { 0.0 };
+    for (subject, node, before, after) in measured {
+        let mut disk = daily_mb(after.disk_bytes - before.disk_bytes);
+        // A short run misses poolhub's hourly commit. Losing the link forces one, which is counted 24 times.
+        if subject != Subject::YurtHub {
+            node.cut().await;
+            node.until_hub("/cloud/healthy", false).await;
+            sleep(Duration::from_secs(2)).await;
+            disk += (usage(node).disk_bytes - after.disk_bytes) * 24.0 / 1e6;
+        }
         report.add("Disk writes, MB a day", subject, disk);
         report.add("CPU, % of a core", subject, (after.cpu_seconds - before.cpu_seconds) / f64::from(minutes) / 0.6);
         report.add("Resident memory, MiB", subject, after.resident_mib);
     }
     println!("{}", report.table(&format!("Idle for {minutes} minutes")));
-    println!("WAN of poolhub / no hub: {:.2}", report.median("WAN, MB a day", 0) / report.median("WAN, MB a day", 2));
+    let wan = |subject| report.median("WAN, MB a day", subject);
+    println!("WAN of poolhub / no hub: {:.2}", wan(Subject::Poolhub) / wan(Subject::NoHub));
 }

@@ -18,10 +18,12 @@ fn setting<T: std::str::FromStr>(name: &str, default: T) -> T {
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
     let mut arguments = std::env::args().skip(1);
-    let (which, yurthub) = (arguments.next().unwrap_or_default(), arguments.next().map(PathBuf::from));
+    let which = arguments.next().unwrap_or_default();
+    let yurthub = arguments.next().map(PathBuf::from);
+    let earlier = std::env::var_os("POOLHUB_LAB_EARLIER").map(PathBuf::from);
     match &*which {
-        "node" => workload::run(yurthub).await,
-        "idle" => idle::run(yurthub).await,
+        "node" => workload::run(yurthub, earlier).await,
+        "idle" => idle::run(yurthub, earlier).await,
         "pool" => pool::run().await,
         "overload" => stress::overload().await,
         "soak" => stress::soak().await,

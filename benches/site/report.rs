@@ -1,13 +1,35 @@
 //! Figures from several rounds, as a table and as a plot.
 
-use std::fmt::Write;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt::Write,
+};
 
-pub const SUBJECTS: [&str; 3] = ["poolhub", "YurtHub", "No hub"];
+/// What a figure was measured on.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Subject {
+    Poolhub,
+    YurtHub,
+    NoHub,
+    /// Another build of poolhub.
+    Earlier,
+}
+
+impl Subject {
+    fn name(self) -> &'static str {
+        ["poolhub", "YurtHub", "No hub", "Earlier"][self as usize]
+    }
+
+    /// The number of its node.
+    pub fn node(self) -> u8 {
+        self as u8 + 1
+    }
+}
 
 struct Row {
     name: String,
-    /// By subject, then by round.
-    values: [Vec<f64>; 3],
+    /// One for each round.
+    values: BTreeMap<Subject, Vec<f64>>,
 }
 
 #[derive(Default)]
@@ -32,33 +54,41 @@ fn cell(values: &[f64]) -> String {
 }
 
 impl Row {
-    fn ratios(&self) -> Vec<f64> {
-        self.values[0].iter().zip(&self.values[1]).map(|(ours, theirs)| ours / theirs).collect()
+    fn of(&self, subject: Subject) -> &[f64] {
+        self.values.get(&subject).map_or(&[], Vec::as_slice)
+    }
+
+    fn ratios_to(&self, other: Subject) -> Vec<f64> {
+        self.of(Subject::Poolhub).iter().zip(self.of(other)).map(|(ours, theirs)| ours / theirs).collect()
     }
 }
 
 impl Report {
-    pub fn add(&mut self, name: &str, subject: usize, value: f64) {
-        eprintln!("{name}: {}: {value:.3}", SUBJECTS[subject]);
+    pub fn add(&mut self, name: &str, subject: Subject, value: f64) {
+        eprintln!("{name}: {}: {value:.3}", subject.name());
         if !self.0.iter().any(|row| row.name == name) {
-            self.0.push(Row { name: name.into(), values: Default::default() });
+            self.0.push(Row { name: name.into(), values: BTreeMap::new() });
         }
-        self.0.iter_mut().filter(|row| row.name == name).for_each(|row| row.values[subject].push(value));
+        let row = self.0.iter_mut().find(|row| row.name == name).unwrap();
+        row.values.entry(subject).or_default().push(value);
     }
 
-    pub fn median(&self, name: &str, subject: usize) -> f64 {
-        self.0
-            .iter()
-            .find(|row| row.name == name)
-            .and_then(|row| spread(&row.values[subject]))
-            .map_or(f64::NAN, |spread| spread[0])
+    pub fn median(&self, name: &str, subject: Subject) -> f64 {
+        let row = self.0.iter().find(|row| row.name == name);
+        row.and_then(|row| spread(row.of(subject))).map_or(f64::NAN, |spread| spread[0])
     }
 
+    /// A column for each subject that was measured, and one for poolhub's ratio to each other hub.
     pub fn table(&self, title: &str) -> String {
-        let mut table = format!("| {title} | {} | poolhub / YurtHub |\n|---|---|---|---|---|\n", SUBJECTS.join(" | "));
+        let subjects = BTreeSet::from_iter(self.0.iter().flat_map(|row| row.values.keys().copied()));
+        let others = || subjects.iter().filter(|subject| matches!(subject, Subject::YurtHub | Subject::Earlier));
+        let mut heads = Vec::from_iter(subjects.iter().map(|subject| subject.name().to_owned()));
+        heads.extend(others().map(|other| format!("poolhub / {}", other.name())));
+        let mut table = format!("| {title} | {} |\n|---|{}\n", heads.join(" | "), "---|".repeat(heads.len()));
         for row in &self.0 {
-            let cells = row.values.each_ref().map(|values| cell(values)).join(" | ");
-            writeln!(table, "| {} | {cells} | {} |", row.name, cell(&row.ratios())).unwrap();
+            let mut cells = Vec::from_iter(subjects.iter().map(|&subject| cell(row.of(subject))));
+            cells.extend(others().map(|&other| cell(&row.ratios_to(other))));
+            writeln!(table, "| {} | {} |", row.name, cells.join(" | ")).unwrap();
         }
         table
     }
@@ -73,7 +103,7 @@ pub fn plot(reports: &[(String, Report)]) -> Option<String> {
         y += 26;
         writeln!(body, r#"<text x="10" y="{y}" font-weight="bold">{title}</text>"#).unwrap();
         for row in &report.0 {
-            let [ratio, ..] = spread(&row.ratios())?;
+            let [ratio, ..] = spread(&row.ratios_to(Subject::YurtHub))?;
             y += 18;
             let top = y - 11;
             writeln!(body, r#"<text x="{}" y="{y}" text-anchor="end">{}</text>"#, LEFT - 8.0, row.name).unwrap();

@@ -26,7 +26,7 @@ use lab::{
 };
 
 use crate::{
-    report::{Report, plot},
+    report::{Report, Subject, plot},
     setting,
     usage::Usage,
 };
@@ -53,9 +53,8 @@ impl Informers {
     }
 }
 
-struct Subject {
-    /// Its place in the report.
-    index: usize,
+struct Node {
+    subject: Subject,
     /// Its link, its addresses and its disk, whatever runs there.
     place: Hub,
     yurthub: Option<PathBuf>,
@@ -63,9 +62,9 @@ struct Subject {
     informers: Option<Informers>,
 }
 
-impl Subject {
+impl Node {
     fn is_hub(&self) -> bool {
-        self.index < 2
+        self.subject != Subject::NoHub
     }
 
     fn url(&self) -> String {
@@ -135,122 +134,116 @@ impl Subject {
 
     fn note(&self, report: &mut Report, name: &str, value: f64) {
         if self.is_hub() || ["WAN", "Time", "Added"].iter().any(|word| name.starts_with(word)) {
-            report.add(name, self.index, value);
+            report.add(name, self.subject, value);
         }
     }
 }
 
 /// Work for the processor is done in turn. The changes and the outage happen once, to all.
-async fn round(lab: &Lab, subjects: &mut [Subject], services: usize, report: &mut Report) {
-    for subject in subjects.iter_mut() {
-        let _ = fs::remove_dir_all(lab.path(&subject.place.name));
-        let before = subject.wan_kb();
-        let time = subject.start(lab).await;
+async fn round(lab: &Lab, nodes: &mut [Node], services: usize, report: &mut Report) {
+    for node in nodes.iter_mut() {
+        let _ = fs::remove_dir_all(lab.path(&node.place.name));
+        let before = node.wan_kb();
+        let time = node.start(lab).await;
         sleep(Duration::from_secs(4)).await;
-        subject.note(report, "Time to the first sync, s", time);
-        subject.note(report, "CPU for the first sync, s", subject.usage().cpu_seconds);
-        subject.note(report, "WAN for the first sync, kB", subject.wan_kb() - before);
+        node.note(report, "Time to the first sync, s", time);
+        node.note(report, "CPU for the first sync, s", node.usage().cpu_seconds);
+        node.note(report, "WAN for the first sync, kB", node.wan_kb() - before);
     }
 
-    let before = Vec::from_iter(subjects.iter().map(|subject| (subject.usage(), subject.wan_kb())));
+    let before = Vec::from_iter(nodes.iter().map(|node| (node.usage(), node.wan_kb())));
     let version = job(lab, None, &format!("change {services} 2000")).await[0];
-    join_all(subjects.iter_mut().map(|subject| subject.until_at(version))).await;
+    join_all(nodes.iter_mut().map(|node| node.until_at(version))).await;
     // Every change is on disk within a minute.
     sleep(Duration::from_secs(60)).await;
-    for (subject, (before, wan)) in subjects.iter().zip(before) {
-        subject.note(report, CHANGES_CPU, subject.usage().cpu_seconds - before.cpu_seconds);
-        subject.note(report, "WAN for 2,000 changes, kB", subject.wan_kb() - wan);
-        subject.note(
-            report,
-            "Disk writes for 2,000 changes, MB",
-            (subject.usage().disk_bytes - before.disk_bytes) / 1e6,
-        );
-        subject.note(report, MEMORY, subject.usage().resident_mib);
+    for (node, (before, wan)) in nodes.iter().zip(before) {
+        node.note(report, CHANGES_CPU, node.usage().cpu_seconds - before.cpu_seconds);
+        node.note(report, "WAN for 2,000 changes, kB", node.wan_kb() - wan);
+        node.note(report, "Disk writes for 2,000 changes, MB", (node.usage().disk_bytes - before.disk_bytes) / 1e6);
+        node.note(report, MEMORY, node.usage().resident_mib);
     }
-    for subject in subjects.iter().filter(|subject| subject.is_hub()) {
-        let before = subject.usage();
-        job(lab, Some(&subject.url()), "list 20").await;
-        subject.note(
-            report,
-            "CPU for one list of all slices, ms",
-            (subject.usage().cpu_seconds - before.cpu_seconds) * 50.0,
-        );
+    for node in nodes.iter().filter(|node| node.is_hub()) {
+        let before = node.usage();
+        job(lab, Some(&node.url()), "list 20").await;
+        node.note(report, "CPU for one list of all slices, ms", (node.usage().cpu_seconds - before.cpu_seconds) * 50.0);
     }
 
-    let before = Vec::from_iter(subjects.iter().map(Subject::wan_kb));
-    join_all(subjects.iter_mut().map(|subject| subject.place.link.cut(Cut::BlackHole))).await;
+    let before = Vec::from_iter(nodes.iter().map(Node::wan_kb));
+    join_all(nodes.iter_mut().map(|node| node.place.link.cut(Cut::BlackHole))).await;
     let version = job(lab, None, &format!("change {services} 10")).await[0];
     sleep(Duration::from_secs(55)).await;
-    subjects.iter_mut().for_each(|subject| subject.place.link.heal());
-    join_all(subjects.iter_mut().map(|subject| subject.until_at(version))).await;
+    nodes.iter_mut().for_each(|node| node.place.link.heal());
+    join_all(nodes.iter_mut().map(|node| node.until_at(version))).await;
     sleep(Duration::from_secs(10)).await;
-    for (subject, wan) in subjects.iter_mut().zip(before) {
-        subject.note(report, "WAN after a 55 s outage, kB", subject.wan_kb() - wan);
-        subject.note(report, "Resident memory, peak, MiB", subject.usage().peak_mib);
-        subject.stop().await;
+    for (node, wan) in nodes.iter_mut().zip(before) {
+        node.note(report, "WAN after a 55 s outage, kB", node.wan_kb() - wan);
+        node.note(report, "Resident memory, peak, MiB", node.usage().peak_mib);
+        node.stop().await;
     }
 
-    for subject in subjects.iter_mut() {
-        let before = subject.wan_kb();
-        let time = subject.start(lab).await;
+    for node in nodes.iter_mut() {
+        let before = node.wan_kb();
+        let time = node.start(lab).await;
         sleep(Duration::from_secs(4)).await;
-        subject.note(report, "Time for an online restart, s", time);
-        subject.note(report, "WAN for an online restart, kB", subject.wan_kb() - before);
-        subject.stop().await;
+        node.note(report, "Time for an online restart, s", time);
+        node.note(report, "WAN for an online restart, kB", node.wan_kb() - before);
+        node.stop().await;
         for (cut, how) in [(Cut::Refused, "refused"), (Cut::BlackHole, "black-holed")] {
-            if subject.is_hub() && services <= 1000 {
-                subject.place.link.cut(cut).await;
-                let time = subject.start(lab).await;
-                let [slices, _] = subject.informers.as_mut().unwrap().slices().await;
+            if node.is_hub() && services <= 1000 {
+                node.place.link.cut(cut).await;
+                let time = node.start(lab).await;
+                let [slices, _] = node.informers.as_mut().unwrap().slices().await;
                 assert_eq!(slices, services as f64, "a hub served part of the slices");
-                subject.note(report, &format!("Time to sync offline, {how}, s"), time);
-                subject.stop().await;
+                node.note(report, &format!("Time to sync offline, {how}, s"), time);
+                node.stop().await;
             }
         }
-        subject.place.link.heal();
+        node.place.link.heal();
     }
     // With no hub this compares two direct watches, which shows the method's own noise.
-    for subject in subjects.iter_mut() {
-        subject.start(lab).await;
-        subject.informers = None;
+    for node in nodes.iter_mut() {
+        node.start(lab).await;
+        node.informers = None;
         sleep(Duration::from_secs(3)).await;
         // The direct watch crosses a link of the same kind.
-        let delays = job(lab, Some(&subject.place.link.url()), &format!("delay {services} {}", subject.url())).await;
-        subject.note(report, "Added event delay, median, ms", delays[0]);
-        subject.note(report, "Added event delay, 99th percentile, ms", delays[1]);
-        subject.stop().await;
+        let delays = job(lab, Some(&node.place.link.url()), &format!("delay {services} {}", node.url())).await;
+        node.note(report, "Added event delay, median, ms", delays[0]);
+        node.note(report, "Added event delay, 99th percentile, ms", delays[1]);
+        node.stop().await;
     }
 }
 
-pub async fn run(yurthub: Option<PathBuf>) {
+pub async fn run(yurthub: Option<PathBuf>, earlier: Option<PathBuf>) {
     let lab = Lab::start().await;
-    yurthub::prepare_cluster(&lab, &["n1", "n2", "n3"]).await;
-    let mut subjects = Vec::new();
-    for index in (0..3).filter(|&index| index != 1 || yurthub.is_some()) {
-        let place = lab.hub(index as u8 + 1);
-        lab.admin.create("/api/v1/nodes", &objects::node(&place.name)).await;
-        subjects.push(Subject {
-            index,
-            place,
-            yurthub: yurthub.clone().filter(|_| index == 1),
-            process: None,
-            informers: None,
-        });
+    let names = &["n1", "n2", "n3", "n4"][..3 + usize::from(earlier.is_some())];
+    yurthub::prepare_cluster(&lab, names).await;
+    let mut nodes = Vec::new();
+    for subject in [Subject::Poolhub, Subject::YurtHub, Subject::NoHub, Subject::Earlier] {
+        let mut node = Node { subject, place: lab.hub(subject.node()), yurthub: None, process: None, informers: None };
+        match (subject, &yurthub, &earlier) {
+            (Subject::YurtHub, None, _) | (Subject::Earlier, _, None) => continue,
+            (Subject::YurtHub, ..) => node.yurthub.clone_from(&yurthub),
+            (Subject::Earlier, _, Some(binary)) => node.place.binary.clone_from(binary),
+            _ => {}
+        }
+        lab.admin.create("/api/v1/nodes", &objects::node(&node.place.name)).await;
+        nodes.push(node);
     }
     let (mut reports, mut sizes, mut made) = (Vec::new(), Vec::new(), 0);
     for services in setting("SERVICES", "1000,10000".to_owned()).split(',').map(|count| count.parse().unwrap()) {
-        job(&lab, None, &format!("populate {} {services} n1 n2 n3", std::mem::replace(&mut made, services))).await;
+        job(&lab, None, &format!("populate {made} {services} {}", names.join(" "))).await;
+        made = services;
         let mut report = Report::default();
         for _ in 0..setting("ROUNDS", 3) {
-            round(&lab, &mut subjects, services, &mut report).await;
+            round(&lab, &mut nodes, services, &mut report).await;
         }
         let wire =
             join_all([ALL_SERVICES, ALL_SLICES].map(async |uri| lab.admin.accept(PROTOBUF).get(uri).await.body.len()))
                 .await;
         sizes.push([
             wire.iter().sum::<usize>() as f64 / 1048576.0,
-            report.median(MEMORY, 0),
-            report.median(CHANGES_CPU, 0),
+            report.median(MEMORY, Subject::Poolhub),
+            report.median(CHANGES_CPU, Subject::Poolhub),
         ]);
         println!("{}", report.table(&format!("{services} Services")));
         reports.push((format!("{services} Services"), report));
