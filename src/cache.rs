@@ -2,6 +2,7 @@
 
 mod apis;
 mod client_lists;
+mod config;
 mod durability;
 mod entry;
 mod eviction;
@@ -39,6 +40,7 @@ use crate::{
 };
 pub use apis::name_kind;
 pub use client_lists::seed;
+pub use config::{CacheConfig, Sharing};
 pub use entry::{Entry, FeedGuard, Key, Settled};
 use eviction::Eviction;
 pub use feed::NEEDED_REFUSAL_GRACE;
@@ -57,39 +59,13 @@ use route::Route;
 pub use route::{CoordinatorSource, Source};
 pub use rules::Rule;
 
-/// The settings that a reload may change. `yurt-hub-cfg` adds to both.
-#[derive(Clone)]
-pub struct Sharing {
-    pub pool_scoped: Vec<Resource>,
-    pub never_cache: Vec<Rule>,
-}
-
-/// What the cache holds, how much, and for how long.
-pub struct CacheConfig {
-    pub sharing: Sharing,
-    /// In cloud mode nothing else is held for clients.
-    pub only_shared: bool,
-    /// Of the ConfigMap with live settings.
-    pub namespace: String,
-    /// What has not been read for this long may be collected.
-    pub unused_for: Duration,
-    pub gc_period: Duration,
-    /// How often kept replies that pods need are compared with the cloud.
-    pub refresh_period: Duration,
-    /// A feed's watch lasts three to five quarters of this.
-    pub watch_timeout: Duration,
-    /// Of all that is cached, and of what is cached for one caller other than the node.
-    pub max_bytes: usize,
-    pub caller_bytes: usize,
-}
-
 /// By the text of their keys.
 type Entries = BTreeMap<String, Arc<Entry>>;
 
 /// The registry of collections. It hands out their feeds, and stores them as they change.
 pub struct Cache {
     node: String,
-    config: CacheConfig,
+    pub config: CacheConfig,
     cloud: Arc<Link>,
     store: Store,
     tasks: Tasks,

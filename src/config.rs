@@ -1,9 +1,9 @@
 //! From flags, variables and files to a configuration that is known to be usable.
 //!
 //! A flag, a `POOLHUB_*` variable and a key of the config file are three spellings of one setting. Each setting is a
-//! field of a struct that derives [`clap::Args`], in the file named for the part of the hub that it concerns.
+//! field of a struct that derives [`clap::Args`]. Those of the cache and the proxy are the parts' own settings, in
+//! `cache/config.rs` and `proxy/config.rs`. Flags that must be checked against each other or the disk are in the files here.
 
-mod cache;
 mod catalogue;
 mod cloud;
 mod command_line;
@@ -22,7 +22,6 @@ mod settings;
 mod store;
 #[cfg(test)]
 mod tests;
-mod values;
 
 pub use commands::{CacheAction, Command, Operation, Setup, StoreLocation};
 pub use hub::Config;

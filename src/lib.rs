@@ -37,6 +37,7 @@ mod store;
 mod structure;
 mod sys;
 mod upstream;
+mod values;
 
 use std::process::ExitCode;
 

@@ -2,6 +2,7 @@
 
 mod access;
 mod admission;
+mod config;
 mod consistent;
 mod exchange;
 mod filtered;
@@ -19,10 +20,7 @@ mod route;
 mod websocket;
 mod write;
 
-use std::{
-    sync::{Arc, atomic::AtomicBool},
-    time::Duration,
-};
+use std::sync::{Arc, atomic::AtomicBool};
 
 use http::{Request, Response};
 use hyper::body::Incoming;
@@ -43,16 +41,9 @@ use crate::{
     upstream::{self, Link},
 };
 use admission::Admission;
-pub use admission::Limits;
+pub use config::{Limits, ProxyConfig};
 use exchange::{Answer, Exchange};
 use refusal::Refusals;
-
-/// The proxy's settings.
-pub struct ProxyConfig {
-    pub limits: Limits,
-    pub node: String,
-    pub default_watch_timeout: Duration,
-}
 
 /// What the proxy needs from the rest of the hub.
 pub struct Wiring {

@@ -3,7 +3,6 @@
 use clap::{Arg, ArgAction, Args, Command};
 
 use super::{
-    cache::CacheFlags,
     cloud::{CloudFlags, EnrolmentFlags},
     commands::{
         DoctorFlags, DryRunOption, InstallOptions, KubeconfigFlags, OutputOption, ReadyOption, UninstallOptions,
@@ -17,6 +16,7 @@ use super::{
     proxy::{ManagementFlags, ProxyFlags},
     store::StoreFlags,
 };
+use crate::{cache::CacheConfig, proxy::ProxyConfig};
 
 /// In the order of the help.
 const SETTINGS: &[Group] = &[
@@ -28,8 +28,9 @@ const SETTINGS: &[Group] = &[
     ElectionFlags::augment_args,
     EtcdFlags::augment_args,
     StoreFlags::augment_args,
-    CacheFlags::augment_args,
+    CacheConfig::augment_args,
     ProxyFlags::augment_args,
+    ProxyConfig::augment_args,
     ManagementFlags::augment_args,
     PodFlags::augment_args,
     FilterFlags::augment_args,

@@ -12,13 +12,13 @@ use rustls::pki_types::ServerName;
 use super::{
     flag::suggest,
     settings::{Environment, Settings},
-    values::{self, Parsed, ValueError},
 };
 use crate::{
     enrol::{JoinToken, Layout, Pin, TokenMode},
     identity::{ClusterAccess, CredentialError, CredentialSource, NodeCredential},
     sys::problems::Problems,
     upstream::{Address, AddressError, Balancing, HttpProxy, Timing},
+    values::{self, Parsed, ValueError},
 };
 
 const KUBELET_KUBECONFIG: &str = "/etc/kubernetes/kubelet.conf";

@@ -8,9 +8,13 @@ use super::{
     proxy::ManagementFlags,
     settings::{Environment, Settings},
     store::StoreFlags,
+};
+use crate::{
+    pool::LONGEST_LIFE,
+    store::StoreConfig,
+    sys::logs,
     values::{self, Format, Parsed, ValueError},
 };
-use crate::{pool::LONGEST_LIFE, store::StoreConfig, sys::logs};
 
 /// An option of the hub, the coordinator, `install` and `uninstall`.
 #[derive(Args)]

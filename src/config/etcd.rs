@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use clap::Args;
 use http::Uri;
 
-use super::{
-    settings::Settings,
+use super::settings::Settings;
+use crate::{
+    pool::EtcdConfig,
     values::{Parsed, ValueError},
 };
-use crate::pool::EtcdConfig;
 
 /// Where that etcd is, and how to authenticate to it.
 #[derive(Args)]

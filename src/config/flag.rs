@@ -2,7 +2,7 @@
 
 use clap::{Arg, ArgAction, Command, ValueHint};
 
-use super::values;
+use crate::values;
 
 /// Adds a struct's flags to a command. It is that struct's `augment_args`.
 pub type Group = fn(Command) -> Command;

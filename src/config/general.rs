@@ -5,8 +5,11 @@ use std::path::PathBuf;
 use clap::Args;
 use tracing::Level;
 
-use super::values::{self, Format, Parsed, ValueError};
-use crate::{admin::Mode, sys::logs::LogConfig};
+use crate::{
+    admin::Mode,
+    sys::logs::LogConfig,
+    values::{self, Format, Parsed, ValueError},
+};
 
 /// The flag that is read before all others.
 #[derive(Args)]

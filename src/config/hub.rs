@@ -3,7 +3,6 @@
 use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf, sync::Arc};
 
 use super::{
-    cache::CacheFlags,
     cloud::{Cloud, CloudFlags},
     flag::Kind,
     general::GeneralFlags,
@@ -107,7 +106,7 @@ pub fn resolve(settings: &mut Settings, environment: Environment, is_only_coordi
     let pods = settings.parse::<PodFlags>().resolve(settings, &node, &root, &others);
     let pool = pool.resolve(settings, &node, &general.namespace, &root, link.timing());
     let filters = settings.parse::<FilterFlags>().resolve(settings, &node, &pool.name, servers.first(), is_cloud_mode);
-    let cache = settings.parse::<CacheFlags>().resolve(&general.namespace, is_cloud_mode);
+    let cache = settings.parse::<CacheConfig>().completed(&general.namespace, is_cloud_mode);
 
     Some(Config {
         credential: credential?.into(),
@@ -123,7 +122,7 @@ pub fn resolve(settings: &mut Settings, environment: Environment, is_only_coordi
         filters,
         pods: (!is_only_coordinator).then_some(pods),
         cache,
-        proxy: proxy.resolve(&node),
+        proxy: ProxyConfig { node, ..settings.parse() },
         pool,
         proxy_address,
         admin_address,

@@ -7,15 +7,13 @@ use std::{
 
 use clap::Args;
 
-use super::{
-    settings::Settings,
-    values::{self, Parsed, ValueError},
-};
+use super::settings::Settings;
 use crate::{
     enrol::Layout,
     filter::{self, FilterConfig},
     pods::{Issuer, PodsConfig},
     upstream::Address,
+    values::{self, Parsed, ValueError},
 };
 
 const ISSUERS: [(&str, Issuer); 3] = [("auto", Issuer::Auto), ("cluster", Issuer::Cluster), ("local", Issuer::Local)];

@@ -8,17 +8,14 @@ use std::{
 
 use clap::Args;
 
-use super::{
-    etcd::EtcdFlags,
-    settings::Settings,
-    values::{self, Parsed, ValueError},
-};
+use super::{etcd::EtcdFlags, settings::Settings};
 use crate::{
     api::{Resource, Scope},
     enrol::Layout,
     pool::{Class, ElectionTiming, LeaseName, MemberSource, PoolConfig},
     sys::netlink,
     upstream::{Address, Timing},
+    values::{self, Parsed, ValueError},
 };
 
 /// Which pool this hub is in, and what it does there.

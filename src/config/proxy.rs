@@ -1,17 +1,10 @@
-//! The settings for the node's own two ports, and for those who call them.
+//! The settings for the node's own two ports.
 
-use std::{
-    net::{IpAddr, SocketAddr},
-    time::Duration,
-};
+use std::net::{IpAddr, SocketAddr};
 
 use clap::Args;
 
-use super::values;
-use crate::{
-    identity::LocalCallers,
-    proxy::{Limits, ProxyConfig},
-};
+use crate::{identity::LocalCallers, values};
 
 /// The port for health, status and metrics.
 #[derive(Args)]
@@ -32,7 +25,7 @@ impl ManagementFlags {
     }
 }
 
-/// The port for kubelet and kube-proxy, and the limits on everyone else.
+/// The port for kubelet and kube-proxy, and who acts as the node on it.
 #[derive(Args)]
 #[command(next_help_heading = "Ports and callers")]
 pub struct ProxyFlags {
@@ -48,18 +41,6 @@ pub struct ProxyFlags {
     /// Let those users act as the node from within a pod, too
     #[arg(long)]
     trust_host_network_pods: bool,
-    /// Requests under way, of all callers but the node; 0 for no limit
-    #[arg(long, value_name = "N", default_value = "250", value_parser = values::limit)]
-    max_requests_in_flight: usize,
-    /// Requests under way, of one such caller
-    #[arg(long, value_name = "N", default_value = "64", value_parser = values::limit)]
-    caller_max_requests: usize,
-    /// Its watches, followed logs and execs
-    #[arg(long, value_name = "N", default_value = "2048", value_parser = values::limit)]
-    caller_max_watches: usize,
-    /// A watch without a timeout lasts once to twice this
-    #[arg(long, value_name = "DURATION", default_value = "30m", value_parser = values::duration)]
-    min_request_timeout: Duration,
 }
 
 impl ProxyFlags {
@@ -72,18 +53,5 @@ impl ProxyFlags {
     pub fn local_callers(&self) -> LocalCallers {
         let uids = [&self.node_uids[..], &[0, rustix::process::geteuid().as_raw()]].concat();
         LocalCallers::new(uids, self.trust_host_network_pods)
-    }
-
-    /// The proxy's own settings.
-    pub fn resolve(&self, node: &str) -> ProxyConfig {
-        ProxyConfig {
-            node: node.into(),
-            limits: Limits {
-                requests: self.max_requests_in_flight,
-                caller_requests: self.caller_max_requests,
-                caller_watches: self.caller_max_watches,
-            },
-            default_watch_timeout: self.min_request_timeout,
-        }
     }
 }

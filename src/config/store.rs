@@ -4,11 +4,11 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 
-use super::{
-    settings::{Environment, Settings},
+use super::settings::{Environment, Settings};
+use crate::{
+    store::{KEY_LENGTH, StoreConfig, StoreKey},
     values::{self, Parsed},
 };
-use crate::store::{KEY_LENGTH, StoreConfig, StoreKey};
 
 const KEY_FILE: &str = "poolhub-store.key";
 

@@ -14,7 +14,7 @@ use http_body_util::BodyExt;
 use parking_lot::Mutex;
 use tokio::{sync::Semaphore, time::Instant};
 
-use super::paced_body::PacedBody;
+use super::{Limits, paced_body::PacedBody};
 use crate::{
     api::{Status, response::Body},
     budget,
@@ -25,15 +25,6 @@ use crate::{
 const STRANGER_BURST: u32 = 300;
 const STRANGER_PACE: Duration = Duration::from_millis(500);
 const TRACKED_ADDRESSES: usize = 4096;
-
-/// How many requests may be under way.
-#[derive(Clone, Copy)]
-pub struct Limits {
-    /// For all callers together.
-    pub requests: usize,
-    pub caller_requests: usize,
-    pub caller_watches: usize,
-}
 
 /// Whom a request is counted against.
 #[derive(Clone, PartialEq, Eq, Hash)]

@@ -1,4 +1,4 @@
-//! Parsers for single values, in the spellings that Go's flags take.
+//! Parsers for the values of flags, in the spellings that Go's flags take.
 
 use std::{net::IpAddr, ops::RangeInclusive, path::PathBuf, time::Duration};
 
@@ -70,7 +70,7 @@ pub fn ip(text: &str) -> Parsed<IpAddr> {
     text.parse().map_err(|_| ValueError::Expected("an IP address"))
 }
 
-/// As Go's `time.ParseDuration` reads it.
+/// From 10 ms to 720 h, in forms such as Go's `1m30s`.
 pub fn duration(text: &str) -> Parsed<Duration> {
     let spelt_out = if text.starts_with('.') { format!("0{text}") } else { text.into() };
     let range = Duration::from_millis(10)..=Duration::from_secs(30 * 86_400);
