@@ -30,8 +30,9 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use disk::Disk;
+pub use disk::StoreConfig;
 pub use inspect::{inspect, is_in_use};
-pub use key::remove_stray_key_copy;
+pub use key::{StoreKey, remove_stray_key_copy};
 pub use record::{KEY_LENGTH, Stored};
 pub use table::{Table, base64_bytes};
 
@@ -79,23 +80,6 @@ pub enum OpenError {
     Locked(PathBuf),
     #[error("cannot use {}: {}", .0.display(), .1)]
     Unusable(PathBuf, io::Error),
-}
-
-/// The key that seals the store's values.
-#[derive(Clone)]
-pub enum StoreKey {
-    /// A file that the hub makes if it is missing.
-    File(PathBuf),
-    Given(secrecy::SecretSlice<u8>),
-}
-
-/// Where the store is, its key, and the room that it leaves.
-#[derive(Clone)]
-pub struct StoreConfig {
-    pub directory: PathBuf,
-    pub key: StoreKey,
-    /// Nothing is written while the disk has fewer bytes free. `None` suits it to the disk's size.
-    pub free_floor: Option<u64>,
 }
 
 /// Whether the store works.

@@ -12,7 +12,7 @@ use std::{
 use tracing::{error, warn};
 
 use super::{
-    Document, StoreConfig, Stored,
+    Document, StoreKey, Stored,
     database::{Contents, Database, Failure},
     log::{Log, Residue},
     record::{self, Codec, Records},
@@ -43,6 +43,15 @@ fn remove_if_present(directory: &Path) -> io::Result<()> {
         Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
         _ => Ok(()),
     }
+}
+
+/// Where the store is, its key, and the room that it leaves.
+#[derive(Clone)]
+pub struct StoreConfig {
+    pub directory: PathBuf,
+    pub key: StoreKey,
+    /// Nothing is written while the disk has fewer bytes free. `None` suits it to the disk's size.
+    pub free_floor: Option<u64>,
 }
 
 impl StoreConfig {

@@ -10,7 +10,7 @@ use secrecy::ExposeSecret;
 use tracing::warn;
 
 use super::{
-    KEY_LENGTH, StoreKey,
+    KEY_LENGTH,
     log::Log,
     record::{self, Codec},
 };
@@ -40,6 +40,14 @@ fn choose(file: &Path, log: Option<&Log>) -> io::Result<Option<Vec<u8>>> {
         Some(key) => Ok(Some(key.to_vec())),
         None => read.into_iter().find(Result::is_err).unwrap_or(Ok(None)),
     }
+}
+
+/// The key that seals the store's values.
+#[derive(Clone)]
+pub enum StoreKey {
+    /// A file that the hub makes if it is missing.
+    File(PathBuf),
+    Given(secrecy::SecretSlice<u8>),
 }
 
 impl StoreKey {
