@@ -11,7 +11,7 @@ use futures_util::{FutureExt, future::BoxFuture};
 use http::{Request, Response, StatusCode};
 use http_body_util::BodyExt;
 use hyper::{
-    body::{Body as _, Incoming},
+    body::{Body as HttpBody, Incoming},
     server::conn::{http1, http2},
     service::Service,
 };
@@ -185,7 +185,7 @@ async fn speak<H: Handler>(
 }
 
 /// Reads a request's body whole, refusing one that is over `limit` or that pauses for too long.
-pub async fn read_whole(mut body: Incoming, limit: usize) -> Result<Bytes, Status> {
+pub async fn read_whole(mut body: impl HttpBody<Data = Bytes> + Unpin, limit: usize) -> Result<Bytes, Status> {
     const PAUSE_LIMIT: Duration = Duration::from_secs(30);
     let mut bytes = Vec::new();
     while bytes.len() as u64 + body.size_hint().lower() <= limit as u64 {

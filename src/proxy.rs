@@ -25,7 +25,6 @@ use std::sync::{Arc, atomic::AtomicBool};
 use http::{Request, Response};
 use hyper::body::Incoming;
 use tokio::sync::Semaphore;
-use tracing::{Instrument, debug_span};
 
 use crate::{
     api::{Status, response::Body},
@@ -149,8 +148,6 @@ impl Handler for Proxy {
     }
 
     async fn handle(self: Arc<Self>, origin: Arc<Origin>, request: Request<Incoming>) -> Response<Body> {
-        // No query: that of an exec holds its command line.
-        let span = debug_span!("request", method = %request.method(), path = request.uri().path());
-        route::handle(self, origin, request).instrument(span).await
+        route::handle(self, origin, request).await
     }
 }

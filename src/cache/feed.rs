@@ -9,7 +9,7 @@ use std::{convert::Infallible, panic::AssertUnwindSafe, sync::Arc, time::Duratio
 use futures_util::FutureExt;
 use http::{Response, StatusCode};
 use tokio::time::{Instant, sleep, timeout};
-use tracing::{Instrument, debug, info_span, warn};
+use tracing::{Instrument, debug, error_span, warn};
 
 use super::{
     Cache, Source,
@@ -61,9 +61,10 @@ pub async fn run(cache: Arc<Cache>, entry: Arc<Entry>) {
             sleep(AFTER_PANIC).await;
         }
     };
+    // A span at this level names the collection in every warning, whatever the log level.
     tokio::select! {
         () = unused => {}
-        () = feeding.instrument(info_span!("feed", collection = entry.id)) => {}
+        () = feeding.instrument(error_span!("feed", collection = entry.id)) => {}
     }
 }
 

@@ -101,7 +101,8 @@ async fn keep_chosen(pods: &Pods, written: &Notify) {
         let chosen = cluster.as_ref().filter(is_current).or(local.as_ref());
         let known = pods.state.lock().shown.as_ref().map(|shown| shown.key.cert.clone());
         if known.as_ref() != chosen.map(|shown| &shown.key.cert) {
-            info!(issuer = ?chosen.map_or(IssuedBy::None, ServingCertificate::issuer), "the certificate for pods changed");
+            let issuer = serde_json::json!(chosen.map_or(IssuedBy::None, ServingCertificate::issuer));
+            info!(issuer = issuer.as_str(), "the certificate for pods changed");
             pods.update(|state| state.shown = chosen.cloned());
         }
         tokio::select! { () = beat(FILE_CHECK) => {}, () = written.notified() => {} }

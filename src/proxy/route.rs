@@ -5,12 +5,12 @@ use std::{net::IpAddr, sync::Arc};
 use http::{HeaderValue, Method, Request, Response, StatusCode, request::Parts};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
-use tracing::debug;
+use tracing::{Instrument, debug, debug_span};
 
 use super::{
     Answer, Exchange, Proxy, access,
     admission::Account,
-    filtered, forward,
+    filtered, forward, headers,
     plan::{self, Plan},
     read::{self, Read},
     websocket, write,
@@ -44,7 +44,9 @@ pub async fn handle(proxy: Arc<Proxy>, origin: Arc<Origin>, request: Request<Inc
     };
     let flight = begin(&proxy, &head, target.as_ref().ok().and_then(Option::as_ref), &credential);
     let mut exchange = Exchange::new(proxy, head, credential);
-    let answer = route(&mut exchange, origin.address, target, body).await;
+    // No query: that of an exec holds its command line.
+    let span = debug_span!("request", method = %exchange.head.method, path = exchange.head.uri.path());
+    let answer = route(&mut exchange, origin.address, target, body).instrument(span).await;
     if matches!(&answer, Err(status) if status.code.is_server_error()) {
         record_miss(&exchange);
     }
@@ -57,7 +59,7 @@ pub async fn handle(proxy: Arc<Proxy>, origin: Arc<Origin>, request: Request<Inc
         response.headers_mut().insert("x-poolhub-age", clock::seconds().saturating_sub(confirmed_on).max(0).into());
     }
     exchange.proxy.latencies.with_label_values(&[source.name(), flight.verb]).observe(flight.answered().as_secs_f64());
-    debug!(status = response.status().as_u16(), source = source.name());
+    debug!(method = %exchange.head.method, path = exchange.head.uri.path(), status = response.status().as_u16(), source = source.name());
     let response = response.map(|body| body.inspect_frame(move |frame| flight.count(frame)).boxed_unsync());
     let is_stranger = response.status() == StatusCode::UNAUTHORIZED || exchange.credential == Credential::None;
     let websocket = websocket.map(|handshake| match &exchange.permit {
@@ -94,11 +96,11 @@ async fn route(
     body: Incoming,
 ) -> Result<Answer, Status> {
     let target = target?;
-    let plan = plan::plan(&exchange.head, target.as_ref(), exchange.as_node());
-    let upgrades = matches!(plan, Plan::Upgrade);
+    let upgrades = headers::asks_for_upgrade(&exchange.head.headers);
     if exchange.credential != Credential::Node {
         admit(exchange, address, upgrades || target.as_ref().is_some_and(is_long)).await?;
     }
+    let plan = plan::plan(&exchange.head, target.as_ref(), exchange.as_node());
     let Some(target) = target.filter(|_| !upgrades) else { return execute(exchange, plan, body).await };
     if plan::is_heartbeat(&target, exchange.as_node()) {
         exchange.cloud = exchange.cloud.heartbeat();

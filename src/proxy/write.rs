@@ -50,11 +50,11 @@ pub async fn write(
     body: Incoming,
 ) -> Result<Answer, Status> {
     let asked = Instant::now();
-    let Some(offline_write) = offline_write else {
-        let (body, may_be_dry_run) = match target.verb {
-            Verb::Delete => read_delete_options(body).await?,
-            _ => (response::incoming(body), false),
-        };
+    let (body, may_be_dry_run) = match target.verb {
+        Verb::Delete => read_delete_options(body).await?,
+        _ => (response::incoming(body), false),
+    };
+    let Some(offline_write) = offline_write.filter(|_| !may_be_dry_run) else {
         let response = exchange.send(body).await?;
         let writer = exchange.proxy.callers.remembered(&exchange.credential).map(|(caller, _)| caller);
         if let Some(writer) = writer.as_ref().filter(|_| may_be_dry_run) {
@@ -71,7 +71,7 @@ pub async fn write(
     }
     let length =
         body.size_hint().upper().map_or(OFFLINE_WRITE_LIMIT, |length| length.min(OFFLINE_WRITE_LIMIT as u64) as usize);
-    let Ok(_charge) = reserve(exchange, length) else { return pass_through(exchange, response::incoming(body)).await };
+    let Ok(_charge) = reserve(exchange, length) else { return pass_through(exchange, body).await };
     let body = read_whole(body, OFFLINE_WRITE_LIMIT).await?;
     let Some(writer) = access::caller(exchange).await? else {
         return pass_through(exchange, response::body(body)).await;

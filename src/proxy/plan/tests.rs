@@ -36,7 +36,9 @@ fn requests_that_are_planned_alike_for_every_caller() {
     for (request, expected) in [
         ("GET /api/v1/services?watch=true", "Informer"),
         ("GET /api/v1/services?resourceVersion=0", "Informer"),
-        ("GET /api/v1/services?resourceVersion=7&limit=500", "Informer"),
+        ("GET /api/v1/services?resourceVersion=0&limit=500", "Informer"),
+        ("GET /api/v1/services?resourceVersion=7", "Informer"),
+        ("GET /api/v1/services?resourceVersion=7&limit=500", "Consistent"),
         ("GET /api/v1/services", "Consistent"),
         ("GET /api/v1/services?resourceVersion=7&resourceVersionMatch=Exact", "Consistent"),
         ("GET /api/v1/services?continue=abc", "Consistent"),
