@@ -1,6 +1,6 @@
 //! The body of `/v1/status`. The hub writes it, and the commands read it.
 //!
-//! Its keys are an interface: add to them, and never rename one. Every key has a default, since a command may meet a
+//! Its keys are an interface: add to them, and never rename one. A new key needs a default, since a command may meet a
 //! hub of an earlier release.
 
 use std::collections::BTreeMap;

@@ -24,6 +24,8 @@ pub enum Unanswered {
     Hangs(SocketAddr),
     #[error("what answers at {0} is not poolhub")]
     Stranger(SocketAddr),
+    #[error("the status at {0} is not in a form that this poolhub knows ({1:.200}). Use the hub's own binary")]
+    Unreadable(SocketAddr, String),
     /// With the hub's reason.
     #[error("{0:.300}")]
     Refused(String),
@@ -55,14 +57,16 @@ pub async fn ask(hub: SocketAddr, method: Method, uri: &str, body: &str) -> Resu
 /// As a [`StatusReport`], or as JSON to keep what only another release knows.
 pub async fn status_of<T: DeserializeOwned>(hub: SocketAddr) -> Result<T, Unanswered> {
     let reply = ask_promptly(hub, Method::GET, "/v1/status", "").await?;
-    let status = serde_json::from_slice(&reply.body).ok();
-    status.filter(|_| reply.status.is_success()).ok_or(Unanswered::Stranger(hub))
+    let status = serde_json::from_slice(&reply.body).ok().filter(|_| reply.status.is_success());
+    let status: serde_json::Value = status.ok_or(Unanswered::Stranger(hub))?;
+    T::deserialize(status).map_err(|error| Unanswered::Unreadable(hub, error.to_string()))
 }
 
-/// For a command that can go by the disk alone. A stopped hub is usual there, but a hung one is news.
+/// For a command that can go by the disk alone. A stopped hub is usual there, but one that hangs or
+/// cannot be understood is news.
 pub async fn status_if_any(hub: SocketAddr) -> Option<StatusReport> {
     let status = status_of(hub).await;
-    if let Err(cause @ Unanswered::Hangs(_)) = &status {
+    if let Err(cause @ (Unanswered::Hangs(_) | Unanswered::Unreadable(..))) = &status {
         eprintln!("poolhub: warning: {cause}");
     }
     status.ok()

@@ -190,14 +190,16 @@ impl CloudFlags {
         });
         let own = || [layout.kubeconfig(), layout.bootstrap()].iter().find_map(|file| ClusterAccess::read(file).ok());
         let access = given.or_else(own);
+        let mut servers = Vec::new();
         if !is_enrolled && !has_token && flags.bootstrap_file.is_none() && access.is_none() {
             let problem =
                 "required, unless --join-token, --bootstrap-file or --bootstrap-mode=kubeletcertificate is given";
             settings.problem("kubeconfig", problem);
-            return Cloud { credential, ..Cloud::default() };
+        } else {
+            let errors;
+            (servers, errors) = self.servers(settings, &access.unwrap_or_default(), environment);
+            errors.iter().for_each(|error| settings.problem("server-addr", error));
         }
-        let (servers, errors) = self.servers(settings, &access.unwrap_or_default(), environment);
-        errors.iter().for_each(|error| settings.problem("server-addr", error));
         let token_mode = TokenMode {
             layout,
             join_token: flags.join_token,

@@ -140,6 +140,8 @@ fn check_distinct(settings: &mut Settings, sockets: [(&str, Option<SocketAddr>);
     let overlap = |a: SocketAddr, b: SocketAddr| {
         a.port() == b.port() && (a.ip() == b.ip() || a.ip().is_unspecified() || b.ip().is_unspecified())
     };
+    // A default that stands in for a bad value clashes with nothing.
+    let sockets = sockets.map(|(name, socket)| (name, socket.filter(|_| settings.is_valid(name))));
     for (index, &(name, socket)) in sockets.iter().enumerate() {
         if let Some((other, _)) =
             sockets[..index].iter().find(|(_, earlier)| socket.zip(*earlier).is_some_and(|(a, b)| overlap(a, b)))
