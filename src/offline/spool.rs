@@ -108,7 +108,7 @@ impl Spool {
 
     /// Spools the create of an Event. The error is the sender's answer.
     pub fn add(&self, credential: &Credential, uri: String, encoding: Encoding, body: Bytes) -> Result<(), Status> {
-        self.push(Spooled { uri, encoding, body, sender: Sender::of(credential), patch_type: None })
+        self.push(Spooled { uri, encoding, body, sender: Sender::of(credential), patch_type: None }, &[])
     }
 
     /// A recorder patches an event's count each time that it recurs, so a patch replaces the earlier
@@ -119,14 +119,20 @@ impl Spool {
             let is_alike = old.uri == uri && old.sender == sender && old.patch_type.is_some();
             is_alike && fields_of(&old.body).iter().all(|field| fields.contains(field))
         };
-        self.events.retain(|_, old| !is_replaced(old));
-        self.push(Spooled { uri, encoding: Encoding::Json, body, sender, patch_type: Some(patch_type.into()) })
+        let replaced = self.events.scan("").into_iter().filter(|(_, old)| is_replaced(old));
+        let replaced = Vec::from_iter(replaced.map(|(key, _)| key));
+        self.push(
+            Spooled { uri, encoding: Encoding::Json, body, sender, patch_type: Some(patch_type.into()) },
+            &replaced,
+        )
     }
 
-    /// One token may fill a quarter of the spool, and all of them together half.
-    fn push(&self, event: Spooled) -> Result<(), Status> {
+    /// One token may fill a quarter of the spool, and all of them together half. The `replaced` go only if
+    /// the event is taken.
+    fn push(&self, event: Spooled, replaced: &[String]) -> Result<(), Status> {
         let waiting = self.events.scan("");
-        let all = || waiting.iter().map(|(_, event)| &**event).chain([&event]);
+        let all =
+            || waiting.iter().filter(|(key, _)| !replaced.contains(key)).map(|(_, event)| &**event).chain([&event]);
         let is_within_share = event.sender == Sender::Node
             || (fits(all().filter(|other| other.sender == event.sender), 4)
                 && fits(all().filter(|other| other.sender != Sender::Node), 2));
@@ -136,6 +142,7 @@ impl Spool {
         let last = waiting.last().and_then(|(key, _)| u64::from_str_radix(key, 16).ok()).unwrap_or(0);
         let number = self.last.fetch_max(last, Relaxed).max(last).saturating_add(1);
         self.last.store(number, Relaxed);
+        replaced.iter().for_each(|key| self.events.remove(key));
         self.events.put(&format!("{number:016x}"), event, Urgency::Second);
         self.added.notify_one();
         Ok(())
@@ -223,6 +230,18 @@ mod tests {
         };
         let callers = ["a", "b", "c"].map(|token| fill(Credential::caller(HeaderValue::from_static(token))));
         assert_eq!((callers, fill(Credential::Node)), ([4, 4, 0], 8));
+    }
+
+    #[tokio::test]
+    async fn a_patch_that_does_not_fit_leaves_the_one_before_it() {
+        let spool = spool();
+        let patch = |message: &str| {
+            let body = json!({"message": message}).to_string();
+            spool.add_patch(&Credential::Node, "/e".into(), "application/merge-patch+json", body.into())
+        };
+        patch("short").unwrap();
+        assert!(patch(&"m".repeat(BYTE_LIMIT)).is_err());
+        assert_eq!(spool.count(), 1);
     }
 
     #[tokio::test]
