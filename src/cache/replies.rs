@@ -249,9 +249,13 @@ impl ResponseCache {
         self.table.scan(&prefix(reader, uri)).iter().for_each(|(key, _)| self.table.remove(key));
     }
 
-    /// Drops the replies to every request whose path begins so.
+    /// Drops the replies to every request whose path begins so, and those that are on their way.
     pub fn forget_under(&self, reader: &Identity, path: &str) {
-        self.table.scan(&format!("{reader} {path}")).iter().for_each(|(key, _)| self.table.remove(key));
+        let prefix = format!("{reader} {path}");
+        for (_, (_, dropped)) in self.under_way.lock().iter_mut().filter(|(key, _)| key.starts_with(&prefix)) {
+            *dropped = Some(Instant::now());
+        }
+        self.table.scan(&prefix).iter().for_each(|(key, _)| self.table.remove(key));
     }
 
     /// `None` if there was no such reply.
@@ -405,6 +409,18 @@ mod tests {
 
     use super::*;
     use crate::spelling::assert_spelled;
+
+    #[test]
+    fn dropping_the_replies_under_a_path_overtakes_the_reads_under_way() {
+        let replies = ResponseCache::load(&Store::forgetful(), &Arc::new(Budget::new(1 << 20, 1 << 20)));
+        let reads = ["/api/v1/namespaces/a/secrets/s", "/api/v1/namespaces/b/secrets/s"].map(|uri| {
+            let mut read = replies.begin(&Identity::node(), uri);
+            read.asked -= Duration::from_millis(1);
+            read
+        });
+        replies.forget_under(&Identity::node(), "/api/v1/namespaces/a/secrets/");
+        assert_eq!(reads.each_ref().map(ReadUnderWay::is_overtaken), [true, false]);
+    }
 
     #[test]
     fn versions_decide_and_without_them_the_later_request() {
