@@ -272,7 +272,7 @@ impl Cache {
         .source()
     }
 
-    /// The collections that kubelet and the pool share. They are JSON, which the overlay needs.
+    /// The key of the collection of this node's Pods. It is JSON, which the overlay needs.
     pub fn own_pods(&self) -> Key {
         Key::of_node(Scope::all(Resource::pods()).with_field("spec.nodeName", &self.node), Shape::Whole, Encoding::Json)
     }
@@ -314,7 +314,7 @@ impl Cache {
             .unwrap_or(0)
     }
 
-    /// The highest version of one object in a reader's collections, or 0.
+    /// The highest version of one object in a reader's collections and the pool-scoped one, or 0.
     pub fn version_of_object(&self, reader: &Identity, resource: &Resource, key: &str) -> u64 {
         let entries = self.readable(reader, true, resource);
         entries.iter().filter_map(|entry| Some(entry.collection.get(key)?.version())).max().unwrap_or(0)
@@ -453,7 +453,8 @@ impl Cache {
         self.store.figures().capacity.map_or(usize::MAX, |capacity| capacity as usize)
     }
 
-    /// Keeps a reply unless a newer one is kept. A reader that has too many loses its own.
+    /// Keeps a reply unless a newer one is kept, it is too large, or it is a 404 for which there is no room.
+    /// A reader that has too many loses its own.
     pub fn keep_reply(&self, reader: &Identity, uri: &str, kept: CachedResponse, refresh: Urgency) -> Order {
         let limit = |taken| self.budget.reply_limit(reader, taken, self.disk_capacity());
         self.replies.keep_within(reader, uri, kept, refresh, limit, &|| Needs::of(self))

@@ -97,7 +97,7 @@ pub struct Selector {
 }
 
 impl Selector {
-    /// `None` if no filter is about such requests, whoever sends them.
+    /// `None` if the user agent is empty, or no filter is about this resource and verb.
     pub fn new(user_agent: &str, resource: &Resource, verb: Verb) -> Option<Self> {
         let agent = user_agent.split('/').next().unwrap_or_default().to_lowercase();
         let selector = Self { agent, resource: resource.clone(), verb };
@@ -238,7 +238,7 @@ impl Filters {
         inputs.hub().is_some() && inputs.is_enabled(&master_service::SPEC)
     }
 
-    /// The filters that change something for some client now.
+    /// The filters that are on, and have the inputs that they need.
     pub fn acting(&self) -> BTreeSet<&'static str> {
         let inputs = self.inputs();
         SPECS.iter().filter(|spec| inputs.is_enabled(spec) && (spec.acts)(&inputs)).map(|spec| spec.name).collect()

@@ -16,7 +16,7 @@ pub use overlay::Overlay;
 pub use spool::Spool;
 pub use tokens::Tokens;
 
-/// The services that stand in for the cloud. Each owns its state and its task.
+/// The services that stand in for the cloud. Each owns its state, and its task if it has one.
 #[derive(Clone)]
 pub struct Offline {
     pub overlay: Arc<Overlay>,

@@ -99,7 +99,7 @@ pub struct Figures {
     pub capacity: Option<u64>,
     pub commits: u64,
     pub since_commit: Option<Duration>,
-    /// Documents with changes of any urgency that are not on disk.
+    /// Documents that are scheduled or being committed, at any urgency. Withheld ones are not counted.
     pub waiting: usize,
 }
 
@@ -112,6 +112,7 @@ pub struct Store {
 }
 
 impl Store {
+    /// Blocks while it reads the disk.
     /// Damage is repaired or set aside and a failing disk is retried, so neither is an error here.
     pub fn open(config: StoreConfig) -> Result<Self, OpenError> {
         let directory = config.directory.clone();
@@ -169,7 +170,7 @@ impl Store {
         self.queue.push(name, urgency, None);
     }
 
-    /// Keeps the documents whose names begin so off the disk, until this is called with none.
+    /// Holds back later saves of the documents whose names begin so. Each call replaces the prefixes.
     pub fn withhold(&self, prefixes: &'static [&'static str]) {
         self.queue.withhold(prefixes);
     }
@@ -179,7 +180,7 @@ impl Store {
         self.queue.hurry();
     }
 
-    /// Moves everything stored to `other-cluster`, and empties every table.
+    /// Empties every table. The next commit moves what is stored to `other-cluster`.
     pub fn start_afresh(&self) {
         self.queue.start_afresh();
     }
@@ -199,7 +200,7 @@ impl Store {
         self.queue.figures()
     }
 
-    /// Commits everything and releases the directory. Blocks until that is done.
+    /// Tries once to commit all but withheld documents, and releases the directory. Blocks until that is done.
     pub fn close(&self) {
         self.queue.close();
     }

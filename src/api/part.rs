@@ -153,7 +153,7 @@ impl Part {
         Ok(self.made(proto::replace_fields(&self.bytes, field.1, &wire)?))
     }
 
-    /// A copy in which the repeated field has these elements.
+    /// A copy in which the repeated field has these elements. With none, JSON has `[]`.
     pub fn with_list(&self, field: Field, elements: &[Self]) -> Result<Self, Malformed> {
         if self.encoding == Encoding::Json {
             let joined = Vec::from_iter(elements.iter().map(Self::json)).join(&b',');

@@ -315,7 +315,7 @@ impl ResponseCache {
             .for_each(|(key, _)| self.table.remove(key));
     }
 
-    /// After an etcd restore, versions from before it must not outrank new ones.
+    /// Drops every reply that has a version, since after an etcd restore it would outrank new ones.
     pub(super) fn forget_versions(&self) {
         self.table.retain(|_, kept| kept.version == 0);
     }

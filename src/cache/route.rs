@@ -47,9 +47,9 @@ pub struct CoordinatorSource {
     pub awaited: bool,
     /// What the leader keeps current there.
     pub current: Vec<Resource>,
-    /// The version of everything there, current or not.
+    /// The version of everything there, current or not, while there is no better source. Otherwise empty.
     pub versions: BTreeMap<Resource, u64>,
-    /// The same, for a feed that must list: what is there need not cross the WAN again.
+    /// The versions there, for a feed that must list: what is there need not cross the WAN again.
     pub head_starts: BTreeMap<Resource, u64>,
 }
 

@@ -34,7 +34,7 @@ pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
-/// Each column but the last is as wide as its widest cell.
+/// Each column but the last is as wide as its widest cell, up to 200 characters.
 pub fn table<const N: usize>(rows: &[[String; N]]) -> Vec<String> {
     let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(200);
     let widths: [usize; N] = std::array::from_fn(width);

@@ -23,7 +23,7 @@ impl KubeletHeartbeat {
         Self { last: Mutex::new(is_cached.then(Instant::now)) }
     }
 
-    /// kubelet has just renewed its Lease.
+    /// kubelet has asked to renew its Lease, whatever comes of it.
     pub fn note_renewal(&self) {
         *self.last.lock() = Some(Instant::now());
     }

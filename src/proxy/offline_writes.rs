@@ -1,4 +1,4 @@
-//! The writes that succeed offline: the node's own bookkeeping, and events.
+//! The writes that the hub answers itself while offline: the node's own bookkeeping, and events.
 
 use bytes::Bytes;
 use http::{Response, StatusCode};

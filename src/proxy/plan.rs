@@ -32,7 +32,7 @@ pub enum Plan {
 /// Where a read looks first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum ReadKind {
-    /// In a collection: it is a watch, a streaming list or a list with a resourceVersion.
+    /// In a collection: it is a watch, a streaming list, or a list that takes any version from a given one on.
     Informer,
     /// In the cloud.
     Consistent,
@@ -40,7 +40,7 @@ pub enum ReadKind {
     NextPage,
 }
 
-/// A write that succeeds offline. Each has a function in `offline_writes.rs`.
+/// A write that the hub may answer itself while offline. Each has a function in `offline_writes.rs`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum OfflineWrite {
     Lease,
@@ -157,7 +157,7 @@ fn offline_write(target: &Target, as_node: Option<&str>) -> Option<OfflineWrite>
     })
 }
 
-/// Whether the request is one that keeps the node Ready. A peer that carries only heartbeats carries it.
+/// Whether the node asks about its own Node or Lease. A peer that carries only heartbeats carries it.
 pub fn is_heartbeat(target: &Target, as_node: Option<&str>) -> bool {
     if target.resource.is_leases() {
         return is_own_lease(target, as_node) || offline_write(target, as_node).is_some();

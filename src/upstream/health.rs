@@ -62,7 +62,8 @@ impl Health {
         self.search = Some(Search { since: now, down_at: next_dial + deadline, next_dial, pause: FIRST_PAUSE });
     }
 
-    /// Bytes have arrived, so the link is slow rather than down. It is not judged down before `until`.
+    /// Bytes have arrived, so the link is slow rather than down. It is not judged down before `until`, unless
+    /// the search has by then lasted [`LONGEST_HANDSHAKE`].
     pub fn handle_progress(&mut self, until: Instant) {
         if let Some(search) = &mut self.search {
             search.down_at = search.down_at.max(until.min(search.since + LONGEST_HANDSHAKE));
