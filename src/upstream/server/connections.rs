@@ -155,6 +155,7 @@ impl Connections {
     pub fn adopt(&self, credential: &Credential, lane: Lane, connection: &Arc<Connection>) {
         let pool = Arc::clone(&self.pools_of(credential)[lane as usize].0);
         let last_silence = Arc::clone(&self.last_silence);
+        let traffic = Arc::clone(&self.traffic);
         pool.lock().push(Arc::clone(connection));
         let (activity, retired, multiplexed) =
             (Arc::clone(&connection.activity), connection.retired.clone(), connection.multiplexed);
@@ -173,7 +174,8 @@ impl Connections {
                 let now = Instant::now();
                 let last_heard = if multiplexed { activity.last_sign_of_life() } else { now };
                 let answer = round_trip.lock().stretch(timing.timeout);
-                let Some(wake) = watchdog.poll(now, last_heard, answer) else {
+                let server_heard = traffic.last_read.lock().unwrap_or(last_heard);
+                let Some(wake) = watchdog.poll(now, last_heard, server_heard, answer) else {
                     *last_silence.lock() = Some(now);
                     break;
                 };
