@@ -17,18 +17,6 @@ use crate::{
     usage::Usage,
 };
 
-async fn nft(line: &str) -> String {
-    let mut nft = process::command("nft");
-    nft.arg(line);
-    process::output(nft).await.unwrap()
-}
-
-/// IP bytes between the node and the control plane, both ways.
-async fn wan_bytes(node: &Node) -> f64 {
-    let counter = nft(&format!("list counter inet lab {}", node.name)).await;
-    counter.split("bytes ").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
-}
-
 /// The process that listens on the proxy's port, as this namespace numbers it.
 fn hub_of(node: &Node) -> Option<u32> {
     let is_its = |pid: &u32| {
@@ -75,23 +63,19 @@ pub async fn run(yurthub: Option<PathBuf>, earlier: Option<PathBuf>) {
             lab.admin.create(PODS, &web_pod(pod, &node.name, None)).await;
         }
         node.until_running(&pods.each_ref().map(String::as_str)).await;
-        let (name, ip) = (&node.name, node.name.replace('n', "10.77.0.1"));
-        nft(&format!("add counter inet lab {name}")).await;
-        nft(&format!("add rule inet lab from_node ip saddr {ip} counter name {name}")).await;
-        nft(&format!("add rule inet lab to_node ip daddr {ip} counter name {name}")).await;
     }
     sleep(Duration::from_secs(75)).await;
 
     let (minutes, mut report, mut before) = (setting("MINUTES", 11u32), Report::default(), Vec::new());
     let usage = |node| hub_of(node).map(Usage::of).unwrap_or_default();
     for (_, node) in &nodes {
-        before.push((wan_bytes(node).await, usage(node)));
+        before.push((node.link_bytes().await, usage(node)));
     }
     sleep(Duration::from_secs(60) * minutes).await;
     let daily_mb = |bytes: f64| bytes * 1440.0 / f64::from(minutes) / 1e6;
     let mut measured = Vec::new();
     for ((subject, node), (wan, before)) in nodes.iter().zip(before) {
-        report.add("WAN, MB a day", *subject, daily_mb(wan_bytes(node).await - wan));
+        report.add("WAN, MB a day", *subject, daily_mb((node.link_bytes().await - wan) as f64));
         measured.extend((*subject != Subject::NoHub).then(|| (*subject, node, before, usage(node))));
     }
     for (subject, node, before, after) in measured {

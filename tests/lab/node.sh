@@ -47,7 +47,7 @@ table inet lab {
 }
 RULES
   local node
-  for node in 1 2 3; do
+  for node in 1 2 3 4; do
     nft -f - <<RULES
 add counter inet lab n$node
 add rule inet lab from_node ip saddr 10.77.0.1$node counter name n$node
