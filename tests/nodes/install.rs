@@ -45,7 +45,14 @@ trait Operator {
 impl Operator for Node {
     async fn run(&self, line: &str) -> String {
         let line = format!("said=$(exec 2>&1; {line}) && echo \"$said\" || {{ echo \"$said\" >&2; false; }}");
-        self.shell(&line).await.unwrap_or_else(|said| panic!("{line}: {said}"))
+        match self.shell(&line).await {
+            Ok(said) => said,
+            Err(said) => {
+                // The journal goes with the node.
+                let journal = self.shell("journalctl -u poolhub -u poolhub.socket -n 30").await.unwrap_or_default();
+                panic!("{line}: {said}\n{journal}")
+            }
+        }
     }
 
     async fn refusal(&self, line: &str) -> String {
