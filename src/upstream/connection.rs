@@ -44,7 +44,8 @@ pub struct Traffic {
     pub received: AtomicU64,
     pub sent: AtomicU64,
     pub open: AtomicU64,
-    pub last_read: Mutex<Option<Instant>>,
+    /// When bytes last arrived, or the other end took some that had been waiting.
+    pub last_heard: Mutex<Option<Instant>>,
     /// When the last two blocks of `BLOCK_BYTES` were complete.
     pub blocks_read: Mutex<[Option<Instant>; 2]>,
     /// When replies were last seen to wait behind others.
@@ -56,7 +57,8 @@ const BLOCK_BYTES: u64 = 4096;
 /// What a socket shares with those who watch over it.
 pub struct SocketActivity {
     last_read: Mutex<Instant>,
-    /// When a reader last took data that had arrived earlier. hyper counts its pings from then.
+    /// When a reader last took data that had arrived earlier, from when hyper counts its pings. Or when the other end
+    /// last took bytes that had been waiting, behind which a ping waits too.
     last_taken: Mutex<Instant>,
     /// Cancelled to end the socket, and when it has ended.
     pub ended: CancellationToken,
@@ -68,7 +70,7 @@ impl SocketActivity {
         *self.last_read.lock()
     }
 
-    /// A slow reader may put the next ping off by this much, and no more.
+    /// A slow reader or a long upload may put the next ping off by this much, and no more.
     pub fn last_sign_of_life(&self) -> Instant {
         self.last_read().max(*self.last_taken.lock()).min(self.last_read() + Duration::from_secs(60))
     }
@@ -81,6 +83,8 @@ pub struct Socket {
     pub activity: Arc<SocketActivity>,
     /// One for each direction, since each may be polled by another task.
     ended: [Pin<Box<WaitForCancellationFutureOwned>>; 2],
+    /// The last write found the send buffer full.
+    is_blocked: bool,
 }
 
 impl Socket {
@@ -89,7 +93,7 @@ impl Socket {
         let waits = [(); 2].map(|()| Box::pin(ended.clone().cancelled_owned()));
         let activity =
             Arc::new(SocketActivity { last_read: Instant::now().into(), last_taken: Instant::now().into(), ended });
-        Self { stream, traffic: Arc::clone(traffic), activity, ended: waits }
+        Self { stream, traffic: Arc::clone(traffic), activity, ended: waits, is_blocked: false }
     }
 
     fn check(&mut self, direction: usize, cx: &mut Context<'_>) -> io::Result<()> {
@@ -121,7 +125,7 @@ impl AsyncRead for Socket {
         }
         *self.activity.last_read.lock() = now;
         if buf.filled().len() > before {
-            *self.traffic.last_read.lock() = Some(now);
+            *self.traffic.last_heard.lock() = Some(now);
         }
         Poll::Ready(Ok(()))
     }
@@ -138,7 +142,14 @@ impl AsyncWrite for Socket {
         bufs: &[io::IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         self.check(1, cx)?;
-        let written = ready!(Pin::new(&mut self.stream).poll_write_vectored(cx, bufs))?;
+        let write = Pin::new(&mut self.stream).poll_write_vectored(cx, bufs)?;
+        let was_blocked = std::mem::replace(&mut self.is_blocked, write.is_pending());
+        let written = ready!(write);
+        // Only acknowledgements make room. The API server says nothing until a frame of up to 256 KiB is whole.
+        if was_blocked {
+            *self.activity.last_taken.lock() = Instant::now();
+            *self.traffic.last_heard.lock() = Some(Instant::now());
+        }
         self.traffic.sent.fetch_add(written as u64, Relaxed);
         Poll::Ready(Ok(written))
     }

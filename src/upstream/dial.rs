@@ -19,7 +19,7 @@ use tower_service::Service;
 use super::{Error, packets::DelayedAcks};
 
 /// Linux doubles it. What one connection has sent stands in the uplink's queue before the next heartbeat.
-const SEND_BUFFER: usize = 24 << 10;
+const SEND_BUFFER: usize = 12 << 10;
 /// Linux doubles it, and offers about half of that as the TCP window.
 const SMALL_RECEIVE_BUFFER: usize = 16 << 10;
 

@@ -171,7 +171,7 @@ impl Server {
 
     /// The time since it last sent anything.
     pub fn silence(&self) -> Option<Duration> {
-        self.connections.traffic.last_read.lock().map(|at| at.elapsed())
+        self.connections.traffic.last_heard.lock().map(|at| at.elapsed())
     }
 
     fn lane_of(&self, credential: &Credential, request: &Request<Body>) -> Lane {

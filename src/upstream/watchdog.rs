@@ -30,7 +30,7 @@ impl Watchdog {
     }
 
     /// When to poll again, or `None` if the connection has fallen silent. `answer` is how long a ping may take.
-    /// `server_heard` is when any connection to the same server last brought something.
+    /// `server_heard` is when any connection to the same server last showed a sign of life.
     pub fn poll(
         &mut self,
         now: Instant,

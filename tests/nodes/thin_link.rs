@@ -275,7 +275,11 @@ async fn heartbeats_and_pods_pass_many_watches_a_download_and_an_upload() {
                 sleep(Duration::from_millis(200)).await;
             }
         });
-        edge.judge(&lab, &kubelet, backlog).await
+        let mut faults = edge.judge(&lab, &kubelet, backlog).await;
+        let log = edge.hub.log();
+        let outages = log.lines().filter(|line| line.contains("unreachable") || line.contains("refused a request"));
+        faults.extend(outages.map(|line| format!("{backlog}: on a link that works: {line}")));
+        faults
     };
     let secret = || json!({"metadata": {"generateName": "large-"}, "stringData": {"key": noise(900_000)}});
     for _ in 0..3 {

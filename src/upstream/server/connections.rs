@@ -174,7 +174,7 @@ impl Connections {
                 let now = Instant::now();
                 let last_heard = if multiplexed { activity.last_sign_of_life() } else { now };
                 let answer = round_trip.lock().stretch(timing.timeout);
-                let server_heard = traffic.last_read.lock().unwrap_or(last_heard);
+                let server_heard = traffic.last_heard.lock().unwrap_or(last_heard);
                 let Some(wake) = watchdog.poll(now, last_heard, server_heard, answer) else {
                     *last_silence.lock() = Some(now);
                     break;

@@ -46,7 +46,7 @@ pub async fn monitor(
     let (mut attempts, mut by_age) = (JoinSet::new(), Vec::<AbortHandle>::new());
     let mut cause = Error::Stalled;
     loop {
-        if let Some(heard) = *server.connections.traffic.last_read.lock() {
+        if let Some(heard) = *server.connections.traffic.last_heard.lock() {
             health.handle_progress(heard + server.answer_deadline());
         }
         if health.poll_dial(Instant::now(), fastrand::f32()) {
