@@ -6,12 +6,16 @@ use std::{
     task::{Context, Poll, ready},
 };
 
+use rustix::net::SendFlags;
 use tokio::{
-    io::{AsyncRead, AsyncWrite, ReadBuf},
+    io::{AsyncRead, AsyncWrite, Interest, ReadBuf},
     net::TcpStream,
 };
 
 const GATHER_BYTES: usize = 4096;
+/// Linux looks at the send buffer's limit only when it begins a segment, which may grow to 64 KiB. So a larger write is
+/// cut to this, and marked as its segment's end.
+const SEGMENT_BYTES: usize = 6000;
 
 /// Holds small writes back for one round of the scheduler. HTTP/2 flushes a request's head before its
 /// body has had a turn; here they leave as one TLS record.
@@ -72,7 +76,7 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for CoalescedWrites<S> {
 }
 
 /// Acknowledges a reply's head and body together. After a pause Linux would acknowledge each at once,
-/// and it forgets the setting, so that is made again with each write.
+/// and it forgets the setting, so that is made again with each write. It also keeps writes to [`SEGMENT_BYTES`].
 pub struct DelayedAcks(pub TcpStream);
 
 impl AsyncRead for DelayedAcks {
@@ -92,7 +96,19 @@ impl AsyncWrite for DelayedAcks {
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         let _ = self.0.set_quickack(false);
-        Pin::new(&mut self.0).poll_write_vectored(cx, bufs)
+        let is_large = bufs.iter().map(|buf| buf.len()).sum::<usize>() > SEGMENT_BYTES;
+        let Some(first) = bufs.iter().find(|buf| is_large && !buf.is_empty()) else {
+            return Pin::new(&mut self.0).poll_write_vectored(cx, bufs);
+        };
+        let segment = &first[..first.len().min(SEGMENT_BYTES)];
+        let send = || Ok(rustix::net::send(&self.0, segment, SendFlags::EOR | SendFlags::NOSIGNAL)?);
+        loop {
+            ready!(self.0.poll_write_ready(cx))?;
+            match self.0.try_io(Interest::WRITABLE, send) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                sent => return Poll::Ready(sent),
+            }
+        }
     }
 
     fn is_write_vectored(&self) -> bool {
