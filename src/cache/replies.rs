@@ -245,17 +245,19 @@ impl ResponseCache {
 
     /// Drops the replies to this read in every form. A reply that is already on its way is not kept either.
     pub fn forget(&self, reader: &Identity, uri: &str) {
-        self.under_way.lock().entry(prefix(reader, uri)).and_modify(|(_, dropped)| *dropped = Some(Instant::now()));
-        self.table.scan(&prefix(reader, uri)).iter().for_each(|(key, _)| self.table.remove(key));
+        self.forget_keys(&prefix(reader, uri));
     }
 
     /// Drops the replies to every request whose path begins so, and those that are on their way.
     pub fn forget_under(&self, reader: &Identity, path: &str) {
-        let prefix = format!("{reader} {path}");
-        for (_, (_, dropped)) in self.under_way.lock().iter_mut().filter(|(key, _)| key.starts_with(&prefix)) {
+        self.forget_keys(&format!("{reader} {path}"));
+    }
+
+    fn forget_keys(&self, prefix: &str) {
+        for (_, (_, dropped)) in self.under_way.lock().iter_mut().filter(|(key, _)| key.starts_with(prefix)) {
             *dropped = Some(Instant::now());
         }
-        self.table.scan(&prefix).iter().for_each(|(key, _)| self.table.remove(key));
+        self.table.scan(prefix).iter().for_each(|(key, _)| self.table.remove(key));
     }
 
     /// `None` if there was no such reply.

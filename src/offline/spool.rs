@@ -108,31 +108,27 @@ impl Spool {
 
     /// Spools the create of an Event. The error is the sender's answer.
     pub fn add(&self, credential: &Credential, uri: String, encoding: Encoding, body: Bytes) -> Result<(), Status> {
-        self.push(Spooled { uri, encoding, body, sender: Sender::of(credential), patch_type: None }, &[])
+        self.push(Spooled { uri, encoding, body, sender: Sender::of(credential), patch_type: None }, |_, _| false)
     }
 
     /// A recorder patches an event's count each time that it recurs, so a patch replaces the earlier
     /// ones that set no other fields.
     pub fn add_patch(&self, credential: &Credential, uri: String, patch_type: &str, body: Bytes) -> Result<(), Status> {
-        let (sender, fields) = (Sender::of(credential), fields_of(&body));
-        let is_replaced = |old: &Spooled| {
-            let is_alike = old.uri == uri && old.sender == sender && old.patch_type.is_some();
+        let fields = fields_of(&body);
+        let replaces = |new: &Spooled, old: &Spooled| {
+            let is_alike = old.uri == new.uri && old.sender == new.sender && old.patch_type.is_some();
             is_alike && fields_of(&old.body).iter().all(|field| fields.contains(field))
         };
-        let replaced = self.events.scan("").into_iter().filter(|(_, old)| is_replaced(old));
-        let replaced = Vec::from_iter(replaced.map(|(key, _)| key));
-        self.push(
-            Spooled { uri, encoding: Encoding::Json, body, sender, patch_type: Some(patch_type.into()) },
-            &replaced,
-        )
+        let (sender, patch_type) = (Sender::of(credential), Some(patch_type.into()));
+        self.push(Spooled { uri, encoding: Encoding::Json, body, sender, patch_type }, replaces)
     }
 
-    /// One token may fill a quarter of the spool, and all of them together half. The `replaced` go only if
-    /// the event is taken.
-    fn push(&self, event: Spooled, replaced: &[String]) -> Result<(), Status> {
+    /// One token may fill a quarter of the spool, and all of them together half. The events that this one
+    /// `replaces` go only if it is taken.
+    fn push(&self, event: Spooled, replaces: impl Fn(&Spooled, &Spooled) -> bool) -> Result<(), Status> {
         let waiting = self.events.scan("");
-        let all =
-            || waiting.iter().filter(|(key, _)| !replaced.contains(key)).map(|(_, event)| &**event).chain([&event]);
+        let (replaced, kept): (Vec<_>, Vec<_>) = waiting.iter().partition(|(_, old)| replaces(&event, old));
+        let all = || kept.iter().map(|(_, event)| &**event).chain([&event]);
         let is_within_share = event.sender == Sender::Node
             || (fits(all().filter(|other| other.sender == event.sender), 4)
                 && fits(all().filter(|other| other.sender != Sender::Node), 2));
@@ -142,7 +138,7 @@ impl Spool {
         let last = waiting.last().and_then(|(key, _)| u64::from_str_radix(key, 16).ok()).unwrap_or(0);
         let number = self.last.fetch_max(last, Relaxed).max(last).saturating_add(1);
         self.last.store(number, Relaxed);
-        replaced.iter().for_each(|key| self.events.remove(key));
+        replaced.iter().for_each(|(key, _)| self.events.remove(key));
         self.events.put(&format!("{number:016x}"), event, Urgency::Second);
         self.added.notify_one();
         Ok(())

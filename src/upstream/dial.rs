@@ -16,7 +16,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 use tower_service::Service;
 
-use super::{Error, packets::DelayedAcks};
+use super::{Error, packets::ThinLinkSocket};
 
 /// Linux doubles it. What one connection has sent stands in the uplink's queue before the next heartbeat.
 const SEND_BUFFER: usize = 12 << 10;
@@ -60,7 +60,7 @@ impl From<TcpStream> for Dialled {
         }
         Self {
             local: stream.local_addr().ok().map(|local| local.ip()),
-            stream: Box::new(DelayedAcks(stream)),
+            stream: Box::new(ThinLinkSocket(stream)),
             server: None,
         }
     }

@@ -75,17 +75,17 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for CoalescedWrites<S> {
     }
 }
 
-/// Acknowledges a reply's head and body together. After a pause Linux would acknowledge each at once,
-/// and it forgets the setting, so that is made again with each write. It also keeps writes to [`SEGMENT_BYTES`].
-pub struct DelayedAcks(pub TcpStream);
+/// A socket that keeps each write to [`SEGMENT_BYTES`], and acknowledges a reply's head and body together. After a
+/// pause Linux would acknowledge each at once, and it forgets the setting, so that is made again with each write.
+pub struct ThinLinkSocket(pub TcpStream);
 
-impl AsyncRead for DelayedAcks {
+impl AsyncRead for ThinLinkSocket {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         Pin::new(&mut self.0).poll_read(cx, buf)
     }
 }
 
-impl AsyncWrite for DelayedAcks {
+impl AsyncWrite for ThinLinkSocket {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
         self.poll_write_vectored(cx, &[IoSlice::new(buf)])
     }
