@@ -1,5 +1,6 @@
 //! Kubernetes on the wire: requests, selectors, encodings, lists, Status and watch frames. No I/O.
 
+mod amendment;
 pub mod edit;
 pub mod endpoints;
 mod fields;
@@ -16,6 +17,7 @@ mod properties;
 pub mod proto;
 mod request;
 pub mod response;
+pub mod review;
 mod schema;
 mod scope;
 mod status;
@@ -23,6 +25,7 @@ mod table;
 pub mod transcode;
 pub mod watch;
 
+pub use amendment::Amendment;
 pub use form::Form;
 pub use labels::is_subdomain;
 pub use media::{Accept, Encoding, Shape};

@@ -1,8 +1,12 @@
 //! What the hub does in the cloud's place, and what it could not do.
 
+mod amendments;
 mod corrections;
 mod misses;
 mod overlay;
+mod redelivery;
+mod reviews;
+mod sender;
 mod shutdown;
 mod spool;
 pub mod tokens;
@@ -10,9 +14,11 @@ pub mod tokens;
 use std::sync::Arc;
 
 use crate::{cache::Cache, store::Store, sys::tasks::Tasks};
+pub use amendments::Amendments;
 pub use corrections::Corrections;
 pub use misses::{MissReport, Misses};
 pub use overlay::Overlay;
+pub use reviews::{Question, Reviews};
 pub use spool::Spool;
 pub use tokens::Tokens;
 
@@ -21,7 +27,9 @@ pub use tokens::Tokens;
 pub struct Offline {
     pub overlay: Arc<Overlay>,
     pub corrections: Arc<Corrections>,
+    pub amendments: Arc<Amendments>,
     pub tokens: Arc<Tokens>,
+    pub reviews: Arc<Reviews>,
     pub spool: Arc<Spool>,
 }
 
@@ -29,10 +37,13 @@ impl Offline {
     /// The rules for what is never cached must be in force by now.
     pub fn start(cache: &Arc<Cache>, store: &Store, tasks: &Tasks) -> Self {
         let corrections = Corrections::start(cache, store, tasks);
+        let overlay = Overlay::start(cache, &corrections, store, tasks);
         Self {
-            overlay: Overlay::start(cache, &corrections, store, tasks),
+            amendments: Amendments::start(cache, &overlay, store, tasks),
+            overlay,
             corrections,
             tokens: Tokens::start(cache, store),
+            reviews: Reviews::start(cache, store),
             spool: Spool::start(cache, store, tasks),
         }
     }

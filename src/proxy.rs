@@ -1,6 +1,7 @@
 //! The API server that the node's clients see: routing, forwarding and the offline table.
 
 mod access;
+mod add_ons;
 mod admission;
 mod config;
 mod consistent;

@@ -80,6 +80,7 @@ fn state(hub: &Hub, out: &mut Scrape) {
         ("poolhub_retrying_loops", "Loops that are failing and trying again.", retries::report().len() as u64),
         ("poolhub_cache_age_seconds", "Since a source confirmed the stalest collection in use; 0 if all are current.", hub.cache.age()),
         ("poolhub_spooled_events", "Events waiting for the cloud.", hub.offline.spool.count() as u64),
+        ("poolhub_pending_amendments", "Add-ons' changes of this Node and its Pods that wait for the cloud.", hub.offline.amendments.count() as u64),
         ("poolhub_store_healthy", "1 if the last write to disk worked.", works.into()),
         ("poolhub_store_live_bytes", "Bytes of the store's records.", store.live_bytes),
         ("poolhub_store_disk_bytes", "Bytes that its two copies take on disk.", store.disk_bytes),

@@ -127,6 +127,7 @@ pub struct CacheReport {
     pub age_seconds: u64,
     pub corrected_pods: usize,
     pub spooled_events: usize,
+    pub pending_amendments: usize,
     pub unsaved: usize,
     pub store_healthy: bool,
     pub store_problem: Option<String>,

@@ -80,6 +80,7 @@ fn cache(hub: &Hub) -> CacheReport {
         age_seconds: hub.cache.age(),
         corrected_pods: hub.offline.corrections.count(),
         spooled_events: hub.offline.spool.count(),
+        pending_amendments: hub.offline.amendments.count(),
         unsaved: hub.store.unsaved(),
         store_healthy: health.problem.is_none(),
         store_problem: health.problem,

@@ -240,6 +240,45 @@ pub const POD_REACH: Message = message! {
     }), Present;
 };
 
+/// The part of a Pod that an amendment is about.
+pub const POD_AMENDED: Message = message! {
+    1 "metadata" Nested(METADATA), Present;
+    3 "status" Nested(message! { 2 "conditions" Nested(POD_CONDITION), List; }), Present;
+};
+
+/// One of a Pod's conditions.
+pub const POD_CONDITION: Message = message! {
+    1 "type" Text, NonZero;
+    7 "observedGeneration" Int, NonZero;
+    2 "status" Text, NonZero;
+    3 "lastProbeTime" Time, NonZero;
+    4 "lastTransitionTime" Time, NonZero;
+    5 "reason" Text, NonZero;
+    6 "message" Text, NonZero;
+};
+
+/// The part of a Node that an amendment is about.
+pub const NODE_AMENDED: Message = message! {
+    1 "metadata" Nested(METADATA), Present;
+    3 "status" Nested(message! { 4 "conditions" Nested(NODE_CONDITION), List; }), Present;
+};
+
+/// One of a Node's conditions.
+pub const NODE_CONDITION: Message = message! {
+    1 "type" Text, NonZero;
+    2 "status" Text, NonZero;
+    3 "lastHeartbeatTime" Time, NonZero;
+    4 "lastTransitionTime" Time, NonZero;
+    5 "reason" Text, NonZero;
+    6 "message" Text, NonZero;
+};
+
+/// The field of a review's status that says yes or no. A TokenReview has the first name, and the others the second.
+pub const REVIEW_STATUS: Message = message! {
+    1 "authenticated" Bool, NonZero;
+    1 "allowed" Bool, NonZero;
+};
+
 const NAMED: Message = message! { 1 "name" Text, Present; };
 
 const OBJECT_REFERENCE: Message = message! {

@@ -92,6 +92,7 @@ fn subject(held: &StoredAnswer) -> String {
         Content::Collection(scope, _) => of_scope(scope),
         Content::Reply(uri, _) => Scope::from_uri(uri)
             .map_or_else(|| percent_decode_str(uri).decode_utf8_lossy().into(), |scope| of_scope(&scope)),
+        Content::Token(purpose) if purpose.pod.is_empty() => purpose.account.clone(),
         Content::Token(purpose) => format!("{} for pod {:.8}", purpose.account, purpose.pod),
     }
 }

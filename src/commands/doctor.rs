@@ -142,7 +142,7 @@ impl OfflineData<'_> {
 
     fn has_token(&self, pod: &Value, audience: &Option<String>) -> bool {
         self.contents().any(|content| {
-            matches!(content, Content::Token(token) if pod["metadata"]["uid"] == *token.pod && token.audiences == audience.as_slice())
+            matches!(content, Content::Token(token) if token.asker.is_node() && pod["metadata"]["uid"] == *token.pod && token.audiences == audience.as_slice())
         })
     }
 

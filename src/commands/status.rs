@@ -212,6 +212,9 @@ fn cache(status: &StatusReport) -> Vec<String> {
     if cache.spooled_events > 0 {
         lines.push(format!("{} waiting for the cloud", count(cache.spooled_events, "event")));
     }
+    if cache.pending_amendments > 0 {
+        lines.push(format!("{} by add-ons waiting for the cloud", count(cache.pending_amendments, "change")));
+    }
     lines
 }
 

@@ -114,7 +114,12 @@ impl Callers {
 
     /// Whether a token had expired while the cloud could still have said so.
     pub fn expired_online(&self, claims: &Value) -> bool {
-        claims["exp"].as_i64().zip(self.settled.get(SETTLED)).is_some_and(|(expiry, since)| expiry < *since)
+        claims["exp"].as_i64().zip(self.last_online()).is_some_and(|(expiry, since)| expiry < since)
+    }
+
+    /// When the cloud had last been reachable for a while, in Unix seconds by its own clock.
+    pub fn last_online(&self) -> Option<i64> {
+        self.settled.get(SETTLED).map(|since| *since)
     }
 
     /// The caller as last seen, and whether that is recent enough to rely on while online.

@@ -1,18 +1,19 @@
 //! What kubelet has reported while offline. Readers see it in place of the cloud's version until
-//! the cloud is back; kubelet then finds the difference and reports again.
+//! the cloud is back; kubelet then finds the difference and reports again. Add-ons' amendments are shown on top of either.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     sync::Arc,
     time::{Duration, Instant},
 };
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{corrections::Corrections, shutdown};
 use crate::{
-    api::{Encoding, Malformed, Object, Resource},
+    api::{Amendment, Encoding, Malformed, Object, Resource},
     cache::{Cache, Key, Observer},
     collection::{Batch, Rewriter},
     store::{Store, Table, Urgency},
@@ -45,6 +46,9 @@ fn as_item(object: &Value) -> Result<Object, Malformed> {
     Ok(Object::from_standalone(Encoding::Json, &serde_json::to_vec(object)?)?.1)
 }
 
+/// By the UID of a Pod or of the Node.
+pub type AmendmentsByUid = BTreeMap<String, (Resource, Amendment)>;
+
 /// The reports, which it keeps on disk and applies to the cache's collections.
 pub struct Overlay {
     cache: Arc<Cache>,
@@ -53,6 +57,7 @@ pub struct Overlay {
     reports: Table<Reported>,
     /// By pod UID: what the overlay is to hold at the next start.
     interrupted: Table<Reported>,
+    amendments: Mutex<Arc<AmendmentsByUid>>,
 }
 
 impl Overlay {
@@ -63,6 +68,7 @@ impl Overlay {
             corrections: Arc::clone(corrections),
             reports: Table::load(store, "overlay"),
             interrupted: Table::load(store, "interrupted"),
+            amendments: Mutex::default(),
         });
         overlay.show_stored();
         cache.add_observer(&overlay);
@@ -74,9 +80,21 @@ impl Overlay {
         tokio::join!(self.follow_cloud(), self.follow_heartbeat(), self.expire_interrupted());
     }
 
-    /// The object as kubelet last reported it offline.
+    /// The object as kubelet last reported it offline, with its amendments.
     pub fn reported(&self, resource: &Resource, key: &str) -> Option<Value> {
-        self.reports.get(&format!("{resource} {key}")).map(|reported| reported.object.clone())
+        let mut object = self.reports.get(&format!("{resource} {key}"))?.object.clone();
+        let uid = object["metadata"]["uid"].as_str().unwrap_or_default();
+        if let Some((_, amendment)) = self.amendments.lock().get(uid) {
+            amendment.apply_to_json(&mut object);
+        }
+        Some(object)
+    }
+
+    /// Replaces the amendments that readers see.
+    pub(super) fn set_amendments(&self, amendments: AmendmentsByUid) {
+        *self.amendments.lock() = Arc::new(amendments);
+        self.show(&Resource::pods());
+        self.show(&Resource::nodes());
     }
 
     /// Shows kubelet's write in place of the cloud's version of the object.
@@ -100,10 +118,16 @@ impl Overlay {
     fn show(&self, resource: &Resource) {
         let reported = self.reports.scan(&format!("{resource} "));
         let reported = BTreeSet::from_iter(reported.iter().filter_map(|(_, reported)| as_item(&reported.object).ok()));
+        let amendments = Arc::clone(&self.amendments.lock());
+        if reported.is_empty() && amendments.values().all(|(of, _)| of != resource) {
+            return self.cache.set_rewriter(resource, None);
+        }
         let rewriter: Rewriter = Arc::new(move |item| {
-            let shown =
-                reported.get(item).filter(|shown| shown.uid() == item.uid() && item.encoding() == Encoding::Json)?;
-            shown.at_version(item.version()).ok()
+            let report =
+                reported.get(item).filter(|report| report.uid() == item.uid() && item.encoding() == Encoding::Json);
+            let report = report.and_then(|report| report.at_version(item.version()).ok());
+            let Some((resource, amendment)) = amendments.get(item.uid()) else { return report };
+            amendment.apply(resource, report.as_ref().unwrap_or(item)).ok().or(report)
         });
         self.cache.set_rewriter(resource, Some(rewriter));
     }
@@ -169,15 +193,16 @@ impl Overlay {
         let (mut state, nodes) = (self.cache.cloud().heartbeat().watch(), Resource::nodes());
         while state.changed().await.is_ok() {
             if state.borrow().via == Via::Peer {
-                self.cache.set_rewriter(&nodes, None);
                 self.reports.retain(|_, reported| reported.resource != nodes.to_string());
+                self.show(&nodes);
             }
         }
     }
 
     fn clear(&self) {
-        self.overlaid_resources().iter().for_each(|resource| self.cache.set_rewriter(resource, None));
+        let overlaid = self.overlaid_resources();
         self.reports.retain(|_, _| false);
+        overlaid.iter().for_each(|resource| self.show(resource));
         self.interrupted.retain(|_, pod| pod.at.is_some());
     }
 }

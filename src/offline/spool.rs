@@ -9,11 +9,12 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{HeaderValue, Method, StatusCode};
+use http::{Method, StatusCode};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 use tracing::warn;
 
+use super::sender::Sender;
 use crate::{
     api::{Encoding, Status},
     cache::Cache,
@@ -29,13 +30,6 @@ const RETRY: Duration = Duration::from_secs(5);
 const ATTEMPTS: u32 = 12;
 const DELIVER: &str = "deliver a spooled event";
 
-#[derive(PartialEq, Serialize, Deserialize)]
-enum Sender {
-    Node,
-    Token(#[serde(with = "base64_bytes")] Bytes),
-    Anonymous,
-}
-
 #[derive(Serialize, Deserialize)]
 struct Spooled {
     uri: String,
@@ -46,16 +40,6 @@ struct Spooled {
     /// The media type of a patch, if this is one. `uri` is then the event's own.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     patch_type: Option<String>,
-}
-
-impl Sender {
-    fn of(credential: &Credential) -> Self {
-        match credential {
-            Credential::Node => Self::Node,
-            Credential::Caller(token) => Self::Token(Bytes::copy_from_slice(token.as_bytes())),
-            Credential::None => Self::Anonymous,
-        }
-    }
 }
 
 /// Whether this many events of this size fit into a fraction of the spool.
@@ -157,11 +141,7 @@ impl Spool {
 
     async fn deliver(&self, key: &str, event: &Spooled) {
         let cloud = self.cache.cloud();
-        let credential = match &event.sender {
-            Sender::Node => Credential::Node,
-            Sender::Token(token) => HeaderValue::from_bytes(token).map_or(Credential::None, Credential::caller),
-            Sender::Anonymous => Credential::None,
-        };
+        let credential = event.sender.credential();
         let (mut attempts, retry) = (0, Retry::default());
         loop {
             cloud.until_up().await;
@@ -197,6 +177,7 @@ impl Spool {
 
 #[cfg(test)]
 mod tests {
+    use http::HeaderValue;
     use serde_json::json;
 
     use super::*;

@@ -1,4 +1,5 @@
-//! The last real service account token of each pod, so that its volume mounts after an offline reboot.
+//! The last real service account token of each pod, so that its volume mounts after an offline reboot; and the last that
+//! each add-on has asked for.
 
 use std::sync::Arc;
 
@@ -20,6 +21,12 @@ use crate::{
 pub const TABLE: &str = "token";
 /// Past this the oldest tokens go, of whoever has asked for the most.
 const LIMIT: usize = 4096;
+/// The same, for one caller other than the node.
+const ADD_ON_LIMIT: usize = 64;
+/// Of a TokenRequest as JSON. A larger one is not kept.
+const SIZE_LIMIT: usize = 16 << 10;
+/// A token that is bound to no pod goes once it has been expired for this many seconds, and the hub is online.
+const KEPT_PAST_EXPIRY: i64 = 24 * 3600;
 /// kubelet asks again for a token that is this close to its expiry, each time it syncs the pod.
 const OFFLINE_LIFE: SignedDuration = SignedDuration::from_secs(60);
 
@@ -36,7 +43,7 @@ struct Issued {
 /// What a token was asked for.
 pub struct Purpose {
     pub asker: Identity,
-    /// Its UID.
+    /// Its UID. Empty for a token that is bound to nothing.
     pub pod: String,
     /// As `namespace/name`.
     pub account: String,
@@ -72,7 +79,7 @@ impl Tokens {
         tokens
     }
 
-    /// Keeps the answer to a request for a token that is bound to a pod. `account` is its key.
+    /// Keeps the answer to a request for a token that is bound to a pod or to nothing. `account` is its key.
     /// The pod may turn to a new token at any time, so one of an identity that `is_caller` is stored at once.
     pub fn keep(
         &self,
@@ -83,26 +90,54 @@ impl Tokens {
         is_caller: impl Fn(&Identity) -> bool,
     ) {
         let Some(key) = key(asker, account, request) else { return };
+        if !asker.is_node() && reply.to_string().len() > SIZE_LIMIT {
+            return;
+        }
         let now = clock::seconds();
         let outlasts_the_delay =
             self.issued.get(&key).and_then(|old| expiry(&old.reply)).is_some_and(|expiry| expiry > now + 7200);
         let identity = bearer(request, &reply);
         let can_wait = outlasts_the_delay && !identity.as_ref().is_some_and(is_caller);
-        self.issued.put(
-            &key,
-            Issued { reply, on: now, identity },
-            if can_wait { Urgency::Hour } else { Urgency::Second },
-        );
+        let urgency = match can_wait {
+            true => Urgency::Hour,
+            false if asker.is_node() => Urgency::Second,
+            false => Urgency::SoonIfAffordable,
+        };
+        if !asker.is_node() {
+            self.make_room_for(asker, &key);
+        }
+        self.issued.put(&key, Issued { reply, on: now, identity }, urgency);
         self.issued.trim_fairly(LIMIT, |key, _| key.split(' ').next().unwrap_or_default().into(), |issued| issued.on);
     }
 
-    /// The kept reply to the same TokenRequest, said to expire soon so that kubelet asks again.
+    fn make_room_for(&self, add_on: &Identity, key: &str) {
+        let mut others = self.issued.scan(&format!("{add_on} "));
+        others.retain(|(other, _)| other != key);
+        if let Some((oldest, _)) =
+            others.iter().min_by_key(|(_, issued)| issued.on).filter(|_| others.len() >= ADD_ON_LIMIT)
+        {
+            self.issued.remove_within(oldest, Urgency::SoonIfAffordable);
+        }
+    }
+
+    /// The kept reply to the same TokenRequest. It is said to expire soon, so that the asker asks again. An add-on is
+    /// told a true expiry that is later than that, since Calico rewrites its plugin's kubeconfig at each renewal.
     pub fn replay(&self, asker: &Identity, account: &str, request: &Value) -> Option<Value> {
         let mut reply = self.issued.get(&key(asker, account, request)?)?.reply.clone();
         // kubelet compares it with the node's own clock.
-        let expiry = transcode::time(Timestamp::now().checked_add(OFFLINE_LIFE).ok()?);
-        reply.get_mut("status")?.as_object_mut()?.insert("expirationTimestamp".into(), expiry.into());
+        let soon = Timestamp::now().checked_add(OFFLINE_LIFE).ok()?;
+        if asker.is_node() || expiry(&reply).is_none_or(|expiry| expiry < soon.as_second()) {
+            reply
+                .get_mut("status")?
+                .as_object_mut()?
+                .insert("expirationTimestamp".into(), transcode::time(soon).into());
+        }
         Some(reply)
+    }
+
+    /// The API server no longer gives this caller a token of this account.
+    pub fn forget(&self, asker: &Identity, account: &str) {
+        self.retain(|purpose, _| purpose.asker != *asker || purpose.account != account);
     }
 
     /// The identity of a token that was issued through the hub, though its pod may not have used it yet.
@@ -135,13 +170,8 @@ impl Tokens {
         self.issued.get(key).map(|_| self.issued.remove(key))
     }
 
-    /// `keep` is given each token's pod UID and account.
-    fn retain(&self, keep: impl Fn(&str, &Scope) -> bool) {
-        self.issued.retain(|key, _| {
-            let Some(Purpose { pod, account, .. }) = Purpose::of(key) else { return false };
-            let (namespace, name) = account.split_once('/').unwrap_or_default();
-            keep(&pod, &Scope::named(Resource::new("", "v1", "serviceaccounts"), namespace, name))
-        });
+    fn retain(&self, keep: impl Fn(&Purpose, &Issued) -> bool) {
+        self.issued.retain(|key, issued| Purpose::of(key).is_some_and(|purpose| keep(&purpose, issued)));
     }
 }
 
@@ -151,22 +181,33 @@ impl Observer for Tokens {
             return;
         }
         for event in batch.events.iter().filter(|event| event.is_deletion()) {
-            self.retain(|uid, _| uid != event.object.uid());
+            self.retain(|purpose, _| purpose.pod != event.object.uid());
         }
     }
 
     fn rules_changed(&self) {
-        self.retain(|_, account| !self.cache.policy.excludes(&Identity::node(), Some(account)));
+        self.retain(|purpose, _| {
+            let (namespace, name) = purpose.account.split_once('/').unwrap_or_default();
+            let account = Scope::named(Resource::new("", "v1", "serviceaccounts"), namespace, name);
+            !self.cache.policy.excludes(&purpose.asker, Some(&account))
+        });
     }
 
     fn garbage_collected(&self, pods: &[Object]) {
-        self.retain(|uid, _| pods.iter().any(|pod| pod.uid() == uid));
+        let long_ago = clock::seconds() - KEPT_PAST_EXPIRY;
+        self.retain(|purpose, issued| match &*purpose.pod {
+            "" => expiry(&issued.reply).is_some_and(|expiry| expiry > long_ago),
+            uid => pods.iter().any(|pod| pod.uid() == uid),
+        });
     }
 }
 
 fn key(asker: &Identity, account: &str, request: &Value) -> Option<String> {
     let spec = &request["spec"];
-    let uid = spec["boundObjectRef"]["uid"].as_str().filter(|_| spec["boundObjectRef"]["kind"] == "Pod")?;
+    let uid = match &spec["boundObjectRef"] {
+        Value::Null => "",
+        bound => bound["uid"].as_str().filter(|uid| bound["kind"] == "Pod" && !uid.is_empty())?,
+    };
     Some(format!("{asker} {uid} {}", json!([account, spec["audiences"].as_array().unwrap_or(&Vec::new())])))
 }
 
@@ -196,6 +237,25 @@ mod tests {
         assert_spelled::<Issued>(json!({"reply": {}, "on": 9, "identity": "node"}));
         let request = json!({"spec": {"boundObjectRef": {"kind": "Pod", "uid": "1"}, "audiences": ["a"]}});
         assert_eq!(key(&Identity::node(), "default/app", &request).unwrap(), r#"node 1 ["default/app",["a"]]"#);
+    }
+
+    #[test]
+    fn an_add_on_is_told_the_true_expiry_and_has_a_limit_of_its_own() {
+        use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+        let fixture = Fixture::new();
+        let tokens = Tokens::start(&fixture.cache, &fixture.store);
+        let (add_on, node, request) = (Identity::from_key("calico"), Identity::node(), json!({"spec": {}}));
+        for (asker, lasts, is_true) in [(&add_on, 3600, true), (&add_on, -3600, false), (&node, 3600, false)] {
+            let claims = BASE64_URL_SAFE_NO_PAD.encode(json!({"exp": clock::seconds() + lasts}).to_string());
+            let reply = json!({"status": {"token": format!("a.{claims}.c"), "expirationTimestamp": "as issued"}});
+            tokens.keep(asker, "default/plugin", &request, reply.clone(), |_| false);
+            assert_eq!(tokens.replay(asker, "default/plugin", &request).unwrap() == reply, is_true);
+        }
+        for index in 0..200 {
+            tokens.keep(&add_on, &format!("default/{index}"), &request, json!({"status": {}}), |_| false);
+        }
+        assert_eq!(tokens.issued.count(), ADD_ON_LIMIT + 1);
+        assert!(tokens.replay(&add_on, "default/199", &request).is_some());
     }
 
     #[test]

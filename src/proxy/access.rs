@@ -1,6 +1,6 @@
 //! Who is calling, and whether the API server would let them.
 
-use http::{HeaderMap, HeaderValue, header};
+use http::{HeaderMap, header};
 
 use super::{Exchange, read::Read};
 use crate::{
@@ -29,7 +29,10 @@ pub async fn caller(exchange: &mut Exchange) -> Result<Option<Caller>, Status> {
         (remembered @ (None | Some((_, false))), Credential::Caller(token)) => {
             let issued =
                 || Some(Caller { identity: proxy.offline.tokens.identity_of(token)?, credential: credential.clone() });
-            (remembered.map(|(caller, _)| caller).or_else(issued).filter(|_| !is_dead(exchange, token)), token)
+            (
+                remembered.map(|(caller, _)| caller).or_else(issued).filter(|_| !is_dead(exchange, token.as_bytes())),
+                token,
+            )
         }
         (remembered, _) => return Ok(remembered.map(|(caller, _)| caller)),
     };
@@ -47,8 +50,8 @@ pub async fn caller(exchange: &mut Exchange) -> Result<Option<Caller>, Status> {
 }
 
 /// Whether the API server would have refused a token before the outage, had it been asked again.
-fn is_dead(exchange: &Exchange, token: &HeaderValue) -> bool {
-    let (claims, cache) = (claims_of(token.as_bytes()), &exchange.proxy.cache);
+pub fn is_dead(exchange: &Exchange, token: &[u8]) -> bool {
+    let (claims, cache) = (claims_of(token), &exchange.proxy.cache);
     let bound = &claims["kubernetes.io"];
     let own_pods = cache.entry(&cache.own_pods()).and_then(|pods| pods.collection.list());
     let has_lost_its_pod = bound["node"]["name"] == *exchange.proxy.config.node

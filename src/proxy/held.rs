@@ -202,7 +202,20 @@ pub fn held_json(exchange: &Exchange, target: &Target, name: &str) -> Option<Res
     else {
         return Some(Err(Status::not_found(resource, name)));
     };
+    let object = cache.rewriter(resource).and_then(|rewrite| rewrite(&object)).unwrap_or(object);
     serde_json::from_slice(&format.standalone(&object, Encoding::Json).ok()?).ok().map(Ok)
+}
+
+/// Every whole copy of an object that a get by this reader could be answered with.
+pub fn held_copies(exchange: &Exchange, reader: &Identity, target: &Target) -> Vec<Object> {
+    let cache = &exchange.proxy.cache;
+    let rewriter = cache.rewriter(&target.resource);
+    let kept = cache.replies.find(reader, &target.object_path());
+    let kept = kept.iter().filter_map(|kept| kept.object()).filter(|(format, _)| format.shape() == Some(Shape::Whole));
+    let kept = kept.map(|(_, object)| rewriter.as_ref().and_then(|rewrite| rewrite(&object)).unwrap_or(object));
+    let entries = cache.readable(reader, false, &target.resource);
+    let whole = entries.iter().filter(|entry| entry.key.shape == Shape::Whole);
+    whole.filter_map(|entry| entry.collection.get(&target.key())).chain(kept).collect()
 }
 
 fn replay(exchange: &Exchange, kept: &CachedResponse) -> Option<Answer> {

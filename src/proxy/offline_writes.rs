@@ -1,4 +1,5 @@
-//! The writes that the hub answers itself while offline: the node's own bookkeeping, and events.
+//! The writes that the hub answers itself while offline: the node's own bookkeeping, and events. Those of
+//! add-ons are in `add_ons.rs`.
 
 use bytes::Bytes;
 use http::{Response, StatusCode};
@@ -6,7 +7,7 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use super::{
-    Exchange,
+    Exchange, add_ons,
     held::held_json,
     plan::{LEASE_NAMESPACE, OfflineWrite},
 };
@@ -29,7 +30,7 @@ const OBJECT_LIMIT: usize = 3 << 20;
 const EVENT_PATCH_LIMIT: usize = 8 << 10;
 
 /// `None` leaves the write to fail like any other.
-type Outcome = Result<Option<Response<Body>>, Status>;
+pub type Outcome = Result<Option<Response<Body>>, Status>;
 
 /// Answers a write in the cloud's place.
 pub fn do_offline(
@@ -44,9 +45,11 @@ pub fn do_offline(
         OfflineWrite::CreateNode => create_node(exchange, target, &body),
         OfflineWrite::Status => report_status(exchange, target, &body),
         OfflineWrite::CsiNode => report_csi_node(exchange, target, &body),
-        OfflineWrite::Token => replay_token(exchange, writer, target, &body),
+        OfflineWrite::Token | OfflineWrite::AddOnToken => replay_token(exchange, writer, target, &body),
         OfflineWrite::Event => spool_event(exchange, writer, target, body),
         OfflineWrite::EventPatch => spool_event_patch(exchange, writer, target, body),
+        OfflineWrite::Amendment => add_ons::amend(exchange, writer, target, &body),
+        OfflineWrite::Review => add_ons::replay_review(exchange, writer, target, &body),
     }
 }
 
@@ -129,7 +132,7 @@ fn report_csi_node(exchange: &Exchange, target: &Target, body: &[u8]) -> Outcome
 }
 
 /// What a PUT or a PATCH makes of `held`. `None` for a form that the hub cannot apply.
-fn written(exchange: &Exchange, target: &Target, held: &Value, body: &[u8]) -> Result<Option<Value>, Status> {
+pub fn written(exchange: &Exchange, target: &Target, held: &Value, body: &[u8]) -> Result<Option<Value>, Status> {
     let written = match (target.verb, PatchType::from_media_type(exchange.content_type()), exchange.decode(body)) {
         (Verb::Patch, Some(patch_type), _) => {
             let mut patched = held.clone();
@@ -169,10 +172,7 @@ pub fn event_scope(exchange: &Exchange, target: &Target) -> Scope {
 }
 
 fn may_write_event(exchange: &Exchange, writer: &Caller, target: &Target, verb: Verb) -> Option<bool> {
-    exchange
-        .proxy
-        .authorizations
-        .standing(&writer.identity, AccessCheck { verb, scope: &event_scope(exchange, target) })
+    exchange.proxy.authorizations.standing(&writer.identity, AccessCheck::new(verb, &event_scope(exchange, target)))
 }
 
 /// The hub does not hold events, so the reply has only the event's name and what the patch sets.

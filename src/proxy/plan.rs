@@ -7,7 +7,7 @@ use http::{Method, StatusCode, request::Parts};
 
 use super::headers;
 use crate::{
-    api::{ReadOptions, Resource, Scope, Status, Target, Verb, VersionMatch, is_built_in},
+    api::{ReadOptions, Resource, Scope, Status, Target, Verb, VersionMatch, is_built_in, review::is_review},
     cache::serve,
     identity::AccessCheck,
 };
@@ -40,7 +40,7 @@ pub enum ReadKind {
     NextPage,
 }
 
-/// A write that the hub may answer itself while offline. Each has a function in `offline_writes.rs`.
+/// A write that the hub may answer itself while offline. Each has an arm in `offline_writes.rs`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum OfflineWrite {
     Lease,
@@ -50,6 +50,10 @@ pub enum OfflineWrite {
     Token,
     Event,
     EventPatch,
+    /// An add-on's write of a Pod or a Node.
+    Amendment,
+    AddOnToken,
+    Review,
 }
 
 /// The objects that a read asks for.
@@ -63,7 +67,7 @@ pub struct Objects {
 impl Objects {
     /// The permission that the read needs.
     pub fn access_check(&self) -> AccessCheck<'_> {
-        AccessCheck { verb: self.target.verb, scope: &self.scope }
+        AccessCheck::new(self.target.verb, &self.scope)
     }
 
     fn kind(&self) -> ReadKind {
@@ -141,7 +145,8 @@ fn offline_write(target: &Target, as_node: Option<&str>) -> Option<OfflineWrite>
     Some(match &*target.subresource {
         "" if resource.is_events() && creates && !target.namespace.is_empty() => OfflineWrite::Event,
         "" if resource.is_events() && target.verb == Verb::Patch && !target.name.is_empty() => OfflineWrite::EventPatch,
-        _ if as_node.is_none() => return None,
+        "" if is_review(resource) && creates => OfflineWrite::Review,
+        _ if as_node.is_none() => return offline_write_of_an_add_on(target),
         "" if resource.is_leases() && target.verb == Verb::Update && is_own_lease(target, as_node) => {
             OfflineWrite::Lease
         }
@@ -155,6 +160,16 @@ fn offline_write(target: &Target, as_node: Option<&str>) -> Option<OfflineWrite>
         "token" if resource.is("", "serviceaccounts") && target.verb == Verb::Create => OfflineWrite::Token,
         _ => return None,
     })
+}
+
+fn offline_write_of_an_add_on(target: &Target) -> Option<OfflineWrite> {
+    let is_amendable = target.resource == Resource::pods() || target.resource == Resource::nodes();
+    match (&*target.subresource, target.verb) {
+        _ if target.name.is_empty() => None,
+        ("status", Verb::Update | Verb::Patch) | ("", Verb::Patch) if is_amendable => Some(OfflineWrite::Amendment),
+        ("token", Verb::Create) if target.resource.is("", "serviceaccounts") => Some(OfflineWrite::AddOnToken),
+        _ => None,
+    }
 }
 
 /// Whether the node asks about its own Node or Lease. A peer that carries only heartbeats carries it.

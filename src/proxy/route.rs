@@ -8,7 +8,7 @@ use hyper::body::Incoming;
 use tracing::{Instrument, debug, debug_span};
 
 use super::{
-    Answer, Exchange, Proxy, access,
+    Answer, Exchange, Proxy, access, add_ons,
     admission::Account,
     filtered, forward, headers,
     plan::{self, Plan},
@@ -135,7 +135,13 @@ async fn execute(exchange: &mut Exchange, plan: Plan, body: Incoming) -> Result<
         Plan::Write(target, offline_write) => return write::write(exchange, &target, offline_write, body).await,
         Plan::Read(kind, objects) => {
             if let Some(read) = Read::of(exchange, objects).await? {
-                return read::read(exchange, kind, read).await;
+                let reader = add_ons::reader_of_amendable(&read);
+                let answer = read::read(exchange, kind, read).await?;
+                if let Some((caller, resource)) = reader.filter(|_| answer.response.status().is_success()) {
+                    exchange.proxy.offline.amendments.renew_sender(&caller);
+                    add_ons::ask_for_rights(exchange, &caller, &resource);
+                }
+                return Ok(answer);
             }
         }
         Plan::Malformed(status) if !exchange.cloud.judged_up().await => return Err(status),

@@ -1,5 +1,5 @@
-//! Writes go to the cloud, and the hub learns from their replies. Offline they fail, apart from the
-//! node's own bookkeeping.
+//! Writes go to the cloud, and the hub learns from their replies. Offline they fail, apart from those
+//! of the offline table.
 
 use bytes::Bytes;
 use http::{Response, StatusCode};
@@ -7,7 +7,7 @@ use hyper::body::{Body as _, Incoming};
 use tokio::time::Instant;
 
 use super::{
-    Answer, Exchange, access,
+    Answer, Exchange, access, add_ons,
     consistent::{fetch_again, refresh_urgency},
     forward::pass_through,
     offline_writes::{do_offline, event_scope},
@@ -79,6 +79,9 @@ pub async fn write(
     if is_excluded(exchange, &writer, target, Some(offline_write)) {
         return pass_through(exchange, response::body(body)).await;
     }
+    if offline_write == OfflineWrite::Amendment {
+        add_ons::wait_for_earlier_writes(exchange, &writer, target).await?;
+    }
     let sent = if offline_write == OfflineWrite::Lease && target.verb == Verb::Update {
         send_renewal(exchange, target, &body).await
     } else {
@@ -127,6 +130,10 @@ async fn learn(
     if offline_write != Some(OfflineWrite::Lease) {
         cache.history.until_checked().await;
     }
+    if let Some(offline_write) = offline_write {
+        add_ons::learn_verdict(exchange, offline_write, &writer, target, status).await;
+    }
+    let is_token = matches!(offline_write, Some(OfflineWrite::Token | OfflineWrite::AddOnToken));
     let about_the_object = matches!(&*target.subresource, "" | "status") && !target.resource.is_events();
     match (offline_write, target.verb) {
         (Some(OfflineWrite::Event | OfflineWrite::EventPatch), verb)
@@ -137,34 +144,25 @@ async fn learn(
             if status.is_success() || !writer.identity.is_node() {
                 exchange.proxy.authorizations.record(
                     &writer.identity,
-                    AccessCheck { verb, scope: &scope },
+                    AccessCheck::new(verb, &scope),
                     status.is_success(),
                 );
             }
         }
         _ if !status.is_success() => {}
         (_, Verb::Delete) if target.name.is_empty() => forget_all_within(exchange, &writer, target),
-        _ if offline_write == Some(OfflineWrite::Token) || about_the_object => {
+        _ if is_token || about_the_object => {
             let length = response.body().size_hint().upper().map_or(OBJECT_BYTES, |length| length as usize);
             let Ok(mut charge) = reserve(exchange, length) else {
                 cache.replies.forget(&writer.identity, &target.object_path());
                 return Ok(Answer::cloud(response));
             };
             let mut reply = Reply::read(response, exchange.cloud.pause_limit(), || {}).await?;
-            match (offline_write, request.and_then(|request| exchange.decode(&request).ok())) {
-                (Some(OfflineWrite::Token), Some(request)) => {
-                    let is_caller = |identity: &Identity| exchange.proxy.callers.knows(identity);
-                    if let Ok(issued) = reply.json() {
-                        exchange.proxy.offline.tokens.keep(
-                            &writer.identity,
-                            &target.key(),
-                            &request,
-                            issued,
-                            is_caller,
-                        );
-                    }
+            match request {
+                Some(request) if is_token => keep_token(exchange, &writer, target, &request, &reply),
+                Some(request) if offline_write == Some(OfflineWrite::Review) => {
+                    add_ons::keep_review(exchange, &writer, target, &request, &reply).await;
                 }
-                (Some(OfflineWrite::Token), None) => {}
                 _ if target.verb == Verb::Delete => keep_deleted(exchange, &writer, target, &reply, asked),
                 _ => keep_written(exchange, &writer, target, offline_write, &reply, asked),
             }
@@ -175,6 +173,13 @@ async fn learn(
         _ => {}
     }
     Ok(Answer::cloud(response))
+}
+
+fn keep_token(exchange: &Exchange, writer: &Caller, target: &Target, request: &[u8], reply: &Reply) {
+    let is_caller = |identity: &Identity| exchange.proxy.callers.knows(identity);
+    if let (Ok(request), Ok(issued)) = (exchange.decode(request), reply.json()) {
+        exchange.proxy.offline.tokens.keep(&writer.identity, &target.key(), &request, issued, is_caller);
+    }
 }
 
 /// Whether an offline get of this object would be answered.

@@ -1,5 +1,6 @@
 //! The unprivileged tier: hubs against a real kube-apiserver and etcd, with real kubectl.
 
+mod add_ons;
 mod apis;
 mod backends;
 mod bad_links;

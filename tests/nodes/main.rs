@@ -49,18 +49,32 @@ async fn reboot(node: &mut Node, what: &str) {
     figure(what, start.elapsed());
 }
 
+/// n1's kubelet asks its API server whose the token is, and whether that user may read its metrics.
+async fn scrape_kubelet(node: &Node, token: &str) {
+    let server = "--server=https://10.77.0.11:10250 --insecure-skip-tls-verify --cache-dir=/run/kubectl";
+    let line = format!("{:?} {server} --token={token} get --raw /metrics", program("kubectl"));
+    until_eq("kubelet gives its metrics", Ok::<_, String>(true), async || {
+        node.shell(&line).await.map(|metrics| metrics.contains("kubelet_running_pods"))
+    })
+    .await;
+}
+
 async fn survives_an_offline_reboot(gates: &str) {
     let site = Site::start().await;
     let (admin, mut node) = (&site.lab.admin, site.node(1, Some(""), gates));
     run_workload(&site, &mut node).await;
     reboot(&mut node, &format!("pods after an online reboot ({gates})")).await;
     until_eq("the Service answers again", "config,secret", async || node.fetch(CLUSTER_IP).await).await;
+    site.lab.grant("system:serviceaccounts", "get", "nodes,nodes/metrics").await;
+    let scraper = site.lab.token("scraper").await;
+    scrape_kubelet(&node, &scraper).await;
 
     node.cut().await;
     figure("black hole noticed on a real node", node.until_hub("/cloud/healthy", false).await);
     node.until_hub("/cache/unsaved", 0).await;
     reboot(&mut node, &format!("pods after a reboot in a black hole ({gates})")).await;
     assert_eq!(node.fetch("127.0.0.1:8080").await, "config,secret");
+    scrape_kubelet(&node, &scraper).await;
     let token = json!({"spec": {"token": node.fetch("127.0.0.1:8080/token").await}});
     let review = admin.create("/apis/authentication.k8s.io/v1/tokenreviews", &token).await;
     assert_eq!(review["status"]["user"]["extra"]["authentication.kubernetes.io/pod-name"], json!(["host"]));

@@ -68,8 +68,11 @@ fn requests_that_are_planned_alike_for_every_caller() {
         ("PUT /api/v1/namespaces/a/events/e", "Write"),
         ("PUT LEASES/n2", "Write"),
         ("PUT /apis/coordination.k8s.io/v1/namespaces/a/leases/n1", "Write"),
-        ("PATCH /api/v1/nodes/n1", "Write"),
-        ("PATCH /api/v1/nodes/n2/status", "Write"),
+        ("POST /apis/authentication.k8s.io/v1/tokenreviews", "Review"),
+        ("POST /apis/authorization.k8s.io/v1/subjectaccessreviews", "Review"),
+        ("POST /apis/authorization.k8s.io/v1/selfsubjectaccessreviews", "Review"),
+        ("PUT /api/v1/nodes/n1", "Write"),
+        ("PATCH /api/v1/namespaces/a/pods/p/ephemeralcontainers", "Write"),
         ("PUT /apis/storage.k8s.io/v1/csinodes/n2", "Write"),
         ("DELETE /api/v1/namespaces/a/pods/p", "Write"),
     ] {
@@ -78,18 +81,20 @@ fn requests_that_are_planned_alike_for_every_caller() {
 }
 
 #[test]
-fn requests_that_work_offline_only_for_the_node() {
+fn requests_that_are_planned_by_their_caller() {
     for (request, for_the_node, for_a_pod) in [
         ("GET LEASES/n1", "Consistent", "Forward"),
         ("PUT LEASES/n1", "Lease", "Write"),
         ("POST LEASES", "Lease", "Write"),
         ("POST /api/v1/nodes", "CreateNode", "Write"),
-        ("PATCH /api/v1/nodes/n1/status", "Status", "Write"),
-        ("PATCH /api/v1/namespaces/a/pods/p/status", "Status", "Write"),
-        ("PUT /api/v1/namespaces/a/pods/p/status", "Status", "Write"),
+        ("PATCH /api/v1/nodes/n1/status", "Status", "Amendment"),
+        ("PATCH /api/v1/namespaces/a/pods/p/status", "Status", "Amendment"),
+        ("PUT /api/v1/namespaces/a/pods/p/status", "Status", "Amendment"),
         ("POST /apis/storage.k8s.io/v1/csinodes", "CsiNode", "Write"),
         ("PUT /apis/storage.k8s.io/v1/csinodes/n1", "CsiNode", "Write"),
-        ("POST /api/v1/namespaces/a/serviceaccounts/s/token", "Token", "Write"),
+        ("POST /api/v1/namespaces/a/serviceaccounts/s/token", "Token", "AddOnToken"),
+        ("PATCH /api/v1/nodes/n1", "Write", "Amendment"),
+        ("PATCH /api/v1/nodes/n2/status", "Write", "Amendment"),
     ] {
         assert_eq!([NODE, None].map(|as_node| named_plan(request, as_node)), [for_the_node, for_a_pod], "{request}");
     }
@@ -137,6 +142,7 @@ fn when_the_hub_makes_a_write_itself() {
     let outcomes = [Failed, answered(500), answered(401), answered(403), answered(201)];
     for (write, expected) in [
         (OfflineWrite::Token, [IfOffline, IfAllowed, IfAllowed, Never, Never]),
+        (OfflineWrite::AddOnToken, [IfOffline, Never, Never, Never, Never]),
         (OfflineWrite::Lease, [IfOffline, Never, Never, Never, Never]),
         (OfflineWrite::Status, [IfOffline, Never, Never, Never, Never]),
         (OfflineWrite::Event, [IfOffline, Never, Never, Never, Never]),
