@@ -30,5 +30,6 @@ fn apply(inputs: &Inputs, object: &Object, pod: Part) -> Outcome {
     };
     let container = |container: Part| container.edit_list(Field("env", 7), variable).map(Some);
     let spec = pod.get(Field("spec", 2))?.edit_list(Field("containers", 2), container)?;
+    let spec = spec.edit_list(Field("initContainers", 20), container)?;
     pod.with(Field("spec", 2), &spec).map(Some)
 }

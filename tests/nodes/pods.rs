@@ -350,7 +350,8 @@ async fn pods_are_pointed_at_the_hub_only_while_they_can_reach_and_trust_it() {
     let seen = async || {
         let service = decoded(&kubelet, SERVICES).await[0]["spec"].clone();
         let (pod, slice) = (decoded(&kubelet, &own).await["spec"].take(), decoded(&proxy, SLICES).await[0].clone());
-        assert_eq!((&pod["initContainers"][0]["env"], &pod["containers"][0]["env"][1]), (&variables, &variables[1]));
+        assert_eq!(pod["initContainers"][0]["env"], pod["containers"][0]["env"]);
+        assert_eq!(pod["containers"][0]["env"][1], variables[1]);
         let (env, bundle) = (&pod["containers"][0]["env"], decoded(&kubelet, &bundle).await["data"]["ca.crt"].take());
         fs::write(lab.path("mounted.crt"), bundle.as_str().unwrap()).unwrap();
         json!({
