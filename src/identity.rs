@@ -9,6 +9,7 @@ mod local;
 mod node;
 mod pool_trust;
 mod socket_owner;
+mod version_1;
 
 pub use callers::{Caller, Callers, Identity};
 pub use certificate::{
@@ -19,6 +20,7 @@ pub use kubeconfig::{ClusterAccess, Pem};
 pub use local::{LocalCallers, Origin};
 pub use node::{CredentialSource, FILE_CHECK, NodeCredential, client_builder};
 pub use pool_trust::{PoolTrust, mutual_tls};
+pub use version_1::Version1;
 
 pub use authorization::{AccessCheck, AuthorizationCache};
 
@@ -54,7 +56,12 @@ macro_rules! verify_signatures {
             signed: &rustls::DigitallySignedStruct,
         ) -> Result<rustls::client::danger::HandshakeSignatureValid, rustls::Error> {
             let algorithms = $crate::identity::provider().signature_verification_algorithms;
-            rustls::crypto::verify_tls13_signature(message, certificate, signed, &algorithms)
+            match $crate::identity::Version1::parse(certificate) {
+                Some(old) => {
+                    rustls::crypto::verify_tls13_signature_with_raw_key(message, &old.public_key(), signed, &algorithms)
+                }
+                None => rustls::crypto::verify_tls13_signature(message, certificate, signed, &algorithms),
+            }
         }
 
         fn supported_verify_schemes(&self) -> Vec<rustls::SignatureScheme> {

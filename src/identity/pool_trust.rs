@@ -22,7 +22,7 @@ use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 use x509_parser::prelude::{FromDer, X509Certificate};
 
-use super::{NodeCredential, client_builder, provider, verify_signatures};
+use super::{NodeCredential, Version1, client_builder, provider, verify_signatures};
 use crate::upstream::{LinkState, Tls};
 
 /// Who is a member of the pool, and the TLS that admits only them.
@@ -108,8 +108,12 @@ impl PoolTrust {
         let at = if self.cloud.borrow().is_direct() { now } else { issued().unwrap_or(now) };
         let authorities =
             self.node.authorities().ok_or_else(|| Error::General("the cluster's CA is not known yet".into()))?;
-        let issuer = WebPkiClientVerifier::builder_with_provider(authorities, provider()).build();
-        issuer.map_err(|error| Error::General(error.to_string()))?.verify_client_cert(certificate, chain, at)?;
+        if let Some(old) = Version1::parse(certificate) {
+            old.verify(&authorities, at)?;
+        } else {
+            let issuer = WebPkiClientVerifier::builder_with_provider(authorities, provider()).build();
+            issuer.map_err(|error| Error::General(error.to_string()))?.verify_client_cert(certificate, chain, at)?;
+        }
         Self::node_of(certificate).ok_or_else(|| Error::General("the peer's certificate is not a node's".into()))
     }
 }

@@ -73,6 +73,22 @@ async fn one_leader_watches_for_the_whole_pool() {
     assert!(hubs[leader].log().contains("role=Leader"));
 }
 
+#[tokio::test]
+async fn nodes_with_certificates_of_x509_version_1_form_a_pool() {
+    let lab = Lab::start().await;
+    let mut hubs = lab.pool(1).await;
+    for hub in &mut hubs {
+        if hub.name != "n3" {
+            lab.pki.version_1_node(&hub.name);
+        }
+        hub.start().await;
+    }
+    until_settled(&hubs.each_ref()).await;
+    let watches = [inform(&hubs[0]).await, inform(&hubs[1]).await, inform(&hubs[2]).await];
+    churn(&lab, "a").await;
+    converge(&lab, &watches.each_ref()).await;
+}
+
 /// Each step happens under watches that are opened once.
 #[tokio::test]
 async fn watches_survive_every_change_of_leader_and_source() {

@@ -89,6 +89,22 @@ impl Pki {
         self.user(node, &format!("system:node:{node}"), "system:nodes")
     }
 
+    /// As MicroK8s issues it: without a version number and extensions.
+    pub fn version_1_node(&self, node: &str) -> PathBuf {
+        let path = self.node(node);
+        let [certificate, key] = &pem::parse_many(fs::read(&path).unwrap()).unwrap()[..] else { panic!("{path:?}") };
+        let split = |der: &[u8]| yasna::parse_der(der, |all| all.collect_sequence_of(|one| one.read_der())).unwrap();
+        let join = |fields: &[Vec<u8>]| {
+            yasna::construct_der(|all| all.write_sequence(|one| one.next().write_der(&fields.concat())))
+        };
+        let mut parts = split(certificate.contents());
+        parts[0] = join(&split(&parts[0])[1..7]);
+        let signature = rcgen::SigningKey::sign(self.authority.key(), &parts[0]).unwrap();
+        parts[2] = yasna::construct_der(|bits| bits.write_bitvec_bytes(&signature, signature.len() * 8));
+        fs::write(&path, pem::encode_many(&[pem::Pem::new("CERTIFICATE", join(&parts)), key.clone()])).unwrap();
+        path
+    }
+
     pub fn expired_node(&self, node: &str) -> PathBuf {
         let mut params = client_params(&format!("system:node:{node}"), "system:nodes");
         params.not_after = rcgen::date_time_ymd(2001, 1, 1);
