@@ -92,15 +92,18 @@ pub struct FilterConfig {
 #[derive(Clone)]
 pub struct Selector {
     agent: String,
+    /// Which program this is, where several share the user agent.
+    component: Option<&'static str>,
     resource: Resource,
     verb: Verb,
 }
 
 impl Selector {
     /// `None` if the user agent is empty, or no filter is about this resource and verb.
-    pub fn new(user_agent: &str, resource: &Resource, verb: Verb) -> Option<Self> {
+    pub fn new(user_agent: &str, resource: &Resource, verb: Verb, label_selector: &str) -> Option<Self> {
         let agent = user_agent.split('/').next().unwrap_or_default().to_lowercase();
-        let selector = Self { agent, resource: resource.clone(), verb };
+        let component = component_of(&agent, label_selector);
+        let selector = Self { agent, component, resource: resource.clone(), verb };
         (!selector.agent.is_empty() && selector.candidates().next().is_some()).then_some(selector)
     }
 
@@ -110,7 +113,8 @@ impl Selector {
     }
 
     fn chosen(&self, inputs: &Inputs) -> impl Iterator<Item = &'static Spec> {
-        self.candidates().filter(|spec| inputs.is_for(spec, &self.agent))
+        let names = || [&*self.agent].into_iter().chain(self.component);
+        self.candidates().filter(move |spec| names().any(|name| inputs.is_for(spec, name)))
     }
 
     fn chain(&self, inputs: &Arc<Inputs>) -> Arc<Chain> {
@@ -119,6 +123,12 @@ impl Selector {
             inputs: inputs.clone(),
         })
     }
+}
+
+/// k3s runs kubelet and kube-proxy in one process. Only kube-proxy leaves out headless Services or those of another proxy.
+fn component_of(agent: &str, label_selector: &str) -> Option<&'static str> {
+    let is_kube_proxy = label_selector.contains("!service.kubernetes.io/");
+    (agent == "k3s").then_some(if is_kube_proxy { "kube-proxy" } else { "kubelet" })
 }
 
 /// The filters of one request, with their inputs at one moment.

@@ -20,7 +20,29 @@ fn inputs() -> Inputs {
 }
 
 fn chain(inputs: Inputs, agent: &str, resource: Resource) -> Arc<Chain> {
-    Selector::new(agent, &resource, Verb::List).unwrap().chain(&inputs.into())
+    Selector::new(agent, &resource, Verb::List, "").unwrap().chain(&inputs.into())
+}
+
+#[test]
+fn k3s_gets_the_filters_of_the_program_that_is_asking_and_those_set_for_its_own_name() {
+    let chosen = |inputs: &Inputs, agent, resource: &Resource, labels| {
+        let selector = Selector::new(agent, resource, Verb::Watch, labels).unwrap();
+        Vec::from_iter(selector.chosen(inputs).map(|spec| spec.name))
+    };
+    let (k3s, slices, mut inputs) = ("k3s/v1.34.3+k3s1 (linux/amd64)", Resource::endpoint_slices(), inputs());
+    for (program, resource, labels) in [
+        ("kubelet", Resource::services(), ""),
+        ("kubelet", Resource::pods(), ""),
+        ("kube-proxy", Resource::services(), "!service.kubernetes.io/service-proxy-name"),
+        ("kube-proxy", slices.clone(), "!service.kubernetes.io/headless"),
+    ] {
+        assert!(!chosen(&inputs, k3s, &resource, labels).is_empty());
+        assert_eq!(chosen(&inputs, k3s, &resource, labels), chosen(&inputs, program, &resource, labels));
+    }
+    // A search for the API servers themselves must not find the hub.
+    assert_eq!(chosen(&inputs, k3s, &slices, "kubernetes.io/service-name=kubernetes"), [""; 0]);
+    inputs.agents.insert("servicetopology".into(), ["k3s".into()].into());
+    assert_eq!(chosen(&inputs, k3s, &slices, ""), ["servicetopology"]);
 }
 
 /// The object in both encodings, each ending with a field that this build does not know.

@@ -26,8 +26,9 @@ const LEAST_LIST_LIMIT: usize = 64 << 20;
 /// Chooses the request's filters, and waits a limited time for their inputs.
 pub async fn select_filters(exchange: &mut Exchange, target: &Target) {
     let agent = exchange.head.headers.get(header::USER_AGENT).and_then(|agent| agent.to_str().ok()).unwrap_or_default();
-    exchange.selector =
-        Selector::new(agent, &target.resource, target.verb).filter(|_| matches!(&*target.subresource, "" | "status"));
+    let labels = target.parameter("labelSelector").unwrap_or_default();
+    let selector = Selector::new(agent, &target.resource, target.verb, labels);
+    exchange.selector = selector.filter(|_| matches!(&*target.subresource, "" | "status"));
     if let Some(selector) = &exchange.selector {
         exchange.proxy.filters.prepare(selector, exchange.cloud.answer_deadline()).await;
         if target.verb == Verb::Watch {

@@ -84,6 +84,9 @@ async fn topology_follows_annotations_and_members_on_open_watches() {
 
     annotate(&lab, "web", TOPOLOGY, Some("kubernetes.io/hostname")).await;
     expect("1").await;
+    let (k3s, as_kube_proxy) = (agent(&hub.client, "k3s"), "labelSelector=%21service.kubernetes.io%2Fheadless");
+    assert_eq!(hosts(&decoded(&k3s, &with(SLICES, as_kube_proxy)).await), "1");
+    assert_eq!(hosts(&decoded(&k3s, SLICES).await), "1234");
     assert_eq!(slices.events().last().unwrap()["type"], "BOOKMARK");
     assert!(forwarded.ended().await && forwarded.events().last().unwrap()["object"]["code"] == 410);
     until_hosts(&[&proxy.watch(&with(SLICES, "unknown=1")).await], "1").await;
