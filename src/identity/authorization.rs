@@ -143,14 +143,15 @@ impl AuthorizationCache {
         self.refreshing.lock().insert(key.clone());
         let review = async {
             let verdict = self.review(caller, access_check).await.ok()?;
-            if verdict == Some(true) {
+            // A refused token is no verdict on its account.
+            if verdict != Some(false) {
                 return verdict;
             }
             // An API server that has just started refuses what it will allow a moment later.
             if !self.cloud.is_ready().await {
                 return None;
             }
-            Some(self.review(caller, access_check).await.ok()? == Some(true))
+            self.review(caller, access_check).await.ok()?
         };
         if let Ok(Some(allowed)) = timeout(self.cloud.stall_limit(), review).await {
             if self.given.get(&key).is_some_and(|given| given.allowed != allowed) {

@@ -1,7 +1,11 @@
 //! What add-ons have written to this Node and its Pods while offline. Unlike kubelet they do not write again, so each
 //! amendment is shown in the overlay until it has been delivered with its writer's credential.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use http::{Method, StatusCode};
 use serde::{Deserialize, Serialize};
@@ -233,7 +237,7 @@ impl Amendments {
                 Attempt::Delivered(version) => self.until_arrived(&pending, version).await,
                 Attempt::ObjectGone => {}
                 Attempt::Failed { cause, is_refusal } => {
-                    if let Some(pause) = failures.entry(key.clone()).or_default().add(is_refusal) {
+                    if let Some(pause) = failures.entry(key.clone()).or_default().add(Instant::now(), is_refusal) {
                         again.push((pause, cause));
                         continue;
                     }

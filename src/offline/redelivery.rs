@@ -1,16 +1,15 @@
 //! Decides when a delivery that fails is tried again, and when it is given up.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use http::StatusCode;
 
 /// The pause between the first attempts.
 pub const SHORT_PAUSE: Duration = Duration::from_secs(2);
 const LONG_PAUSE: Duration = Duration::from_secs(60);
-/// A minute of short pauses. An API server that has just started refuses for a few seconds.
-const QUICK_ATTEMPTS: u32 = 30;
-/// An hour of long pauses after those.
-const ATTEMPTS: u32 = QUICK_ATTEMPTS + 60;
+/// The pauses are short for this long, and a refusal is not believed sooner: an API server that has just started refuses.
+const REFUSAL_LIMIT: Duration = Duration::from_secs(60);
+const FAILURE_LIMIT: Duration = Duration::from_secs(3600);
 
 /// Whether this status of a write says that the same write will not be taken later either. A 401 does not: the writer
 /// may show a newer token.
@@ -21,19 +20,19 @@ pub fn is_refusal(status: StatusCode) -> bool {
 /// How one delivery has failed since the link came up.
 #[derive(Default)]
 pub struct Failures {
-    attempts: u32,
-    refusals_in_a_row: u32,
+    failing_since: Option<Instant>,
+    refused_since: Option<Instant>,
 }
 
 impl Failures {
-    /// Counts one more. Returns the pause before the next attempt, or `None` to give up.
-    pub fn add(&mut self, is_refusal: bool) -> Option<Duration> {
-        self.attempts += 1;
-        self.refusals_in_a_row = if is_refusal { self.refusals_in_a_row + 1 } else { 0 };
-        if self.refusals_in_a_row >= QUICK_ATTEMPTS || self.attempts >= ATTEMPTS {
+    /// Takes one more. Returns the pause before the next attempt, or `None` to give up.
+    pub fn add(&mut self, now: Instant, is_refusal: bool) -> Option<Duration> {
+        self.refused_since = is_refusal.then(|| self.refused_since.unwrap_or(now));
+        let failing_for = now - *self.failing_since.get_or_insert(now);
+        if failing_for >= FAILURE_LIMIT || self.refused_since.is_some_and(|since| now - since >= REFUSAL_LIMIT) {
             return None;
         }
-        Some(if self.attempts < QUICK_ATTEMPTS { SHORT_PAUSE } else { LONG_PAUSE })
+        Some(if failing_for < REFUSAL_LIMIT { SHORT_PAUSE } else { LONG_PAUSE })
     }
 }
 
@@ -46,16 +45,21 @@ mod tests {
         for (statuses, minutes) in [
             (&[403][..], 1),
             (&[400, 422], 1),
-            (&[401], 61),
-            (&[409], 61),
-            (&[429], 61),
-            (&[500], 61),
-            (&[403, 503], 61),
+            (&[401], 60),
+            (&[409], 60),
+            (&[429], 60),
+            (&[500], 60),
+            (&[403, 503], 60),
         ] {
-            let mut failures = Failures::default();
-            let answers = statuses.iter().cycle().map(|status| StatusCode::from_u16(*status).unwrap());
-            let waited: Duration = answers.map_while(|status| failures.add(is_refusal(status))).sum();
-            assert_eq!(waited.as_secs().div_ceil(60), minutes, "{statuses:?}");
+            // Another delivery, or a new token, may cut a pause short.
+            for longest_pause in [LONG_PAUSE, SHORT_PAUSE] {
+                let (mut failures, start, mut waited) = (Failures::default(), Instant::now(), Duration::ZERO);
+                for status in statuses.iter().cycle().map(|status| StatusCode::from_u16(*status).unwrap()) {
+                    let Some(pause) = failures.add(start + waited, is_refusal(status)) else { break };
+                    waited += pause.min(longest_pause);
+                }
+                assert_eq!(waited.as_secs(), minutes * 60, "{statuses:?}");
+            }
         }
     }
 }

@@ -31,8 +31,11 @@ fn access_check<'a>(target: &'a Target, scope: &'a Scope) -> AccessCheck<'a> {
 pub fn reader_of_amendable(read: &Read) -> Option<(Caller, Resource)> {
     let resource = &read.objects.as_ref()?.scope.resource;
     let is_pod = matches!(read.caller.credential, Credential::Caller(_));
-    (is_pod && (*resource == Resource::pods() || *resource == Resource::nodes()))
-        .then(|| (read.caller.clone(), resource.clone()))
+    (is_pod && is_amendable(resource)).then(|| (read.caller.clone(), resource.clone()))
+}
+
+fn is_amendable(resource: &Resource) -> bool {
+    *resource == Resource::pods() || *resource == Resource::nodes()
 }
 
 /// Finds out whether a reader of Pods or Nodes may write their status too. Its first write through the hub may come
@@ -96,7 +99,12 @@ fn is_own(exchange: &Exchange, target: &Target) -> bool {
 }
 
 /// While the cloud is up, a write waits for what its writer wrote to that object offline, which would undo it otherwise.
-pub async fn wait_for_earlier_writes(exchange: &Exchange, writer: &Caller, target: &Target) -> Result<(), Status> {
+pub async fn wait_for_earlier_writes(exchange: &mut Exchange, target: &Target) -> Result<(), Status> {
+    let may_be_undone = matches!(target.verb, Verb::Update | Verb::Patch) && is_amendable(&target.resource);
+    if !may_be_undone || exchange.proxy.offline.amendments.count() == 0 {
+        return Ok(());
+    }
+    let Some(writer) = &access::caller(exchange).await? else { return Ok(()) };
     let (cloud, amendments) = (&exchange.cloud, &exchange.proxy.offline.amendments);
     if !amendments.has_any(&writer.identity, target) || !cloud.judged_up().await {
         return Ok(());
@@ -156,12 +164,18 @@ fn amendment_by_update(
             && [copy.uid(), ""].contains(&new.uid())
             && [copy.version(), 0].contains(&new.version())
     };
-    let old = [current].into_iter().chain(&copies).find(was_read);
-    let old = old.ok_or_else(|| Status::conflict(&target.resource, &target.name))?;
-    if Amendment::labels_differ(old, &new)? {
-        return Err(beyond_an_amendment());
+    let candidates = Vec::from_iter([current].into_iter().chain(&copies).filter(was_read));
+    if candidates.is_empty() {
+        return Err(Status::conflict(&target.resource, &target.name));
     }
-    Ok(Amendment::between(&target.resource, old, &new)?)
+    let mut amendments = Vec::new();
+    for old in candidates {
+        if !Amendment::labels_differ(old, &new)? {
+            amendments.push(Amendment::between(&target.resource, old, &new)?);
+        }
+    }
+    // Copies of one version differ by what kubelet has reported offline. The writer has read the one that is most alike.
+    amendments.into_iter().min_by_key(Amendment::size).ok_or_else(beyond_an_amendment)
 }
 
 fn beyond_an_amendment() -> Status {

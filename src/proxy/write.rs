@@ -49,6 +49,7 @@ pub async fn write(
     offline_write: Option<OfflineWrite>,
     body: Incoming,
 ) -> Result<Answer, Status> {
+    add_ons::wait_for_earlier_writes(exchange, target).await?;
     let asked = Instant::now();
     let (body, may_be_dry_run) = match target.verb {
         Verb::Delete => read_delete_options(body).await?,
@@ -78,9 +79,6 @@ pub async fn write(
     };
     if is_excluded(exchange, &writer, target, Some(offline_write)) {
         return pass_through(exchange, response::body(body)).await;
-    }
-    if offline_write == OfflineWrite::Amendment {
-        add_ons::wait_for_earlier_writes(exchange, &writer, target).await?;
     }
     let sent = if offline_write == OfflineWrite::Lease && target.verb == Verb::Update {
         send_renewal(exchange, target, &body).await

@@ -172,9 +172,7 @@ async fn flannel_records_a_new_address_offline_and_nothing_that_is_kubelets() {
     let direct = Client::tls(lab.cloud.address, None).bearer(&lab.token("flannel").await);
     until_eq("the right is gone", 403, async || direct.patch(&status, &json!({})).await.code).await;
     hub.heal().await;
-    for attempts in [10, 20] {
-        until_failed(&hub, attempts, "forbidden").await;
-    }
+    until_failed(&hub, 10, "forbidden").await;
     hub.until_status("/cache/pendingAmendments", 0).await;
     assert_eq!(annotations(&lab.admin, OWN_NODE).await["public-ip"], "10.0.0.3");
     assert_eq!(renewed.patch(&status, &address("10.0.0.4")).await.code, 403);
