@@ -13,6 +13,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use parking_lot::Mutex;
+
 use super::record::Record;
 use crate::sys::files;
 
@@ -25,6 +27,17 @@ const LOCK_DEADLINE: Duration = Duration::from_secs(2);
 const OPEN_DEADLINE: Duration = Duration::from_secs(30);
 /// Opens that may end with the process before the data is taken to be the cause.
 const OPEN_ATTEMPTS: u64 = 2;
+
+/// For each abandoned handle: sled's directory, and the device and inode of the file that it locks until the process ends.
+static ABANDONED: Mutex<Vec<(PathBuf, (u64, u64))>> = Mutex::new(Vec::new());
+
+fn data_file_in(directory: &Path) -> Option<(u64, u64)> {
+    fs::metadata(directory.join("db")).ok().map(|file| (file.dev(), file.ino()))
+}
+
+fn note_abandoned(directory: &Path) {
+    ABANDONED.lock().extend(data_file_in(directory).map(|file| (directory.into(), file)));
+}
 
 /// Why sled could not be opened, read or written.
 pub enum Failure {
@@ -95,6 +108,13 @@ impl Database {
         data.join("sled")
     }
 
+    /// If an abandoned handle locks these files: how many handles of this store have been abandoned.
+    pub fn abandoned(data: &Path) -> Option<usize> {
+        let (directory, all) = (Self::directory(data), ABANDONED.lock());
+        let is_locked = all.contains(&(directory.clone(), data_file_in(&directory)?));
+        is_locked.then(|| all.iter().filter(|(of, _)| *of == directory).count())
+    }
+
     /// Opens or creates it, and reads all of it.
     pub fn open(data: &Path) -> Result<(Self, Contents), Failure> {
         let (db, commit, records) = Self::open_guarded(data, |db| {
@@ -126,10 +146,12 @@ impl Database {
         thread::Builder::new()
             .name("store-open".into())
             .spawn(move || done.send(Self::load(&directory, read)).is_ok())?;
-        let outcome = outcome.recv_timeout(OPEN_DEADLINE).unwrap_or_else(|failure| {
-            Err(Failure::Damage(
-                if failure == RecvTimeoutError::Timeout { "sled hung" } else { "sled panicked" }.into(),
-            ))
+        let outcome = outcome.recv_timeout(OPEN_DEADLINE).unwrap_or_else(|failure| match failure {
+            RecvTimeoutError::Timeout => {
+                note_abandoned(&Self::directory(data));
+                Err(Failure::Damage("sled hung".into()))
+            }
+            RecvTimeoutError::Disconnected => Err(Failure::Damage("sled panicked".into())),
         });
         fs::remove_file(attempts)?;
         outcome
@@ -204,12 +226,26 @@ impl Database {
             }
             batch.insert(COMMIT_KEY, &commit.to_be_bytes());
             db.apply_batch(batch)?;
-            db.flush()?;
-            free_garbage();
-            (self.db, self.commit) = (Some(db), commit);
-            self.sync()
+            db.flush().map(drop)
         };
-        catch_unwind(AssertUnwindSafe(write)).unwrap_or_else(|_| Err(io::Error::other("sled panicked")))
+        let written = catch_unwind(AssertUnwindSafe(write));
+        let written = written.map_or_else(|_| Err(io::Error::other("sled panicked")), |written| Ok(written?));
+        if let Err(error) = written {
+            self.close_after_failure(db);
+            return Err(error);
+        }
+        free_garbage();
+        (self.db, self.commit) = (Some(db), commit);
+        self.sync()
+    }
+
+    /// A drop of sled flushes, unless sled has noted the failure. It does not note one of a large page's own file, and
+    /// never finishes the buffer that was to refer to it, so that flush would wait for ever.
+    fn close_after_failure(&self, db: sled::Db) {
+        if db.context.global_error().is_ok() {
+            note_abandoned(&self.directory);
+            std::mem::forget(db);
+        }
     }
 
     /// Syncs the data file, and the files for large pages, which are written once and never changed.

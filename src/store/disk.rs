@@ -117,7 +117,7 @@ impl StoreConfig {
         let documents = keys.chunk_by(|a, b| record::name_in(a) == record::name_in(b));
         let kept =
             Vec::from_iter(documents.filter(|keys| wanted(record::name_in(&keys[0]), log.bytes_of(keys)))).concat();
-        let needed = log.bytes_of(&kept) * 3 + (1 << 20);
+        let needed = room_to_rebuild(log.bytes_of(&kept));
         if used < needed + (1 << 20) || self.capacity(used) < Some(needed) {
             return Ok(false);
         }
@@ -125,6 +125,20 @@ impl StoreConfig {
         others.iter().try_for_each(|directory| remove_if_present(directory))?;
         let records = kept.iter().map(|key| Ok((key.clone(), log.get(key)?)));
         Log::create(&self.data().join("log"), log.commit, records).map(|_| true)
+    }
+
+    /// Removes sled's files, which an abandoned handle locks, once there is room to build them again. Each such handle
+    /// costs memory, so each doubles the room that is asked for.
+    fn remove_abandoned(&self, log: &Log, handles: usize) -> io::Result<()> {
+        let directory = Database::directory(&self.data());
+        let needed = room_to_rebuild(log.live_bytes()).saturating_mul(2u64.saturating_pow(handles as u32 - 1));
+        if self.capacity(bytes_under(&directory)).is_some_and(|room| room < needed) {
+            let cause = format!("the disk has no room for the {needed} bytes that sled may need");
+            return Err(io::Error::new(io::ErrorKind::StorageFull, cause));
+        }
+        // The handle would keep the file's blocks.
+        File::create(directory.join("db"))?;
+        remove_if_present(&directory)
     }
 
     /// The log, if it has every commit that the mark says was durable.
@@ -173,8 +187,12 @@ impl Disk {
     /// Checks each copy against the other, and writes again whichever is damaged or behind.
     pub fn open(config: &StoreConfig) -> io::Result<Self> {
         let data = config.data();
-        let (existed, mark) = (Database::directory(&data).exists(), Mark::read(&data));
+        let mark = Mark::read(&data);
         let log = config.current_log(mark);
+        if let Some((log, handles)) = log.as_ref().zip(Database::abandoned(&data)) {
+            config.remove_abandoned(log, handles)?;
+        }
+        let existed = Database::directory(&data).exists();
         files::create_directory(&data)?;
         // What earlier releases called an unfinished log.
         let _ = fs::remove_file(data.join("log.new"));
@@ -344,6 +362,10 @@ impl Disk {
         let disk_bytes = self.log.file_bytes() + self.database.as_ref().map_or(0, Database::file_bytes);
         Usage { live_bytes: self.log.live_bytes(), disk_bytes, capacity: self.config.capacity(disk_bytes) }
     }
+}
+
+fn room_to_rebuild(live_bytes: u64) -> u64 {
+    live_bytes * 3 + (1 << 20)
 }
 
 fn bytes_under(directory: &Path) -> u64 {

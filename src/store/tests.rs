@@ -295,3 +295,33 @@ fn a_table_is_trimmed_by_owner_and_rank_and_reloaded() {
     assert_eq!(Table::<u32>::load(&store, "t").scan(""), [("a".into(), 1.into()), ("b2".into(), 4.into())]);
     store.close();
 }
+
+fn until(what: &str, condition: impl Fn() -> bool) {
+    let waited = (0..6000).find(|_| {
+        std::thread::sleep(std::time::Duration::from_millis(10));
+        condition()
+    });
+    assert!(waited.is_some(), "gave up waiting until {what}");
+}
+
+/// A full disk does this when the log still has room for a change, and sled has none for its whole page.
+#[test]
+fn a_large_page_that_sled_cannot_write_is_reported_and_the_store_heals() {
+    let home = TempDir::new().unwrap();
+    // A writer that hangs would also hang the store's drop.
+    let store = std::mem::ManuallyDrop::new(open(&home));
+    let has_problem = || store.watch_health().borrow().problem.is_some();
+    store.save("words", Urgency::Second, Arc::new(Words(vec!["a"])));
+    until("it is stored", || store.queue.unsaved() == 0);
+    fs::remove_dir_all(home.path().join("store/data/sled/blobs")).unwrap();
+    let large: Arc<dyn Document> = Arc::new(Noise(1, 400_000));
+    store.save("large", Urgency::Second, Arc::clone(&large));
+    until("the failure is reported", has_problem);
+    until("the store works again", || !has_problem());
+    store.close();
+
+    fs::remove_file(home.path().join("store/data/log")).unwrap();
+    let store = open(&home);
+    assert_eq!([store.take("words").len(), store.take("large").len()], [1, 1], "sled alone has both");
+    store.close();
+}
