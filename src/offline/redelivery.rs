@@ -7,7 +7,8 @@ use http::StatusCode;
 /// The pause between the first attempts.
 pub const SHORT_PAUSE: Duration = Duration::from_secs(2);
 const LONG_PAUSE: Duration = Duration::from_secs(60);
-/// The pauses are short for this long, and a refusal is not believed sooner: an API server that has just started refuses.
+const SHORT_PAUSES_FOR: Duration = Duration::from_secs(120);
+/// A refusal is believed if there was one this long before: an API server that has just started refuses.
 const REFUSAL_LIMIT: Duration = Duration::from_secs(60);
 const FAILURE_LIMIT: Duration = Duration::from_secs(3600);
 
@@ -27,12 +28,12 @@ pub struct Failures {
 impl Failures {
     /// Takes one more. Returns the pause before the next attempt, or `None` to give up.
     pub fn add(&mut self, now: Instant, is_refusal: bool) -> Option<Duration> {
-        self.refused_since = is_refusal.then(|| self.refused_since.unwrap_or(now));
         let failing_for = now - *self.failing_since.get_or_insert(now);
-        if failing_for >= FAILURE_LIMIT || self.refused_since.is_some_and(|since| now - since >= REFUSAL_LIMIT) {
+        let is_believed = is_refusal && now - *self.refused_since.get_or_insert(now) >= REFUSAL_LIMIT;
+        if is_believed || failing_for >= FAILURE_LIMIT {
             return None;
         }
-        Some(if failing_for < REFUSAL_LIMIT { SHORT_PAUSE } else { LONG_PAUSE })
+        Some(if failing_for < SHORT_PAUSES_FOR { SHORT_PAUSE } else { LONG_PAUSE })
     }
 }
 
@@ -42,14 +43,15 @@ mod tests {
 
     #[test]
     fn a_refusal_is_believed_after_a_minute_and_any_other_failure_after_an_hour() {
-        for (statuses, minutes) in [
-            (&[403][..], 1),
-            (&[400, 422], 1),
-            (&[401], 60),
-            (&[409], 60),
-            (&[429], 60),
-            (&[500], 60),
-            (&[403, 503], 60),
+        for (statuses, seconds) in [
+            (&[403][..], 60),
+            (&[400, 422], 60),
+            (&[503, 403], 62),
+            (&[403, 403, 403, 403, 403, 403, 503], 60),
+            (&[401], 3600),
+            (&[409], 3600),
+            (&[429], 3600),
+            (&[500], 3600),
         ] {
             // Another delivery, or a new token, may cut a pause short.
             for longest_pause in [LONG_PAUSE, SHORT_PAUSE] {
@@ -58,7 +60,7 @@ mod tests {
                     let Some(pause) = failures.add(start + waited, is_refusal(status)) else { break };
                     waited += pause.min(longest_pause);
                 }
-                assert_eq!(waited.as_secs(), minutes * 60, "{statuses:?}");
+                assert_eq!(waited.as_secs(), seconds, "{statuses:?}");
             }
         }
     }

@@ -48,8 +48,11 @@ async fn until_asked(lab: &Lab, hub: &Hub, reviews: usize) {
 }
 
 async fn until_failed(hub: &Hub, attempts: u64, cause: &str) {
-    let is_it =
-        |retry: &Value| retry["attempts"].as_u64() >= Some(attempts) && retry["cause"].to_string().contains(cause);
+    let is_it = |retry: &Value| {
+        retry["what"].to_string().contains("add-on")
+            && retry["attempts"].as_u64() >= Some(attempts)
+            && retry["cause"].to_string().contains(cause)
+    };
     until("the status shows the failing delivery", async || {
         hub.status().await["retrying"].as_array()?.iter().any(is_it).then_some(())
     })
@@ -123,7 +126,7 @@ async fn flannel_records_a_new_address_offline_and_nothing_that_is_kubelets() {
         json!({"status": {"conditions": [set]}})
     };
     hub.client.inform(NODES_OF_N1).await;
-    let nodes = flannel.inform("/api/v1/nodes").await;
+    let nodes = renewed.inform("/api/v1/nodes").await;
     flannel.patch(&status, &address("10.0.0.1")).await.ok();
     hub.client.get(OWN_NODE).await.ok();
 
