@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::{
     api::{
         Accept, Encoding, Form, Object, Resource, Scope, Shape, Target, edit,
-        endpoints::{self, PodAddresses, Rewrite},
+        endpoints::{self, PodAddresses, PodDescription, PodReport, Rewrite, Siblings, Site},
         list::List,
         patch::PatchType,
         transcode,
@@ -142,15 +142,22 @@ fn selectors(data: &[u8]) {
     ITEMS.iter().take(2).flat_map(|list| &list.items).for_each(|item| _ = filter.matches(item));
 }
 
+/// It takes the list's items for pods, slices and Services alike, and corrects endpoints that name no pod.
+fn rewrite_for(list: &List) -> Rewrite {
+    let first = list.items.first().cloned();
+    let addresses = PodAddresses { ips: vec![[10, 0, 0, 9].into()], ready: true };
+    let report = PodReport { description: first.as_ref().and_then(PodDescription::of), ..addresses.into() };
+    let pods = ["", "new"].map(|uid| (uid.into(), report.clone())).into();
+    let site = Site { pods, dead: ["n2".into()].into(), cut_off: ["n1".into()].into() };
+    Rewrite { siblings: Siblings::among(list.items.clone(), &site), site, services: Box::new(move |_| first.clone()) }
+}
+
 fn objects(data: &[u8]) {
-    let rewrite = Rewrite {
-        reach: &|_| Some(PodAddresses { ips: vec![[10, 0, 0, 9].into()], ready: false }),
-        publishes_unready: &|_| false,
-    };
     for encoding in ENCODINGS {
         let _ = (transcode::decode(encoding, data), Object::with_generated_name(encoding, data));
         let _ = edit::list(encoding, &Bytes::copy_from_slice(data), &filter::through_every_filter);
         let Ok(list) = List::parse(encoding, data) else { continue };
+        let rewrite = rewrite_for(&list);
         for item in &list.items {
             let _ = (
                 item.at_version(1),

@@ -38,7 +38,7 @@ pub use coordinator::{AUTHORITY_FILE, EtcdConfig, LONGEST_LIFE};
 use coordinator::{ReaderCredential, Readers, SERVER_NAME, Server};
 use member::{
     client::Client,
-    election, mirror,
+    election, liveness, mirror,
     peers::{Advertiser, Peers},
     readiness,
     service::ServiceDialer,
@@ -311,6 +311,7 @@ fn join(config: PoolConfig, status: watch::Sender<PoolStatus>, wiring: Wiring) -
     election_tasks.spawn_graceful(advertiser.run(stopping.clone()));
     election_tasks.spawn(mirror::run(config.node.clone(), client.clone(), Arc::clone(&cache), status.subscribe()));
     tasks.spawn(upload::run(client.clone(), Arc::clone(&cache), Arc::clone(&corrections), uploaded.clone()));
+    tasks.spawn(liveness::run(Arc::clone(&asker.peers), Arc::clone(&corrections), status.subscribe()));
     tasks.spawn(readiness::run(
         client.clone(),
         cloud,

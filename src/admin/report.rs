@@ -126,6 +126,8 @@ pub struct CacheReport {
     pub object_bytes: usize,
     pub age_seconds: u64,
     pub corrected_pods: usize,
+    #[serde(default)]
+    pub held_pods: usize,
     pub spooled_events: usize,
     pub pending_amendments: usize,
     pub unsaved: usize,

@@ -79,6 +79,7 @@ fn cache(hub: &Hub) -> CacheReport {
         object_bytes,
         age_seconds: hub.cache.age(),
         corrected_pods: hub.offline.corrections.count(),
+        held_pods: hub.offline.corrections.count_held(),
         spooled_events: hub.offline.spool.count(),
         pending_amendments: hub.offline.amendments.count(),
         unsaved: hub.store.unsaved(),

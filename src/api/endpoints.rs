@@ -1,163 +1,147 @@
-//! Rewrites a pod's address and readiness in EndpointSlices and Endpoints. In a slice every other
-//! byte stays as it was.
+//! Applies the endpoint rule to EndpointSlices and Endpoints.
 
-use std::{collections::BTreeMap, net::IpAddr};
+mod pod;
+mod rule;
+mod service;
+mod slice;
+mod subsets;
 
-use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+
 use serde_json::{Value, json};
 
-use super::{Encoding, Malformed, Object, Resource, elements, proto, schema, transcode};
-
-/// What a pod's status says about reaching it.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct PodAddresses {
-    /// Empty while it has no sandbox.
-    pub ips: Vec<IpAddr>,
-    pub ready: bool,
-}
-
-impl PodAddresses {
-    /// Reads them from the Pod's status.
-    pub fn of(pod: &Object) -> Result<Self, Malformed> {
-        let status = &pod.read(schema::POD_REACH)?["status"];
-        let listed = elements(&status["podIPs"]).map(|entry| &entry["ip"]);
-        let mut ips =
-            Vec::from_iter([&status["podIP"]].into_iter().chain(listed).filter_map(|ip| ip.as_str()?.parse().ok()));
-        ips.dedup();
-        let ready = elements(&status["conditions"])
-            .any(|condition| condition["type"] == "Ready" && condition["status"] == "True");
-        Ok(Self { ready: ready && !ips.is_empty(), ips })
-    }
-
-    /// The address that takes the place of `old`, and whether the pod is ready there.
-    fn in_place_of(&self, old: &Value) -> (Value, bool) {
-        let family = old.as_str().and_then(|old| old.parse::<IpAddr>().ok()).map(|old| old.is_ipv4());
-        let new = self.ips.iter().find(|ip| Some(ip.is_ipv4()) == family);
-        (new.map_or_else(|| old.clone(), |ip| json!(ip)), self.ready && new.is_some())
-    }
-}
-
-/// By pod UID.
-pub type AddressesByPod = BTreeMap<String, PodAddresses>;
+use super::{Malformed, Object, Resource, elements};
+pub use pod::{PodAddresses, PodDescription, PodReport, ReportsByPod};
+pub use rule::Site;
+use rule::{Endpoint, Group};
+use service::{Port, Service};
+pub use slice::Siblings;
 
 /// The resources that hold endpoints.
 pub fn resources() -> [Resource; 2] {
     [Resource::endpoint_slices(), Resource::new("", "v1", "endpoints")]
 }
 
-/// What a rewrite needs to know of pods and Services.
-pub struct Rewrite<'a> {
-    /// By pod UID.
-    pub reach: &'a dyn Fn(&str) -> Option<PodAddresses>,
-    /// Whether the Service of that name publishes addresses that are not ready.
-    pub publishes_unready: &'a dyn Fn(&str) -> bool,
+/// Finds a Service by its key.
+pub type Services = Box<dyn Fn(&str) -> Option<Object> + Send + Sync>;
+
+/// All that the rule needs beside the object that it is applied to.
+pub struct Rewrite {
+    pub site: Site,
+    pub siblings: Siblings,
+    pub services: Services,
 }
 
-impl Rewrite<'_> {
+/// One object's groups, before and after the rule.
+struct Outcome {
+    service: Service,
+    old: Vec<Group>,
+    new: Vec<Group>,
+}
+
+impl Rewrite {
     /// `None` if nothing changes.
     pub fn apply(&self, resource: &Resource, object: &Object) -> Result<Option<Object>, Malformed> {
-        if *resource != Resource::endpoint_slices() {
-            return self.endpoints(object);
+        let Some(Outcome { service, old, new }) = self.decide(resource, object)? else { return Ok(None) };
+        if *resource == Resource::endpoint_slices() {
+            slice::write(object, &old[0], &new[0], &self.site, &service).map(Some)
+        } else {
+            subsets::write(object, &new, &self.site, &service).map(Some)
         }
-        let service = object.label("kubernetes.io/service-name").unwrap_or_default();
-        let mut changed = false;
-        if object.encoding() == Encoding::Json {
-            let mut slice = object.to_json()?;
-            for endpoint in slice.get_mut("endpoints").and_then(Value::as_array_mut).into_iter().flatten() {
-                changed |= self.endpoint(service, endpoint);
-            }
-            return changed.then(|| Object::from_json(&slice)).transpose();
-        }
-        let slice = proto::map_repeated(object.bytes(), 2, |wire| {
-            if (self.reach)(proto::text_at(wire, &[4, 4])?).is_none() {
-                return Ok(None);
-            }
-            let mut endpoint = Value::from(transcode::read_message(schema::ENDPOINT, wire)?);
-            if !self.endpoint(service, &mut endpoint) {
-                return Ok(None);
-            }
-            changed = true;
-            let new = transcode::write_message(schema::ENDPOINT, &endpoint)?;
-            let addressed = proto::splice(wire, &[1], proto::bytes_at(&new, &[1])?)?;
-            proto::splice(&addressed, &[2], proto::bytes_at(&new, &[2])?).map(Some)
-        })?;
-        changed.then(|| Object::from_item(Encoding::Protobuf, &slice)).transpose()
     }
 
-    /// Says whether it changed the endpoint.
-    fn endpoint(&self, service: &str, endpoint: &mut Value) -> bool {
-        let Some(reach) = endpoint["targetRef"]["uid"].as_str().and_then(self.reach) else { return false };
-        let ((address, serving), conditions) = (reach.in_place_of(&endpoint["addresses"][0]), &endpoint["conditions"]);
-        let was_serving = conditions["serving"].as_bool().or(conditions["ready"].as_bool()).unwrap_or(true);
-        if !address.is_string() || (address == endpoint["addresses"][0] && serving == was_serving) {
-            return false;
-        }
-        let ready = (serving && conditions["terminating"] != true) || (self.publishes_unready)(service);
-        let mut conditions = conditions.as_object().cloned().unwrap_or_default();
-        conditions.extend([("ready".into(), ready.into()), ("serving".into(), serving.into())]);
-        (endpoint["addresses"], endpoint["conditions"]) = (json!([address]), conditions.into());
-        true
+    /// The UIDs of the pods whose endpoints [`Self::apply`] changes or adds.
+    pub fn changed_pods(&self, resource: &Resource, object: &Object) -> Result<Vec<String>, Malformed> {
+        let Some(Outcome { service, old, new }) = self.decide(resource, object)? else { return Ok(Vec::new()) };
+        // Endpoints do not tell whether a pod is serving, only whether it is published.
+        let is_slice = *resource == Resource::endpoint_slices();
+        let shown = |one: &Endpoint| (one.address, one.is_ready(&service), is_slice && one.serving);
+        let changed = old.iter().zip(new).flat_map(|(old, new)| {
+            let differs =
+                move |(index, new): &(usize, Endpoint)| old.endpoints.get(*index).map(shown) != Some(shown(new));
+            new.endpoints.into_iter().enumerate().filter(differs)
+        });
+        Ok(changed.map(|(_, endpoint)| endpoint.uid).collect())
     }
 
-    /// The Endpoints API is frozen, so its field table is complete.
-    fn endpoints(&self, object: &Object) -> Result<Option<Object>, Malformed> {
-        let mut endpoints = object.read(schema::ENDPOINTS)?;
-        let mut changed = false;
-        for subset in endpoints.get_mut("subsets").and_then(Value::as_array_mut).into_iter().flatten() {
-            changed |= self.subset(object.name(), subset);
+    /// `None` if nothing changes.
+    fn decide(&self, resource: &Resource, object: &Object) -> Result<Option<Outcome>, Malformed> {
+        if *resource == Resource::endpoint_slices() {
+            return self.decide_slice(object);
         }
-        if !changed {
+        let service = self.service(Some(object.key()))?;
+        let old = subsets::read(object, &service)?;
+        let mut new = old.clone();
+        rule::apply(&self.site, &service, &mut new);
+        Ok((new != old).then_some(Outcome { service, old, new }))
+    }
+
+    fn decide_slice(&self, slice: &Object) -> Result<Option<Outcome>, Malformed> {
+        let siblings = self.siblings.of(slice);
+        let is_concerned = siblings.is_some() || slice::is_known(slice, &self.site)?;
+        if !is_concerned && !self.site.described().any(|pod| pod.namespace == slice.namespace()) {
             return Ok(None);
         }
-        if object.encoding() == Encoding::Json {
-            return Object::from_json(&endpoints).map(Some);
+        let service = self.service(slice::service_key(slice).as_deref())?;
+        if !is_concerned && !self.site.described().any(|pod| service.selects(pod)) {
+            return Ok(None);
         }
-        let mut message = proto::splice(&[], &[1], proto::bytes_at(object.bytes(), &[1])?)?;
-        message.extend(transcode::write_message(schema::ENDPOINTS, &endpoints)?);
-        Object::from_item(Encoding::Protobuf, &message).map(Some)
+        // In the order of their names, so that the rewrite of each slice chooses the same one for a new endpoint.
+        let (old, mut by_name) = (slice::read(slice)?, siblings.cloned().unwrap_or_default());
+        by_name.insert(slice.name().into(), old.clone());
+        let index = by_name.keys().take_while(|name| *name != slice.name()).count();
+        let mut groups = Vec::from_iter(by_name.into_values());
+        rule::apply(&self.site, &service, &mut groups);
+        let new = groups.swap_remove(index);
+        Ok((new != old).then(|| Outcome { service, old: vec![old], new: vec![new] }))
     }
 
-    fn subset(&self, service: &str, subset: &mut Value) -> bool {
-        const LISTS: [(&str, bool); 2] = [("addresses", true), ("notReadyAddresses", false)];
-        let (mut sorted, mut changed) = (Vec::new(), false);
-        for (list, was_ready) in LISTS {
-            for mut entry in elements(&subset[list]).cloned() {
-                let mut ready = was_ready;
-                if let Some(reach) = entry["targetRef"]["uid"].as_str().and_then(self.reach) {
-                    let (ip, serving) = reach.in_place_of(&entry["ip"]);
-                    ready = serving || (self.publishes_unready)(service);
-                    changed |= ready != was_ready || ip != entry["ip"];
-                    entry["ip"] = ip;
-                }
-                sorted.push((ready, entry));
-            }
-        }
-        let Some(subset) = subset.as_object_mut().filter(|_| changed) else { return false };
-        for (list, ready) in LISTS {
-            let entries = Vec::from_iter(sorted.iter().filter(|entry| entry.0 == ready).map(|entry| entry.1.clone()));
-            if entries.is_empty() {
-                subset.shift_remove(list)
-            } else {
-                subset.insert(list.into(), entries.into())
-            };
-        }
-        true
+    fn service(&self, key: Option<&str>) -> Result<Service, Malformed> {
+        key.and_then(&self.services).map_or_else(|| Ok(Service::default()), |service| Service::of(&service))
     }
 }
 
-/// Whether a Service has `publishNotReadyAddresses`.
-pub fn publishes_unready(service: &Object) -> bool {
-    service.read(schema::SERVICE).is_ok_and(|service| service["spec"]["publishNotReadyAddresses"] == true)
+/// The fields of a new endpoint that both APIs spell alike.
+fn new_endpoint(endpoint: &Endpoint, site: &Site, service: &Service) -> Value {
+    let Some(pod) = site.pods.get(&endpoint.uid).and_then(|report| report.description.as_ref()) else {
+        return json!({});
+    };
+    let target = json!({"kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": endpoint.uid});
+    let mut fields = json!({"targetRef": target, "nodeName": pod.node});
+    if !pod.hostname.is_empty() && pod.subdomain == service.name {
+        fields["hostname"] = pod.hostname.as_str().into();
+    }
+    fields
+}
+
+/// The ports of a slice or a subset, sorted.
+fn ports_of(group: &Value) -> Vec<Port> {
+    let mut ports = Vec::from_iter(elements(&group["ports"]).map(Port::of));
+    ports.sort();
+    ports
+}
+
+fn protocol_of(port: &Value) -> &str {
+    port["protocol"].as_str().unwrap_or("TCP")
+}
+
+fn text(value: &Value) -> String {
+    value.as_str().unwrap_or_default().into()
+}
+
+fn strings(map: &Value) -> BTreeMap<String, String> {
+    map.as_object().into_iter().flatten().map(|(key, value)| (key.clone(), text(value))).collect()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::api::{Encoding, proto, schema, transcode};
 
     fn rewritten(resource: &Resource, object: &Object, ips: &[&str], ready: bool) -> Option<Object> {
         let reach = PodAddresses { ips: ips.iter().map(|ip| ip.parse().unwrap()).collect(), ready };
-        let rewrite = Rewrite { reach: &|uid| (uid == "u").then(|| reach.clone()), publishes_unready: &|_| false };
-        rewrite.apply(resource, object).unwrap()
+        let site = Site { pods: [("u".into(), reach.into())].into(), ..Site::default() };
+        Rewrite { site, siblings: Siblings::default(), services: Box::new(|_| None) }.apply(resource, object).unwrap()
     }
 
     #[test]

@@ -139,9 +139,9 @@ impl Part {
         self.with_scalar(field, &number.to_string(), number.into())
     }
 
-    /// A copy in which the field is true.
-    pub fn with_true(&self, field: Field) -> Result<Self, Malformed> {
-        self.with_scalar(field, "true", 1)
+    /// A copy in which the field has this Boolean.
+    pub fn with_bool(&self, field: Field, value: bool) -> Result<Self, Malformed> {
+        self.with_scalar(field, &value.to_string(), value.into())
     }
 
     fn with_scalar(&self, field: Field, json: &str, varint: u64) -> Result<Self, Malformed> {

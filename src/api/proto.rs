@@ -106,23 +106,6 @@ pub fn replace_fields(message: &[u8], number: u64, wire: &[u8]) -> Result<Vec<u8
     Ok(out)
 }
 
-/// The message with some values of a repeated field replaced, and every other byte kept.
-pub fn map_repeated(
-    message: &[u8],
-    number: u64,
-    mut replace: impl FnMut(&[u8]) -> Result<Option<Vec<u8>>, Malformed>,
-) -> Result<Vec<u8>, Malformed> {
-    let mut out = Vec::with_capacity(message.len());
-    for field in fields(message) {
-        let field = field?;
-        match (field.number == number, field.value) {
-            (true, Value::Bytes(old)) if let Some(new) = replace(old)? => put_bytes(&mut out, number, &new),
-            _ => out.extend_from_slice(field.raw),
-        }
-    }
-    Ok(out)
-}
-
 /// The value of a numeric field; 0 if absent.
 pub fn number_at(message: &[u8], number: u64) -> Result<i64, Malformed> {
     for field in fields(message) {

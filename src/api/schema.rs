@@ -115,8 +115,10 @@ const STATUS: Message = message! {
     6 "code" Int, NonZero;
 };
 
-/// A Service.
-pub const SERVICE: Message = message! {
+/// A Service, without its metadata and status.
+pub const SERVICE_SPEC_ONLY: Message = message! { 2 "spec" Nested(SERVICE_SPEC), Present; };
+
+const SERVICE: Message = message! {
     1 "metadata" Nested(METADATA), Present;
     2 "spec" Nested(SERVICE_SPEC), Present;
     3 "status" Nested(message! {
@@ -183,12 +185,18 @@ const ENDPOINT_SLICE: Message = message! {
     1 "metadata" Nested(METADATA), Present;
     4 "addressType" Text, Present;
     2 "endpoints" Nested(ENDPOINT), ListOrNull;
-    3 "ports" Nested(message! {
-        1 "name" Text, Present;
-        2 "protocol" Text, Present;
-        3 "port" Int, Present;
-        4 "appProtocol" Text, Present;
-    }), ListOrNull;
+    3 "ports" Nested(SLICE_PORT), ListOrNull;
+};
+
+/// An EndpointSlice, without its metadata.
+pub const SLICE_CONTENTS: Message = ENDPOINT_SLICE.split_at(1).1;
+
+/// One port of an EndpointSlice.
+pub const SLICE_PORT: Message = message! {
+    1 "name" Text, Present;
+    2 "protocol" Text, Present;
+    3 "port" Int, Present;
+    4 "appProtocol" Text, Present;
 };
 
 /// One endpoint of an EndpointSlice.

@@ -142,8 +142,9 @@ fn pool(status: &StatusReport) -> Vec<String> {
 }
 
 fn peers(status: &StatusReport) -> Vec<String> {
-    let row = |Peer { node, advertisement, leased }: &Peer| {
+    let row = |Peer { node, advertisement, leased, dead }: &Peer| {
         let state = match advertisement.uplink {
+            _ if *dead => "DEAD",
             _ if !leased => "NOT HEARD FROM",
             _ if advertisement.kubelet_silent => "KUBELET SILENT",
             true => "online",

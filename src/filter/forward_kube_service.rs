@@ -26,7 +26,7 @@ fn apply(inputs: &Inputs, object: &Object, slice: Part) -> Outcome {
     let endpoint = slice
         .blank()
         .with_list(Field("addresses", 1), &[slice.string(&hub.ip().to_string())])?
-        .with(Field("conditions", 2), &slice.blank().with_true(Field("ready", 1))?)?;
+        .with(Field("conditions", 2), &slice.blank().with_bool(Field("ready", 1), true)?)?;
     master_service::with_https_port(
         &slice.with_list(Field("endpoints", 2), &[endpoint])?,
         Field("ports", 3),

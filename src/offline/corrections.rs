@@ -1,19 +1,29 @@
-//! Where pods really are, while the cloud's endpoints say otherwise.
+//! Keeps the endpoint rule in force while the site knows more than the cloud.
 //!
-//! A pod that restarts offline has a new address, which only its kubelet knows. Its endpoints are
-//! rewritten from then until the cloud's own agree or the pod is gone: dropping the correction at the
-//! reconnect would send traffic to the old address until the cloud had caught up.
+//! A pod that restarts offline has a new address, which only its kubelet knows. The cloud calls a lost
+//! node's pods unready, and that verdict arrives at the heal. So a correction lasts until the cloud's own
+//! endpoints agree or the pod is gone, not just until the link is back.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+mod state;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tokio::{sync::watch, time::Instant};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep},
+};
 
 use crate::{
     api::{
         Object, Resource, Shape,
-        endpoints::{self, AddressesByPod, PodAddresses, Rewrite},
+        endpoints::{self, PodAddresses, PodDescription, PodReport, ReportsByPod, Rewrite, Siblings, Site},
+        list::List,
         watch::Change,
     },
     cache::{Cache, Entry, Key, Observer, Source},
@@ -22,260 +32,278 @@ use crate::{
     store::{Store, Table, Urgency},
     sys::tasks::Tasks,
 };
+use state::{Cloud, Correction, State};
 
-/// A peer withdraws a correction when its own copy of the endpoints agrees. This hub's may lag.
-const PEER_LAG: Duration = Duration::from_secs(10);
 const REVIEW: Duration = Duration::from_secs(1);
-/// An agreement also depends on the Service, whose changes are not followed for it.
-const AGREEMENT_REUSE: Duration = Duration::from_secs(30);
 
-#[derive(Serialize, Deserialize)]
-struct Correction {
+/// A correction on disk. One whose pod is unchanged is made anew after a restart.
+#[derive(PartialEq, Serialize, Deserialize)]
+struct Stored {
     reach: PodAddresses,
-    /// Of a pod of this node, rather than a peer's.
     own: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    description: Option<PodDescription>,
 }
 
-/// The addresses and readiness that replace the cloud's in the endpoints that the hub serves.
+/// What replaces the cloud's word in the endpoints that the hub serves.
 pub struct Corrections {
     cache: Arc<Cache>,
-    by_uid: Table<Correction>,
-    /// Peers' corrections that they no longer vouch for, and since when the feeds have been current.
-    withdrawn: Mutex<BTreeMap<String, Instant>>,
-    agreements: Mutex<Agreements>,
-    own: watch::Sender<AddressesByPod>,
-    changed: watch::Sender<()>,
+    stored: Table<Stored>,
+    known: Mutex<Known>,
+    own: watch::Sender<ReportsByPod>,
+    /// Whether there is an outage or a correction.
+    active: watch::Sender<bool>,
 }
 
-/// Finding a pod's endpoints takes a search of every slice, so that is done again only when one that
-/// names the pod has changed.
-#[derive(Default)]
-struct Agreements {
-    /// The collections that were searched.
-    searched: Vec<String>,
-    by_uid: BTreeMap<String, (Instant, Option<bool>)>,
+struct Known {
+    state: State,
+    members: BTreeSet<String>,
+    dead: BTreeSet<String>,
+    /// Whether a collection that the rule reads has changed since it was applied.
+    is_stale: bool,
+    /// Finding them takes a search of every slice, so they are kept until the rule is applied again.
+    disputed: Option<BTreeSet<String>>,
 }
 
 impl Corrections {
     /// With the corrections in the store.
     pub fn start(cache: &Arc<Cache>, store: &Store, tasks: &Tasks) -> Arc<Self> {
-        let by_uid = Table::<Correction>::load(store, "correction");
-        // Until a coordinator vouches for them again.
-        let of_peers = by_uid.scan("").into_iter().filter(|(_, correction)| !correction.own);
-        let withdrawn = Mutex::new(of_peers.map(|(uid, _)| (uid, Instant::now())).collect());
+        let stored = Table::<Stored>::load(store, "correction");
+        let restore = |(uid, stored): (String, Arc<Stored>)| {
+            let report = PodReport { description: stored.description.clone(), ..stored.reach.clone().into() };
+            (uid, Correction { report, own: stored.own })
+        };
+        let state = State::new(stored.scan("").into_iter().map(restore).collect(), Instant::now());
+        let known = Known { state, members: BTreeSet::new(), dead: BTreeSet::new(), is_stale: false, disputed: None };
         let corrections = Arc::new(Self {
             cache: Arc::clone(cache),
-            by_uid,
-            withdrawn,
-            agreements: Mutex::default(),
+            stored,
+            known: Mutex::new(known),
             own: watch::Sender::default(),
-            changed: watch::Sender::default(),
+            active: watch::Sender::default(),
         });
-        corrections.apply();
+        corrections.change(|_| true);
         cache.add_observer(&corrections);
-        tasks.spawn(Arc::clone(&corrections).review());
+        tasks.spawn(Arc::clone(&corrections).keep_reviewing());
         corrections
     }
 
-    fn reaches(&self, wanted: impl Fn(&Correction) -> bool) -> AddressesByPod {
-        self.by_uid
-            .scan("")
-            .into_iter()
-            .filter(|(_, correction)| wanted(correction))
-            .map(|(uid, correction)| (uid, correction.reach.clone()))
-            .collect()
-    }
-
-    fn is_own(&self, uid: &str) -> bool {
-        self.by_uid.get(uid).is_some_and(|correction| correction.own)
-    }
-
-    /// Says whether that is a change.
-    fn set(&self, uid: &str, reach: PodAddresses, own: bool) -> bool {
-        let changed = self.by_uid.get(uid).is_none_or(|known| known.reach != reach);
-        if changed {
-            self.agreements.lock().by_uid.remove(uid);
-            self.by_uid.put(uid, Correction { reach, own }, Urgency::Second);
-        }
-        changed
-    }
-
-    /// How many pods are corrected.
+    /// How many pods differ from what the cloud had when the link failed.
     pub fn count(&self) -> usize {
-        self.by_uid.count()
+        self.stored.count()
+    }
+
+    /// How many pods' endpoints follow their kubelets rather than the cloud, changed or not.
+    pub fn count_held(&self) -> usize {
+        self.known.lock().state.corrections().len()
     }
 
     /// The corrections of this node's pods, for the pool.
-    pub fn watch_own(&self) -> watch::Receiver<AddressesByPod> {
+    pub fn watch_own(&self) -> watch::Receiver<ReportsByPod> {
         self.own.subscribe()
+    }
+
+    /// Whether there is an outage or a correction. Only then does [`Self::set_pool`] matter.
+    pub fn watch_active(&self) -> watch::Receiver<bool> {
+        self.active.subscribe()
     }
 
     /// kubelet has reported this pod offline.
     pub fn correct(&self, pod: &Object) {
-        if PodAddresses::of(pod).is_ok_and(|reach| self.set(pod.uid(), reach, true)) {
-            self.apply();
-        }
+        self.change(|known| PodAddresses::of(pod).is_ok_and(|addresses| known.state.report(pod.uid(), addresses)));
     }
 
     /// The cloud has this pod from kubelet. A correction follows, so that the cloud can come to agree.
     pub fn follow_pod(&self, pod: &Object) {
-        if self.is_own(pod.uid()) {
+        if self.known.lock().state.is_own(pod.uid()) {
             self.correct(pod);
         }
     }
 
     /// Takes the corrections of the pool's other nodes.
-    pub fn set_of_peers(&self, reaches: &AddressesByPod) {
-        let mut withdrawn = self.withdrawn.lock();
-        let absent = self.reaches(|correction| !correction.own).into_keys().filter(|uid| !reaches.contains_key(uid));
-        *withdrawn =
-            absent.map(|uid| (uid.clone(), withdrawn.get(&uid).copied().unwrap_or_else(Instant::now))).collect();
-        drop(withdrawn);
-        let news = reaches.iter().filter(|(uid, reach)| !self.is_own(uid) && self.set(uid, (*reach).clone(), false));
-        if news.count() > 0 {
-            self.apply();
-        }
+    pub fn set_of_peers(&self, reports: &ReportsByPod) {
+        self.change(|known| known.state.set_of_peers(Instant::now(), reports));
     }
 
-    fn apply(&self) {
-        let own = self.reaches(|correction| correction.own);
-        self.own.send_if_modified(|known| std::mem::replace(known, own.clone()) != own);
-        let reaches = self.reaches(|_| true);
+    /// Takes the pool's nodes, and those of them that are dead.
+    pub fn set_pool(&self, members: BTreeSet<String>, dead: BTreeSet<String>) {
+        self.change(|known| {
+            let is_news = known.members != members || known.dead != dead;
+            (known.members, known.dead) = (members, dead);
+            is_news
+        });
+    }
+
+    /// Stores, publishes and applies the corrections, if `change` says that it changed them.
+    fn change(&self, change: impl FnOnce(&mut Known) -> bool) {
+        let known = &mut *self.known.lock();
+        if !change(known) {
+            return;
+        }
+        (known.is_stale, known.disputed) = (false, None);
+        self.store(&known.state);
+        let (pods, is_outage) = (self.reports(&known.state), known.state.is_outage());
+        let own = ReportsByPod::from_iter(pods.clone().into_iter().filter(|(uid, _)| known.state.is_own(uid)));
+        self.own.send_if_modified(|sent| std::mem::replace(sent, own.clone()) != own);
+        let is_active = is_outage || !pods.is_empty();
+        self.active.send_if_modified(|active| std::mem::replace(active, is_active) != is_active);
+
+        let cut_off = if is_outage { known.members.clone() } else { BTreeSet::new() };
+        let site = Site { pods, dead: known.dead.clone(), cut_off };
+        let rewrite = (!site.is_empty()).then(|| Arc::new(self.rewrite(site)));
         for resource in endpoints::resources() {
-            self.cache.set_rewriter(
-                &resource,
-                (!reaches.is_empty()).then(|| self.endpoint_rewriter(&resource, reaches.clone())),
-            );
+            let rewriter = |rewrite: Arc<Rewrite>| -> Rewriter {
+                let resource = resource.clone();
+                Arc::new(move |object| rewrite.apply(&resource, object).ok()?)
+            };
+            self.cache.set_rewriter(&resource, rewrite.clone().map(rewriter));
         }
-        self.changed.send_replace(());
     }
 
-    fn endpoint_rewriter(&self, resource: &Resource, reaches: AddressesByPod) -> Rewriter {
-        let (resource, services) =
-            (resource.clone(), self.cache.readable(&Identity::node(), false, &Resource::services()));
-        Arc::new(move |object| {
-            let service = |name: &str| {
-                services.iter().find_map(|services| services.collection.get(&Object::key_of(object.namespace(), name)))
+    fn store(&self, state: &State) {
+        let changed = || state.corrections().iter().filter(|(_, correction)| !correction.report.unchanged);
+        let kept = BTreeSet::from_iter(changed().map(|(uid, _)| &**uid));
+        self.stored.retain(|uid, _| kept.contains(uid));
+        for (uid, Correction { report, own }) in changed() {
+            let new = Stored { reach: report.addresses.clone(), own: *own, description: report.description.clone() };
+            if self.stored.get(uid).is_none_or(|old| *old != new) {
+                self.stored.put(uid, new, Urgency::Second);
+            }
+        }
+    }
+
+    /// A hub that is online takes the cloud's word on which of a peer's pods a Service selects.
+    fn reports(&self, state: &State) -> ReportsByPod {
+        let own_pods = self.own_pods();
+        let report = |(uid, Correction { report, own }): (&String, &Correction)| {
+            let description = if *own {
+                own_pods.iter().find(|pod| pod.uid() == uid).and_then(PodDescription::of)
+            } else {
+                report.description.clone().filter(|_| state.is_outage())
             };
-            let publishes_unready =
-                |name: &str| service(name).is_some_and(|service| endpoints::publishes_unready(&service));
-            Rewrite { reach: &|uid| reaches.get(uid).cloned(), publishes_unready: &publishes_unready }
-                .apply(&resource, object)
-                .ok()?
-        })
+            (uid.clone(), PodReport { description, ..report.clone() })
+        };
+        state.corrections().iter().map(report).collect()
+    }
+
+    /// As kubelet last reported them.
+    fn own_pods(&self) -> Vec<Object> {
+        let list = self.cache.entry(&self.cache.own_pods()).and_then(|pods| pods.collection.list());
+        list.map(|list| list.items).unwrap_or_default()
+    }
+
+    fn rewrite(&self, site: Site) -> Rewrite {
+        let whole = |resource: Resource| {
+            let mut entries = self.cache.readable(&Identity::node(), false, &resource);
+            entries.retain(|entry| entry.key.shape == Shape::Whole);
+            entries
+        };
+        let (services, slices) = (whole(Resource::services()), whole(Resource::endpoint_slices()));
+        Rewrite {
+            siblings: Siblings::among(slices.iter().flat_map(|entry| source_items(entry)), &site),
+            services: Box::new(move |key| services.iter().find_map(|entry| entry.collection.get(key))),
+            site,
+        }
     }
 
     fn follow_own_pods(&self, batch: &Batch) {
-        for event in batch.events.iter().filter(|event| self.is_own(event.object.uid())) {
+        for event in &batch.events {
+            let uid = event.object.uid();
+            if !self.known.lock().state.is_own(uid) {
+                continue;
+            }
             // The cloud marks a lost node's pods unready, but only kubelet moves one. A move from
             // before the reconnect is older than the correction.
             let is_recent = event.object.version() > self.cache.history.version_at_reconnect();
-            let ips = |pod: &Object| PodAddresses::of(pod).ok().map(|reach| reach.ips);
+            let ips = |pod: &Object| PodAddresses::of(pod).ok().map(|addresses| addresses.ips);
             if event.change == Change::Deleted {
-                self.by_uid.remove(event.object.uid());
-                self.apply();
+                self.change(|known| {
+                    known.state.remove(uid);
+                    true
+                });
             } else if is_recent && event.previous.as_ref().map(ips) != Some(ips(event.source())) {
-                self.follow_pod(event.source());
+                self.correct(event.source());
             }
         }
     }
 
-    fn follow_endpoints(&self, batch: &Batch) {
-        let changed = || batch.events.iter().flat_map(|event| event.previous.iter().chain([&event.object]));
-        let mut uids = self.reaches(|_| true);
-        uids.retain(|uid, _| batch.kind == BatchKind::Reset || changed().any(|object| object.mentions(uid)));
-        self.agreements.lock().by_uid.retain(|uid, _| !uids.contains_key(uid));
-        if !uids.is_empty() && batch.kind != BatchKind::Reset {
-            self.retire();
+    async fn keep_reviewing(self: Arc<Self>) {
+        let (mut link, mut active) = (self.cache.cloud().watch(), self.active.subscribe());
+        loop {
+            self.review();
+            let is_active = *active.borrow_and_update();
+            let is_needed = is_active || !self.known.lock().dead.is_empty();
+            tokio::select! {
+                () = sleep(REVIEW), if is_needed => {}
+                _ = active.changed() => {}
+                Ok(()) = link.changed() => {}
+            }
         }
     }
 
-    async fn review(self: Arc<Self>) {
-        let mut changed = self.changed.subscribe();
-        while changed.wait_for(|()| self.by_uid.count() > 0).await.is_ok() {
-            tokio::time::sleep(REVIEW).await;
-            self.retire();
-        }
-    }
-
-    fn retire(&self) {
-        let is_followed = |entry: &Arc<Entry>| {
-            entry.is_fed() && entry.key.shape == Shape::Whole && entry.collection.version().is_some()
-        };
-        let followed = Vec::from_iter(
-            self.cache
-                .all()
-                .into_iter()
-                .filter(is_followed)
-                .filter(|entry| endpoints::resources().contains(&entry.key.scope.resource)),
-        );
-        let mut withdrawn = self.withdrawn.lock();
-        if followed.iter().any(|entry| entry.source() == Source::Cache && !entry.is_refused()) {
-            return withdrawn.values_mut().for_each(|since| *since = Instant::now());
-        }
-        let own_pods = self
-            .cache
-            .entry(&self.cache.own_pods())
-            .filter(|pods| pods.source() == Source::Cloud)
-            .and_then(|pods| pods.collection.source_list());
-        let is_settled = |uid: &str, correction: &Correction| {
-            if !(if correction.own { self.cache.cloud().is_up() } else { withdrawn.contains_key(uid) }) {
+    /// Follows the link and the cloud's changes, and retires what the cloud has caught up with.
+    fn review(&self) {
+        let mut followed = self.cache.all();
+        followed.retain(|entry| {
+            let is_whole = entry.key.shape == Shape::Whole && entry.collection.version().is_some();
+            is_whole && entry.is_fed() && endpoints::resources().contains(&entry.key.scope.resource)
+        });
+        let is_current = followed.iter().all(|entry| entry.source() != Source::Cache || entry.is_refused());
+        let (now, link) = (Instant::now(), self.cache.cloud().state().reachability);
+        self.change(|known| known.state.observe(now, link, is_current, || by_uid(&self.own_pods())) || known.is_stale);
+        self.change(|Known { state, disputed, .. }| {
+            if !(is_current && state.may_retire()) {
                 return false;
             }
-            let pod = own_pods.as_ref().map(|pods| pods.items.iter().find(|pod| pod.uid() == uid));
-            let pod_agrees = pod.flatten().is_some_and(|pod| PodAddresses::of(pod).as_ref() == Ok(&correction.reach));
-            match (self.agreement(&followed, uid, &correction.reach), withdrawn.get(uid)) {
-                (agrees, Some(since)) => agrees != Some(false) || since.elapsed() > PEER_LAG,
-                (agrees, None) => pod == Some(None) || agrees.unwrap_or(pod_agrees),
-            }
-        };
-        let before = self.by_uid.count();
-        self.by_uid.retain(|uid, correction| !is_settled(uid, correction));
-        drop(withdrawn);
-        if self.by_uid.count() != before {
-            self.apply();
-        }
-    }
-
-    /// Whether the source's endpoints for this pod need no rewriting. `None` if it has none.
-    fn agreement(&self, followed: &[Arc<Entry>], uid: &str, reach: &PodAddresses) -> Option<bool> {
-        let mut known = self.agreements.lock();
-        if !known.searched.iter().eq(followed.iter().map(|entry| &entry.id)) {
-            *known =
-                Agreements { searched: followed.iter().map(|entry| entry.id.clone()).collect(), ..Default::default() };
-        }
-        known.by_uid.retain(|_, (at, _)| at.elapsed() < AGREEMENT_REUSE);
-        known
-            .by_uid
-            .entry(uid.into())
-            .or_insert_with(|| (Instant::now(), self.search_agreement(followed, uid, reach)))
-            .1
-    }
-
-    fn search_agreement(&self, followed: &[Arc<Entry>], uid: &str, reach: &PodAddresses) -> Option<bool> {
-        let agreements = followed.iter().flat_map(|entry| {
-            let rewrite = self.endpoint_rewriter(&entry.key.scope.resource, [(uid.to_owned(), reach.clone())].into());
-            let items = entry.collection.source_list().into_iter().flat_map(|list| list.items);
-            items.filter(|item| item.mentions(uid)).map(move |item| rewrite(&item).is_none())
+            let disputed =
+                (!followed.is_empty()).then(|| &*disputed.get_or_insert_with(|| self.disputed(state, &followed)));
+            let own_pods = self.cache.entry(&self.cache.own_pods()).filter(|pods| pods.source() == Source::Cloud);
+            let own_pods = own_pods.and_then(|pods| pods.collection.source_list()).map(|list| by_uid(&list.items));
+            state.retire(now, &Cloud { disputed, own_pods })
         });
-        agreements.min()
     }
+
+    /// The pods whose endpoints in the cloud differ from their corrections.
+    fn disputed(&self, state: &State, followed: &[Arc<Entry>]) -> BTreeSet<String> {
+        let rewrite = self.rewrite(Site { pods: self.reports(state), ..Site::default() });
+        let mut disputed = BTreeSet::new();
+        for entry in followed {
+            for item in source_items(entry) {
+                disputed.extend(rewrite.changed_pods(&entry.key.scope.resource, &item).unwrap_or_default());
+            }
+        }
+        disputed
+    }
+}
+
+fn source_items(entry: &Entry) -> Vec<Object> {
+    entry.collection.source_list().map(|List { items, .. }| items).unwrap_or_default()
+}
+
+fn by_uid(pods: &[Object]) -> BTreeMap<String, PodAddresses> {
+    pods.iter().filter_map(|pod| Some((pod.uid().into(), PodAddresses::of(pod).ok()?))).collect()
 }
 
 impl Observer for Corrections {
     fn collection_changed(&self, key: &Key, batch: &Batch) {
-        if self.count() == 0 {
+        let (resource, is_own_pods) = (&key.scope.resource, || self.cache.is_own_pods(key));
+        let is_active = *self.active.borrow();
+        if !is_active && self.known.lock().dead.is_empty() {
             return;
         }
-        if self.cache.is_own_pods(key) {
+        if is_own_pods() {
             self.follow_own_pods(batch);
-        } else if endpoints::resources().contains(&key.scope.resource) {
-            self.follow_endpoints(batch);
+        }
+        if is_own_pods() || *resource == Resource::services() || endpoints::resources().contains(resource) {
+            self.known.lock().is_stale |= !batch.events.is_empty() || batch.kind == BatchKind::Reset;
         }
     }
 
     fn cluster_changed(&self) {
-        self.apply();
+        self.change(|known| {
+            known.state = State::new(BTreeMap::new(), Instant::now());
+            true
+        });
     }
 }
 
@@ -292,7 +320,7 @@ mod tests {
 
     #[test]
     fn it_is_stored_as_released() {
-        assert_spelled::<Correction>(json!({"reach": {"ips": ["10.0.0.1"], "ready": true}, "own": true}));
+        assert_spelled::<Stored>(json!({"reach": {"ips": ["10.0.0.1"], "ready": true}, "own": true}));
     }
 
     fn slices() -> Key {
@@ -317,8 +345,8 @@ mod tests {
         fixture.shown(&slices(), "a/s")["endpoints"][0]["addresses"][0].take()
     }
 
-    fn of_a_peer() -> AddressesByPod {
-        [("1".into(), PodAddresses { ips: vec![[10, 0, 0, 3].into()], ready: true })].into()
+    fn of_a_peer() -> ReportsByPod {
+        [("1".into(), PodAddresses { ips: vec![[10, 0, 0, 3].into()], ready: true }.into())].into()
     }
 
     #[tokio::test]
@@ -326,7 +354,7 @@ mod tests {
         let (fixture, corrections) = start();
         corrections.correct(&Object::from_json(&pod("10.0.0.2")).unwrap());
         corrections.set_of_peers(&of_a_peer());
-        corrections.retire();
+        corrections.review();
         assert_eq!(address(&fixture), "10.0.0.2");
         assert_eq!(corrections.watch_own().borrow().len(), 1);
 
@@ -339,11 +367,11 @@ mod tests {
     async fn a_peers_correction_lasts_until_the_peer_withdraws_it() {
         let (fixture, corrections) = start();
         corrections.set_of_peers(&of_a_peer());
-        corrections.retire();
+        corrections.review();
         assert_eq!(address(&fixture), "10.0.0.3");
 
-        corrections.set_of_peers(&AddressesByPod::new());
-        corrections.retire();
+        corrections.set_of_peers(&ReportsByPod::new());
+        corrections.review();
         assert_eq!(address(&fixture), "10.0.0.1");
     }
 }

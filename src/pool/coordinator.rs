@@ -47,6 +47,8 @@ use state::State;
 const WATCH_TIMEOUT: Duration = Duration::from_secs(1800);
 /// A node that another server still hears from is a member there.
 const STILL_AROUND: Duration = Duration::from_secs(15);
+/// A hub asks for the state every 2 s. After this the others try to reach its node themselves.
+const SILENT_AFTER: Duration = Duration::from_secs(5);
 const REVIEW: Duration = Duration::from_secs(1);
 
 /// Answers the requests of the coordinator's port.
@@ -187,7 +189,8 @@ impl Server {
     fn report(&self, node: &str, head: &Parts) -> protocol::State {
         let State { leases, data } = &*self.state;
         data.hear(node);
-        let (corrections, peers) = (data.corrections_for(node, parameter(head, "online") == "true"), leases.peers());
+        let [online, probes] = ["online", "probes"].map(|name| parameter(head, name) == "true");
+        let (corrections, peers) = (data.corrections_for(node, online, probes), leases.peers());
         let (corrections_digest, peers_digest, (age, synced)) = (digest(&corrections), digest(&peers), leases.sync());
         protocol::State {
             corrections: (parameter(head, "digest") != corrections_digest.to_string()).then_some(corrections),
@@ -198,6 +201,8 @@ impl Server {
             lacks_uploads: !data.has_uploads(node),
             sync_age_ms: age.map(|age| age.as_millis().try_into().unwrap_or(u64::MAX)),
             synced,
+            silent: probes
+                .then(|| data.nodes().into_iter().filter(|node| !data.was_heard_within(node, SILENT_AFTER)).collect()),
         }
     }
 

@@ -3,6 +3,7 @@
 pub mod client;
 pub mod election;
 pub mod elector;
+pub mod liveness;
 pub mod mirror;
 pub mod peers;
 pub mod readiness;

@@ -101,6 +101,11 @@ enum MembershipState {
 }
 
 impl Membership {
+    /// Whether the members come from a source, now or from the store.
+    pub fn is_known(&self) -> bool {
+        self.source.is_some()
+    }
+
     /// Whether the members are what their source says now.
     pub fn is_current(&self) -> bool {
         self.state == MembershipState::Current && self.source.is_some()

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::api::{Resource, endpoints::AddressesByPod};
+use crate::api::{Resource, endpoints::ReportsByPod};
 
 /// Where a member asks for the coordinator's state.
 pub const STATE_PATH: &str = "/poolhub/v1/state";
@@ -77,7 +77,7 @@ pub struct State {
     pub sync_age_ms: Option<u64>,
     pub synced: Vec<String>,
     /// The other nodes' corrections, unless the asker named their digest.
-    pub corrections: Option<AddressesByPod>,
+    pub corrections: Option<ReportsByPod>,
     pub corrections_digest: u32,
     /// By node, unless the asker named their digest.
     #[serde(default)]
@@ -87,6 +87,9 @@ pub struct State {
     /// Of the asker.
     #[serde(default)]
     pub lacks_uploads: bool,
+    /// The nodes that have not asked for some seconds. Release 0.1.0 neither asks for them nor names them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub silent: Option<Vec<String>>,
 }
 
 /// What a hub says of itself when it asks for the state.

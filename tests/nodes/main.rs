@@ -2,6 +2,7 @@
 //! namespaces of its own and runs its tests one at a time.
 
 mod disks;
+mod endpoints;
 mod greedy;
 mod install;
 mod main_job;

@@ -3,7 +3,7 @@
 use futures_util::future::BoxFuture;
 use serde_json::Value;
 
-use crate::api::{Format, Object, Resource, Status, endpoints::AddressesByPod, list::List, watch};
+use crate::api::{Format, Object, Resource, Status, endpoints::ReportsByPod, list::List, watch};
 
 /// Already validated: applying one cannot fail.
 #[derive(Clone)]
@@ -35,7 +35,7 @@ pub enum Change {
     },
     Correct {
         node: String,
-        reaches: AddressesByPod,
+        reaches: ReportsByPod,
     },
     Forget {
         node: String,

@@ -12,9 +12,7 @@ use tokio::time::Instant;
 
 use crate::{
     api::{
-        Encoding, Format, Kind, Object, Resource, Scope, Shape, Status,
-        endpoints::{AddressesByPod, PodAddresses},
-        list::List,
+        Encoding, Format, Kind, Object, Resource, Scope, Shape, Status, endpoints::ReportsByPod, list::List,
         watch::Change,
     },
     collection::Collection,
@@ -34,7 +32,7 @@ pub struct Data {
 #[derive(Default)]
 struct Node {
     uploads: BTreeMap<Resource, List>,
-    corrections: Option<AddressesByPod>,
+    corrections: Option<ReportsByPod>,
     heard: Option<Instant>,
     /// Why it counts as dead, and its uploads as they are then shown.
     dead: Option<(&'static str, BTreeMap<Resource, Vec<Object>>)>,
@@ -193,12 +191,12 @@ impl Data {
     }
 
     /// Replaces a node's endpoint corrections.
-    pub fn correct(&self, node: &str, reaches: AddressesByPod) {
+    pub fn correct(&self, node: &str, reaches: ReportsByPod) {
         self.nodes.lock().entry(node.into()).or_default().corrections = Some(reaches);
     }
 
     /// A node's endpoint corrections, if it has sent any.
-    pub fn corrections_of(&self, node: &str) -> Option<AddressesByPod> {
+    pub fn corrections_of(&self, node: &str) -> Option<ReportsByPod> {
         self.nodes.lock().get(node)?.corrections.clone()
     }
 
@@ -245,9 +243,10 @@ impl Data {
     }
 
     /// The other nodes' corrections of their own pods. On a silent node's pods, an asker that is
-    /// online has the cloud's word instead.
-    pub fn corrections_for(&self, asker: &str, online: bool) -> AddressesByPod {
-        let mut found = AddressesByPod::new();
+    /// online has the cloud's word instead. For one that is offline they are not ready, unless it
+    /// `probes` the node itself.
+    pub fn corrections_for(&self, asker: &str, online: bool, probes: bool) -> ReportsByPod {
+        let mut found = ReportsByPod::new();
         for (_, node) in self.nodes.lock().iter().filter(|(name, node)| *name != asker && !(online && node.is_silent()))
         {
             let Some((reaches, pods)) = node
@@ -258,11 +257,14 @@ impl Data {
             else {
                 continue;
             };
-            for (uid, reach) in pods.items.iter().filter_map(|pod| reaches.get_key_value(pod.uid())) {
-                found.insert(
-                    uid.clone(),
-                    PodAddresses { ready: reach.ready && !node.is_silent(), ips: reach.ips.clone() },
-                );
+            for (uid, report) in pods.items.iter().filter_map(|pod| reaches.get_key_value(pod.uid())) {
+                let mut report = report.clone();
+                if probes || !node.is_silent() {
+                    found.insert(uid.clone(), report);
+                } else if !report.unchanged {
+                    report.addresses.ready = false;
+                    found.insert(uid.clone(), report);
+                }
             }
         }
         found

@@ -13,7 +13,11 @@ use super::{
     state::State,
 };
 use crate::{
-    api::{Format, Object, Resource, Status, endpoints::AddressesByPod, list::List},
+    api::{
+        Format, Object, Resource, Status,
+        endpoints::{PodReport, ReportsByPod},
+        list::List,
+    },
     cache::{Layout, Superseded},
     store::{Document, Rendered, Store, Stored, Urgency},
 };
@@ -89,7 +93,7 @@ fn read(stored: &Stored) -> Option<(Slot, u64, Change, Layout)> {
         Slot::Mirror { resource } => Change::Replace { resource: resource.parse().ok()?, list: list()?, rewind: true },
         Slot::Upload { node, resource } => Change::Upload { node, resource: resource.parse().ok()?, list: list()? },
         Slot::Corrections { node } => {
-            Change::Correct { node, reaches: serde_json::from_value::<AddressesByPod>(value).ok()? }
+            Change::Correct { node, reaches: serde_json::from_value::<ReportsByPod>(value).ok()? }
         }
     };
     Some((slot, version, change, layout))
@@ -148,7 +152,9 @@ impl Embedded {
                 (vec![upload(node, resource)], routine_if(self.state.data.upload_of(node, resource).is_some_and(same)))
             }
             Change::Correct { node, reaches } => {
-                let same = self.state.data.corrections_of(node).unwrap_or_default() == *reaches;
+                let old = self.state.data.corrections_of(node).unwrap_or_default();
+                let is_changed = |(_, report): &(&String, &PodReport)| !report.unchanged;
+                let same = old.iter().filter(is_changed).eq(reaches.iter().filter(is_changed));
                 (vec![Slot::Corrections { node: node.clone() }], routine_if(same))
             }
             Change::Forget { node } => {

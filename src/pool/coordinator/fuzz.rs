@@ -32,7 +32,7 @@ pub fn run(data: &[u8]) {
         state.leases.sync(),
         state.leases.peers(),
         state.leases.is_led_by("n1"),
-        state.data.corrections_for("n2", false),
+        state.data.corrections_for("n2", false, false),
     );
     let _ = discovery::describe("/apis", &state.data.served());
 }

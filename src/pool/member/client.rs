@@ -48,7 +48,7 @@ impl Client {
     pub async fn state(&self, asker: &StateQuery) -> Result<State, Error> {
         let [digest, peers] = [asker.digest, asker.peers_digest]
             .map(|digest| digest.map(|digest| digest.to_string()).unwrap_or_default());
-        let uri = format!("{STATE_PATH}?online={}&digest={digest}&peers={peers}", asker.online);
+        let uri = format!("{STATE_PATH}?online={}&digest={digest}&peers={peers}&probes=true", asker.online);
         Ok(serde_json::from_slice(&self.promptly(self.send(Call::get(&uri))).await?.body).map_err(Malformed::from)?)
     }
 

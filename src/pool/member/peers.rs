@@ -1,12 +1,21 @@
 //! Each hub advertises its address in a peer Lease, and remembers the others' on disk.
 
-use std::{collections::BTreeMap, net::IpAddr, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+    sync::Arc,
+    time::Duration,
+};
 
 use http::Method;
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use tokio::{sync::watch, time::timeout};
+use tokio::{
+    sync::watch,
+    time::{Instant, timeout},
+};
 use tokio_util::sync::CancellationToken;
 
 use super::client::Client;
@@ -23,6 +32,8 @@ use crate::{
 const RENEWAL: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_secs(1);
 const DURATION_SECONDS: u64 = 40;
+/// How long the coordinator's word on who is silent holds. It is asked every 2 s.
+const HEARSAY_LIFE: Duration = Duration::from_secs(4);
 
 /// Another hub of the pool, as the status shows it.
 #[derive(Clone, Serialize, Deserialize)]
@@ -32,6 +43,9 @@ pub struct Peer {
     pub advertisement: Advertisement,
     /// Whether the coordinator had its Lease when last asked. If not, it is only remembered.
     pub leased: bool,
+    /// Whether neither its hub nor its kubelet answers. That is tried only around an outage.
+    #[serde(default)]
+    pub dead: bool,
 }
 
 /// The other hubs: those that have a peer Lease now, and those that once had.
@@ -40,6 +54,9 @@ pub struct Peers {
     trust: PoolTrust,
     remembered: Table<Advertisement>,
     leased: watch::Sender<BTreeMap<String, Advertisement>>,
+    /// The hubs that the coordinator has not heard from lately, and when it said so.
+    silent: Mutex<Option<(Vec<String>, Instant)>>,
+    dead: Mutex<BTreeSet<String>>,
     pub changes: watch::Sender<()>,
 }
 
@@ -52,6 +69,8 @@ impl Peers {
             trust: trust.clone(),
             remembered,
             leased: watch::Sender::default(),
+            silent: Mutex::default(),
+            dead: Mutex::default(),
             changes: watch::Sender::default(),
         }
     }
@@ -73,12 +92,30 @@ impl Peers {
         }
     }
 
+    /// Takes the coordinator's word, if it gives one, on which hubs it has not heard from lately.
+    pub fn set_silent(&self, nodes: Option<Vec<String>>) {
+        *self.silent.lock() = nodes.map(|nodes| (nodes, Instant::now()));
+    }
+
+    /// Whether the coordinator has just said that it hears from this peer.
+    pub fn is_heard(&self, peer: &Peer) -> bool {
+        let silent = self.silent.lock();
+        peer.leased
+            && silent.as_ref().is_some_and(|(nodes, at)| at.elapsed() < HEARSAY_LIFE && !nodes.contains(&peer.node))
+    }
+
+    /// Takes the verdicts of the probes.
+    pub fn set_dead(&self, nodes: BTreeSet<String>) {
+        *self.dead.lock() = nodes;
+    }
+
     /// Those that are still members. One without a Lease is taken to have no uplink.
     pub fn all(&self) -> Vec<Peer> {
         let leased = self.leased.borrow();
         let peer = |(node, remembered): (String, Arc<Advertisement>)| Peer {
             advertisement: leased.get(&node).cloned().unwrap_or(Advertisement { uplink: false, ..*remembered }),
             leased: leased.contains_key(&node),
+            dead: self.dead.lock().contains(&node),
             node,
         };
         self.remembered.scan("").into_iter().filter(|(node, _)| self.trust.is_member(node)).map(peer).collect()

@@ -10,7 +10,7 @@ use tracing::info;
 
 use super::{client::Client, peers::Peers};
 use crate::{
-    api::{Resource, endpoints::AddressesByPod},
+    api::{Resource, endpoints::ReportsByPod},
     cache::{Cache, CoordinatorSource},
     offline::Corrections,
     pool::{
@@ -95,7 +95,7 @@ pub async fn run(
         let had_uploaded = *uploaded.borrow() == *client.instance.borrow();
         if !changes.borrow().is_healthy() || client.instance.borrow().is_none() {
             (digest, peers_digest) = (None, None);
-            corrections.set_of_peers(&AddressesByPod::new());
+            corrections.set_of_peers(&ReportsByPod::new());
             retry.clear();
         } else if let Some(state) = retry.check(
             "read the coordinator's state",
@@ -107,6 +107,7 @@ pub async fn run(
                 client.instance.send_modify(|_| {});
             }
             state.peers.iter().for_each(|leased| peers.set_leased(leased.clone()));
+            peers.set_silent(state.silent.clone());
             digest = Some(state.corrections_digest);
             state.corrections.iter().for_each(|reaches| corrections.set_of_peers(reaches));
             readiness.handle_state(asked, state);
