@@ -3,6 +3,7 @@
 mod cache;
 mod client;
 mod doctor;
+mod given_servers;
 pub mod install;
 mod status;
 mod stored;

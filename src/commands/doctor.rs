@@ -4,13 +4,14 @@
 mod needs;
 mod obstacle;
 
-use std::{collections::BTreeSet, path::Path};
+use std::{collections::BTreeSet, net::IpAddr, path::Path};
 
 use serde::Serialize;
 use serde_json::Value;
 
 use super::{
     Outcome,
+    given_servers::{GivenServers, can_call_the_api},
     stored::{Content, Snapshot, StoredAnswer, UnreadableStore, own_pods},
     text::{self, count, say},
 };
@@ -38,6 +39,30 @@ struct Diagnosis {
     safe: bool,
     node: Findings,
     pods: Vec<Findings>,
+}
+
+/// What the doctor knows beside the disk.
+struct Surroundings<'a> {
+    site_registries: &'a [String],
+    given_servers: GivenServers,
+    /// Where the hub listens for pods.
+    hub: Option<IpAddr>,
+}
+
+impl<'a> Surroundings<'a> {
+    /// The pods' API servers are looked at only if the hub has said which address is its own.
+    fn survey(status: Option<&StatusReport>, site_registries: &'a [String]) -> Self {
+        let hub = status.and_then(|status| Some(status.pods.as_ref()?.address.ip()));
+        let is_known = status.is_some() && !hub.is_some_and(|ip| ip.is_unspecified());
+        let given_servers = if is_known { GivenServers::read() } else { GivenServers::default() };
+        Self { site_registries, given_servers, hub }
+    }
+
+    /// An API server of the pod's that is not the hub.
+    fn other_server(&self, pod: &Value) -> Option<String> {
+        let mut hosts = self.given_servers.of(pod).filter(|_| can_call_the_api(pod));
+        hosts.find(|host| self.hub.is_none_or(|hub| host.parse() != Ok(hub))).map(String::from)
+    }
 }
 
 /// What the node could read offline.
@@ -146,7 +171,12 @@ impl OfflineData<'_> {
         })
     }
 
-    fn examine(&self, pod: &Value, site_registries: &[String]) -> Findings {
+    fn has_answers_for(&self, namespace: &str, account: &str) -> bool {
+        let user = format!("system:serviceaccount:{namespace}:{account}");
+        self.held.iter().any(|held| held.reader.is_user(&user))
+    }
+
+    fn examine(&self, pod: &Value, surroundings: &Surroundings) -> Findings {
         let [namespace, name] = ["namespace", "name"].map(|field| pod["metadata"][field].as_str().unwrap_or_default());
         let (mut missing, mut warnings) = (Vec::new(), Vec::new());
         // A static pod starts from its file, and needs only its images.
@@ -176,10 +206,18 @@ impl OfflineData<'_> {
         }
         for container in needs::containers(pod).filter(|container| container["imagePullPolicy"] == "Always") {
             let registry = needs::registry(container["image"].as_str().unwrap_or_default());
-            if !site_registries.iter().any(|host| host == registry) {
+            if !surroundings.site_registries.iter().any(|host| host == registry) {
                 let container = container["name"].as_str().unwrap_or_default().into();
                 missing.push(Obstacle::AlwaysPulled { container, registry: registry.into() });
             }
+        }
+        // kube-proxy may lead the cluster IP to the hub, and then the pod's reads are held.
+        let account = pod["spec"]["serviceAccountName"].as_str().unwrap_or("default");
+        match surroundings.other_server(pod).filter(|_| !self.has_answers_for(namespace, account)) {
+            // That account has no rights unless someone grants them, and few of its pods call the API.
+            Some(host) if account == "default" => warnings.push(Obstacle::PastTheHub(host).to_string()),
+            Some(host) => missing.push(Obstacle::PastTheHub(host)),
+            None => {}
         }
         if pod["status"]["phase"] == "Pending" {
             warnings.push("it has not started yet, so its images may not be here".into());
@@ -211,7 +249,7 @@ fn diagnose(
     snapshot: Result<Snapshot, UnreadableStore>,
     status: Option<&StatusReport>,
     bad_settings: Problems,
-    site_registries: &[String],
+    surroundings: &Surroundings,
 ) -> Diagnosis {
     let (mut node, mut pods) = (Findings::default(), Vec::new());
     node.missing.extend(bad_settings.0.into_iter().map(Obstacle::BadSetting));
@@ -251,7 +289,7 @@ fn diagnose(
                     {
                         node.warnings.push("no enabled unit or static pod is seen to start the hub at boot".into());
                     }
-                    pods.extend(all.iter().filter(is_meant_to_run).map(|pod| offline.examine(pod, site_registries)));
+                    pods.extend(all.iter().filter(is_meant_to_run).map(|pod| offline.examine(pod, surroundings)));
                 }
             }
         }
@@ -267,7 +305,8 @@ pub fn run(store: &StoreConfig, status: Option<&StatusReport>, site_registries: 
     let settings = is_enabled("poolhub")
         .then(|| installed::read(&[], &installed::variables().unwrap_or_default()).err())
         .flatten();
-    let diagnosis = diagnose(Snapshot::read(store, false), status, settings.unwrap_or_default(), site_registries);
+    let surroundings = Surroundings::survey(status, site_registries);
+    let diagnosis = diagnose(Snapshot::read(store, false), status, settings.unwrap_or_default(), &surroundings);
     if json {
         text::print(&(serde_json::to_string_pretty(&diagnosis).unwrap_or_default() + "\n"));
     } else {

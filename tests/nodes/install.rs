@@ -2,8 +2,10 @@
 
 use serde_json::json;
 
+use super::pods::pod_with_programs;
 use lab::{
     announce, assert_has, figure,
+    go::client_go,
     node::{Node, Site, is_ready, web_pod},
     objects::*,
     process, repository, until, until_eq,
@@ -175,6 +177,49 @@ async fn the_package_installs_runs_under_systemd_and_leaves_kubelet_as_it_was() 
     assert_has(&node.refusal("ip link show hub-dummy0").await, &["does not exist"]);
     assert_eq!(node.run("poolhub uninstall").await.matches("nothing to do").count(), 5);
     node.run("dpkg --purge poolhub && test ! -e /usr/bin/poolhub").await;
+}
+
+#[tokio::test]
+async fn the_doctor_says_no_while_a_pod_from_before_the_install_would_not_start_offline() {
+    let site = Site::start().await;
+    let (lab, mut node) = (&site.lab, kubeadm_node(&site).await);
+    lab.admin.create("/api/v1/namespaces/default/serviceaccounts", &json!({"metadata": {"name": "add-on"}})).await;
+    lab.grant("system:serviceaccounts:default", "list,watch", "configmaps").await;
+    let program = node.disk.join("informer");
+    std::fs::copy(client_go(), &program).unwrap();
+    let mut add_on = pod_with_programs("add-on", true, &format!("{:?} in-cluster :8081", client_go()));
+    add_on["spec"]["serviceAccountName"] = json!("add-on");
+    for volume in add_on["spec"]["volumes"].as_array_mut().unwrap() {
+        if volume["hostPath"]["path"] == json!(client_go()) {
+            volume["hostPath"]["path"] = json!(program);
+        }
+    }
+    lab.admin.create(PODS, &add_on).await;
+    until_eq("the pod is Ready", true, async || is_ready(&lab.admin.get(&at(PODS, "add-on")).await.json())).await;
+    node.run(&format!("dpkg -i {} && poolhub {INSTALL}", package(&node).await)).await;
+    let refusal = until("only that pod is in the way", async || {
+        let said = node.shell("poolhub doctor; true").await.ok()?;
+        (!said.contains("is not held")).then_some(said)
+    });
+    assert_has(&shown(refusal.await), &["FAIL  pod default/add-on", "goes past the hub", "No: 1 of 3 pods"]);
+
+    let reboot_offline = async |node: &mut Node| {
+        node.cut().await;
+        node.power_off();
+        node.boot();
+    };
+    reboot_offline(&mut node).await;
+    until("the hub has had to refuse the pod", async || {
+        node.fetch("127.0.0.1:10267/v1/status").await.contains("/api/v1/namespaces/default/configmaps").then_some(())
+    })
+    .await;
+    node.heal().await;
+    let has_synced = async |node: &Node| node.fetch("127.0.0.1:8081").await.contains("default/config");
+    until_eq("the pod has synced online", true, async || has_synced(&node).await).await;
+    node.until_safe("poolhub").await;
+    node.until_hub("/cache/unsaved", 0).await;
+    reboot_offline(&mut node).await;
+    until_eq("the pod has synced offline", true, async || has_synced(&node).await).await;
 }
 
 #[tokio::test]

@@ -17,7 +17,7 @@ const HUB: &str = "https://169.254.2.1:10268";
 const ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
 
 /// A pod that sees the node's programs, such as curl and iptables, at their usual paths.
-fn pod_with_programs(name: &str, host_network: bool, script: &str) -> Value {
+pub fn pod_with_programs(name: &str, host_network: bool, script: &str) -> Value {
     let paths = ["/usr", "/lib", "/lib64", "/sbin", "/etc/alternatives"].into_iter().map(std::path::PathBuf::from);
     let paths = paths
         .chain([client_go().into(), fs::canonicalize(program("kube-proxy")).unwrap()])

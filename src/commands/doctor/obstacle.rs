@@ -6,6 +6,9 @@ use crate::commands::{stored::UnreadableStore, text::span};
 
 const REFETCH: &str = "While the node is online, `systemctl restart kubelet` makes it fetch everything through the hub. \
                        Containers keep running.";
+const RESTART: &str = "While the node is online, delete each pod that goes past the hub, for its controller to make it again. \
+                       If it still does, remove the KUBERNETES_SERVICE_HOST that its envFrom or its command sets. \
+                       If it never calls the API, set automountServiceAccountToken: false.";
 const PULL_LESS: &str = "Use IfNotPresent; or if that registry is on site, name it in --site-registries.";
 
 /// One finding that makes the doctor say no. In JSON it is its message.
@@ -20,6 +23,9 @@ pub enum Obstacle {
     UnboundClaim(String),
     #[error("container {container:?} has imagePullPolicy Always, and needs {registry}")]
     AlwaysPulled { container: String, registry: String },
+    /// With the address that the pod has in the hub's place.
+    #[error("it goes past the hub to {0:?}, so nothing that it reads from the API is held")]
+    PastTheHub(String),
     #[error("the hub would not start: {0}")]
     BadSetting(String),
     #[error("with --working-mode=cloud nothing is kept")]
@@ -39,6 +45,7 @@ impl Obstacle {
         match self {
             Self::NotHeld(_) => Some(REFETCH),
             Self::AlwaysPulled { .. } => Some(PULL_LESS),
+            Self::PastTheHub(_) => Some(RESTART),
             _ => None,
         }
     }
