@@ -31,6 +31,7 @@ use crate::{
     identity::Identity,
     store::{Store, Table, Urgency},
     sys::tasks::Tasks,
+    upstream::Reachability,
 };
 use state::{Cloud, Correction, State};
 
@@ -127,11 +128,14 @@ impl Corrections {
 
     /// Takes the pool's nodes, and those of them that are dead.
     pub fn set_pool(&self, members: BTreeSet<String>, dead: BTreeSet<String>) {
+        let has_dead = !dead.is_empty();
         self.change(|known| {
             let is_news = known.members != members || known.dead != dead;
             (known.members, known.dead) = (members, dead);
             is_news
         });
+        // A death may be found after the last correction has gone, while the reviews pause.
+        self.active.send_if_modified(|_| has_dead);
     }
 
     /// Stores, publishes and applies the corrections, if `change` says that it changed them.
@@ -148,7 +152,7 @@ impl Corrections {
         let is_active = is_outage || !pods.is_empty();
         self.active.send_if_modified(|active| std::mem::replace(active, is_active) != is_active);
 
-        let cut_off = if is_outage { known.members.clone() } else { BTreeSet::new() };
+        let cut_off = if known.state.is_cut_off() { known.members.clone() } else { BTreeSet::new() };
         let site = Site { pods, dead: known.dead.clone(), cut_off };
         let rewrite = (!site.is_empty()).then(|| Arc::new(self.rewrite(site)));
         for resource in endpoints::resources() {
@@ -196,6 +200,9 @@ impl Corrections {
         let whole = |resource: Resource| {
             let mut entries = self.cache.readable(&Identity::node(), false, &resource);
             entries.retain(|entry| entry.key.shape == Shape::Whole);
+            // The first is the newest. An older one that is not fed may hold objects that are gone.
+            let stale = entries.extract_if(entries.len().min(1).., |entry| !entry.is_fed());
+            stale.for_each(drop);
             entries
         };
         let (services, slices) = (whole(Resource::services()), whole(Resource::endpoint_slices()));
@@ -248,8 +255,14 @@ impl Corrections {
             let is_whole = entry.key.shape == Shape::Whole && entry.collection.version().is_some();
             is_whole && entry.is_fed() && endpoints::resources().contains(&entry.key.scope.resource)
         });
-        let is_current = followed.iter().all(|entry| entry.source() != Source::Cache || entry.is_refused());
         let (now, link) = (Instant::now(), self.cache.cloud().state().reachability);
+        // A pod's own failing feed must not prolong an outage.
+        let of_node = Vec::from_iter(followed.iter().filter(|entry| entry.key.owner.is_node()));
+        let is_current = if of_node.is_empty() {
+            link == Reachability::Up
+        } else {
+            of_node.iter().all(|entry| entry.source() != Source::Cache || entry.is_refused())
+        };
         self.change(|known| known.state.observe(now, link, is_current, || by_uid(&self.own_pods())) || known.is_stale);
         self.change(|Known { state, disputed, .. }| {
             if !(is_current && state.may_retire()) {
@@ -364,7 +377,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_peers_correction_lasts_until_the_peer_withdraws_it() {
+    async fn a_peers_correction_outlasts_the_coordinator_while_the_cloud_cannot_be_asked() {
         let (fixture, corrections) = start();
         corrections.set_of_peers(&of_a_peer());
         corrections.review();
@@ -372,6 +385,6 @@ mod tests {
 
         corrections.set_of_peers(&ReportsByPod::new());
         corrections.review();
-        assert_eq!(address(&fixture), "10.0.0.1");
+        assert_eq!(address(&fixture), "10.0.0.3");
     }
 }

@@ -190,10 +190,11 @@ impl Server {
         let State { leases, data } = &*self.state;
         data.hear(node);
         let [online, probes] = ["online", "probes"].map(|name| parameter(head, name) == "true");
-        let (corrections, peers) = (data.corrections_for(node, online, probes), leases.peers());
-        let (corrections_digest, peers_digest, (age, synced)) = (digest(&corrections), digest(&peers), leases.sync());
+        let (corrections_digest, peers) = (data.corrections_digest(node, online, probes), leases.peers());
+        let (peers_digest, (age, synced)) = (digest(&peers), leases.sync());
         protocol::State {
-            corrections: (parameter(head, "digest") != corrections_digest.to_string()).then_some(corrections),
+            corrections: (parameter(head, "digest") != corrections_digest.to_string())
+                .then(|| data.corrections_for(node, online, probes)),
             corrections_digest,
             peers: (parameter(head, "peers") != peers_digest.to_string()).then_some(peers),
             peers_digest,

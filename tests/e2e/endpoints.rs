@@ -1,8 +1,9 @@
 //! Endpoints follow what the site knows during an outage, and until the cloud has caught up.
 
-use std::net::TcpListener;
+use std::net::SocketAddr;
 
 use serde_json::{Value, json};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
 use lab::{
     Lab,
@@ -306,6 +307,14 @@ async fn a_pod_that_starts_offline_gets_the_endpoints_that_the_controllers_would
     }
 }
 
+/// A port that answers nothing, like a dead machine's: its queue of connections is full.
+async fn silence(address: SocketAddr) -> (TcpListener, TcpStream) {
+    let socket = TcpSocket::new_v4().unwrap();
+    socket.set_reuseaddr(true).unwrap();
+    socket.bind(address).unwrap();
+    (socket.listen(0).unwrap(), TcpStream::connect(address).await.unwrap())
+}
+
 #[tokio::test]
 async fn a_cut_off_pool_sends_no_traffic_outside_or_to_a_dead_member() {
     let lab = Lab::start().await;
@@ -330,7 +339,10 @@ async fn a_cut_off_pool_sends_no_traffic_outside_or_to_a_dead_member() {
     until_settled(&[&hubs[0], &hubs[1], &hubs[2]]).await;
     let watches = follow(&hubs[0]).await;
     until_eq("n1 knows its peers", 2, async || hubs[0].status().await["peers"].as_array().unwrap().len()).await;
-    let kubelet_of_n2 = TcpListener::bind((hubs[1].ip, 10250)).unwrap();
+    let peers = hubs[0].status().await["peers"].take();
+    let [n2, n3] = [0, 1].map(|index| peers[index]["address"].as_str().unwrap().parse::<SocketAddr>().unwrap());
+    let kubelet = |hub: SocketAddr| SocketAddr::new(hub.ip(), 10250);
+    let kubelet_of_n2 = TcpListener::bind(kubelet(n2)).await.unwrap();
     for hub in &mut hubs {
         hub.cut(Cut::Refused).await;
     }
@@ -341,15 +353,18 @@ async fn a_cut_off_pool_sends_no_traffic_outside_or_to_a_dead_member() {
     // n3 dies with the coordinator. n2 loses only its hub.
     hubs[1].kill();
     hubs[2].kill();
+    let (hub_of_n2, ports_of_n3) = (silence(n2).await, [silence(n3).await, silence(kubelet(n3)).await]);
     until_ready_pods(&client, "web", "n1 n2").await;
     let status = hubs[0].status().await;
     assert_eq!([&status["peers"][0]["dead"], &status["peers"][1]["dead"]], [false, true]);
     assert!(hubs[0].log().contains("a member of the pool is dead"));
 
+    drop((ports_of_n3, kubelet_of_n2));
+    let kubelet_of_n2 = silence(kubelet(n2)).await;
     hubs[2].start().await;
-    drop(kubelet_of_n2);
     until_ready_pods(&client, "web", "n1 n3").await;
 
+    drop((hub_of_n2, kubelet_of_n2));
     hubs[1].start().await;
     for hub in &mut hubs {
         hub.heal().await;

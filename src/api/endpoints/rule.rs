@@ -100,6 +100,10 @@ fn follow_kubelets(site: &Site, groups: &mut [Group]) {
     for endpoint in groups.iter_mut().flat_map(|group| &mut group.endpoints) {
         if let Some((report, old)) = site.pods.get(&endpoint.uid).zip(endpoint.address) {
             let new = report.addresses.in_family(old.is_ipv4());
+            // kubelet has not said so itself, and the hub's copy of the Pod may be older than the endpoint.
+            if report.unchanged && new != Some(old) {
+                continue;
+            }
             endpoint.address = Some(new.unwrap_or(old));
             endpoint.serving = report.addresses.ready && new.is_some();
         }
@@ -227,6 +231,16 @@ mod tests {
             apply(&site, &service(), &mut summarized);
             assert_eq!(summarized[0], served[0], "{before}");
         }
+    }
+
+    #[test]
+    fn a_pod_that_kubelet_has_not_reported_moves_no_endpoint() {
+        let mut site = Site { pods: reports("a"), ..Site::default() };
+        let report = site.pods.get_mut("a").unwrap();
+        (report.unchanged, report.addresses.ips) = (true, vec![[10, 0, 0, 5].into()]);
+        let mut served = groups("http: a@n1");
+        apply(&site, &service(), &mut served);
+        assert_eq!(served, groups("http: a@n1"));
     }
 
     #[test]

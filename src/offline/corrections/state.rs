@@ -52,6 +52,8 @@ pub struct State {
     /// Peers' corrections that they no longer vouch for, and since when the endpoints have been current.
     withdrawn: BTreeMap<String, Instant>,
     phase: Phase,
+    /// When the link was last seen down, until the endpoints outside the pool can be trusted again.
+    cut_off_at: Option<Instant>,
 }
 
 impl State {
@@ -62,6 +64,7 @@ impl State {
             withdrawn: of_peers.map(|(uid, _)| (uid.clone(), now)).collect(),
             phase: if stored.values().any(|one| one.own) { Phase::Settling(now) } else { Phase::Settled(now) },
             by_uid: stored,
+            cut_off_at: None,
         }
     }
 
@@ -73,6 +76,11 @@ impl State {
     /// Whether the link is down, or the cloud may not have caught up with its return.
     pub fn is_outage(&self) -> bool {
         !matches!(self.phase, Phase::Settled(_))
+    }
+
+    /// Whether the link is down, or has just come back and the endpoints are not current yet.
+    pub fn is_cut_off(&self) -> bool {
+        self.cut_off_at.is_some()
     }
 
     /// Whether this is one of the node's own pods, and corrected.
@@ -92,7 +100,13 @@ impl State {
         if !is_current {
             self.withdrawn.values_mut().for_each(|since| *since = now);
         }
-        let (was_outage, fails) = (self.is_outage(), link == Reachability::Down && self.phase != Phase::Down);
+        let before = (self.is_outage(), self.is_cut_off());
+        let fails = link == Reachability::Down && self.phase != Phase::Down;
+        self.cut_off_at = match link {
+            Reachability::Down => Some(now),
+            Reachability::Unknown => self.cut_off_at,
+            Reachability::Up => self.cut_off_at.filter(|at| !is_current && now - *at < SETTLING),
+        };
         self.phase = match (self.phase, link) {
             (_, Reachability::Down) => Phase::Down,
             (Phase::Settled(since), _) => Phase::Settled(since),
@@ -106,7 +120,7 @@ impl State {
                 self.by_uid.entry(uid).or_insert(Correction { report, own: true });
             }
         }
-        fails || was_outage != self.is_outage()
+        fails || before != (self.is_outage(), self.is_cut_off())
     }
 
     /// kubelet has reported one of this node's pods. Says whether that is a change.
@@ -149,13 +163,14 @@ impl State {
             let is_disputed = cloud.disputed.map(|disputed| disputed.contains(uid));
             if !own {
                 let lag = if report.unchanged { PEER_LAG_IF_UNCHANGED } else { PEER_LAG };
-                return self.withdrawn.get(uid).is_some_and(|since| is_disputed != Some(true) || now - *since > lag);
+                return self.withdrawn.get(uid).is_some_and(|since| is_disputed == Some(false) || now - *since > lag);
             }
             let Phase::Settled(since) = self.phase else { return false };
             let is_overdue = now - since > PATIENCE;
             match cloud.own_pods.as_ref().map(|pods| pods.get(uid)) {
                 Some(None) => true,
-                Some(Some(pod)) if is_overdue => pod.ips == report.addresses.ips,
+                Some(Some(pod)) if pod.ips != report.addresses.ips => report.unchanged,
+                Some(Some(_)) if is_overdue => true,
                 Some(Some(pod)) => *pod == report.addresses && is_disputed != Some(true),
                 None => is_disputed == Some(false) || is_overdue,
             }
@@ -217,12 +232,29 @@ mod tests {
     }
 
     #[test]
+    fn a_pool_is_cut_off_until_the_endpoints_are_current_or_the_link_has_lasted() {
+        for (later, is_current, expected) in [(SECOND, false, true), (SECOND, true, false), (SETTLING, false, false)] {
+            let (mut state, now) = after_an_outage();
+            state.observe(now, Down, false, BTreeMap::new);
+            assert_eq!(state.observe(now + later, Up, is_current, || unreachable!()), !expected);
+            assert_eq!(state.is_cut_off(), expected);
+        }
+    }
+
+    #[test]
+    fn an_address_that_kubelet_has_not_reported_gives_way_to_the_clouds() {
+        let (mut state, healed) = after_an_outage();
+        assert!(retires(&mut state, healed + SETTLING, false, Some(at(9, true))));
+    }
+
+    #[test]
     fn a_cloud_that_never_agrees_is_believed_in_the_end_unless_it_lacks_the_address() {
         let (mut state, healed) = after_an_outage();
+        state.report("p", at(2, true));
         let late = healed + SETTLING + PATIENCE + SECOND;
-        assert!(!retires(&mut state, healed + SETTLING, true, Some(at(1, false))));
-        assert!(!retires(&mut state, late, true, Some(at(9, false))));
-        assert!(retires(&mut state, late, true, Some(at(1, false))));
+        assert!(!retires(&mut state, healed + SETTLING, true, Some(at(2, false))));
+        assert!(!retires(&mut state, late, true, Some(at(1, false))));
+        assert!(retires(&mut state, late, true, Some(at(2, false))));
     }
 
     #[test]

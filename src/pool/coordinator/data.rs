@@ -10,9 +10,12 @@ use parking_lot::Mutex;
 use serde_json::json;
 use tokio::time::Instant;
 
+use super::digest;
 use crate::{
     api::{
-        Encoding, Format, Kind, Object, Resource, Scope, Shape, Status, endpoints::ReportsByPod, list::List,
+        Encoding, Format, Kind, Object, Resource, Scope, Shape, Status,
+        endpoints::{PodReport, ReportsByPod},
+        list::List,
         watch::Change,
     },
     collection::Collection,
@@ -33,6 +36,8 @@ pub struct Data {
 struct Node {
     uploads: BTreeMap<Resource, List>,
     corrections: Option<ReportsByPod>,
+    /// Of its reports.
+    digest: u32,
     heard: Option<Instant>,
     /// Why it counts as dead, and its uploads as they are then shown.
     dead: Option<(&'static str, BTreeMap<Resource, Vec<Object>>)>,
@@ -41,6 +46,16 @@ struct Node {
 impl Node {
     fn is_silent(&self) -> bool {
         self.heard.is_none_or(|heard| heard.elapsed() >= SILENCE)
+    }
+
+    /// Its corrections of the pods that it has uploaded.
+    fn reports(&self) -> impl Iterator<Item = (&String, &PodReport)> {
+        let pods = self.uploads.get(&Resource::pods()).into_iter().flat_map(|pods| &pods.items);
+        pods.filter_map(|pod| self.corrections.as_ref()?.get_key_value(pod.uid()))
+    }
+
+    fn update_digest(&mut self) {
+        self.digest = digest(&Vec::from_iter(self.reports()));
     }
 
     fn set_dead(&mut self, reason: Option<&'static str>) {
@@ -165,6 +180,7 @@ impl Data {
         let mut nodes = self.nodes.lock();
         let node = nodes.entry(node.into()).or_default();
         node.uploads.insert(resource.clone(), list);
+        node.update_digest();
         node.set_dead(node.dead.as_ref().map(|(reason, _)| *reason));
         self.gather(&nodes, resource);
     }
@@ -192,7 +208,10 @@ impl Data {
 
     /// Replaces a node's endpoint corrections.
     pub fn correct(&self, node: &str, reaches: ReportsByPod) {
-        self.nodes.lock().entry(node.into()).or_default().corrections = Some(reaches);
+        let mut nodes = self.nodes.lock();
+        let node = nodes.entry(node.into()).or_default();
+        node.corrections = Some(reaches);
+        node.update_digest();
     }
 
     /// A node's endpoint corrections, if it has sent any.
@@ -242,22 +261,13 @@ impl Data {
         }
     }
 
-    /// The other nodes' corrections of their own pods. On a silent node's pods, an asker that is
-    /// online has the cloud's word instead. For one that is offline they are not ready, unless it
+    /// The other nodes' corrections of their own pods. On a dead node's pods, an asker that is online
+    /// has the cloud's word instead. For one that is offline a silent node's are not ready, unless it
     /// `probes` the node itself.
     pub fn corrections_for(&self, asker: &str, online: bool, probes: bool) -> ReportsByPod {
         let mut found = ReportsByPod::new();
-        for (_, node) in self.nodes.lock().iter().filter(|(name, node)| *name != asker && !(online && node.is_silent()))
-        {
-            let Some((reaches, pods)) = node
-                .corrections
-                .as_ref()
-                .filter(|reaches| !reaches.is_empty())
-                .and_then(|reaches| Some((reaches, node.uploads.get(&Resource::pods())?)))
-            else {
-                continue;
-            };
-            for (uid, report) in pods.items.iter().filter_map(|pod| reaches.get_key_value(pod.uid())) {
+        for node in vouching(&self.nodes.lock(), asker, online) {
+            for (uid, report) in node.reports() {
                 let mut report = report.clone();
                 if probes || !node.is_silent() {
                     found.insert(uid.clone(), report);
@@ -269,4 +279,16 @@ impl Data {
         }
         found
     }
+
+    /// Changes when [`Self::corrections_for`] does. Every hub asks for it twice a second in an outage.
+    pub fn corrections_digest(&self, asker: &str, online: bool, probes: bool) -> u32 {
+        let nodes = self.nodes.lock();
+        digest(&Vec::from_iter(vouching(&nodes, asker, online).map(|node| (node.digest, !probes && node.is_silent()))))
+    }
+}
+
+/// The nodes whose corrections the asker gets.
+fn vouching<'a>(nodes: &'a BTreeMap<String, Node>, asker: &str, online: bool) -> impl Iterator<Item = &'a Node> {
+    let counts = move |node: &Node| !(online && (node.is_silent() || node.dead.is_some()));
+    nodes.iter().filter(move |(name, node)| *name != asker && counts(node)).map(|(_, node)| node)
 }

@@ -18,11 +18,14 @@ pub struct Client {
     pub link: Arc<Link>,
     /// When it changes, the coordinator has none of what it was sent.
     pub instance: watch::Sender<Option<String>>,
+    /// Whether it tells a pod that is only held ready from one that has changed. Release 0.1.0 does not,
+    /// and would call all of a silent hub's pods unready.
+    pub knows_unchanged_pods: watch::Sender<bool>,
 }
 
 impl Client {
     pub fn new(link: Arc<Link>) -> Self {
-        Self { link, instance: watch::Sender::default() }
+        Self { link, instance: watch::Sender::default(), knows_unchanged_pods: watch::Sender::default() }
     }
 
     /// Any status is a reply. It notes the coordinator's instance.

@@ -5,6 +5,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    io::ErrorKind,
     net::SocketAddr,
     sync::Arc,
     time::Duration,
@@ -30,6 +31,15 @@ const ROUNDS_TO_RETURN: u8 = 5;
 /// After an outage, the cloud needs its grace period to see a death for itself.
 const LINGER: Duration = Duration::from_secs(60);
 
+/// What a member said to a connection, from the worst to the best.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Answer {
+    Silence,
+    /// The machine is up. That is no death, but neither is it a return: the node may be booting.
+    Refused,
+    Accepted,
+}
+
 /// A state machine without I/O.
 #[derive(Default)]
 struct Liveness {
@@ -39,12 +49,13 @@ struct Liveness {
 }
 
 impl Liveness {
-    /// Takes whether each member answered in a round. Returns those that have died or returned.
-    fn handle_round(&mut self, answered: &BTreeMap<String, bool>) -> Vec<String> {
-        self.dead.retain(|node| answered.contains_key(node));
-        let doubted = answered.iter().filter(|(node, answered)| **answered == self.dead.contains(*node));
+    /// Takes each member's answer in a round. Returns those that have died or returned.
+    fn handle_round(&mut self, answers: &BTreeMap<String, Answer>) -> Vec<String> {
+        self.dead.retain(|node| answers.contains_key(node));
+        let contrary = |node: &String| if self.dead.contains(node) { Answer::Accepted } else { Answer::Silence };
+        let doubted = answers.iter().filter(|(node, answer)| **answer == contrary(node));
         self.doubts = doubted.map(|(node, _)| (node.clone(), self.doubts.get(node).unwrap_or(&0) + 1)).collect();
-        let needed = |node: &String| if answered[node] { ROUNDS_TO_RETURN } else { ROUNDS_TO_DIE };
+        let needed = |node: &String| if self.dead.contains(node) { ROUNDS_TO_RETURN } else { ROUNDS_TO_DIE };
         let changed = self.doubts.extract_if(.., |node, rounds| *rounds >= needed(node));
         let changed = BTreeSet::from_iter(changed.map(|(node, _)| node));
         self.dead = &self.dead ^ &changed;
@@ -65,10 +76,10 @@ pub async fn run(peers: Arc<Peers>, corrections: Arc<Corrections>, status: watch
         let (mut liveness, mut needed_at) = (Liveness::default(), Instant::now());
         while needed_at.elapsed() < LINGER {
             publish(&liveness.dead);
-            let probes = peers.all().into_iter().map(async |peer| (peer.node.clone(), answers(&peers, &peer).await));
-            let answered = BTreeMap::from_iter(tokio::join!(join_all(probes), sleep(ROUND)).0);
-            for node in liveness.handle_round(&answered) {
-                if answered[&node] {
+            let probes = peers.all().into_iter().map(async |peer| (peer.node.clone(), probe(&peers, &peer).await));
+            let answers = BTreeMap::from_iter(tokio::join!(join_all(probes), sleep(ROUND)).0);
+            for node in liveness.handle_round(&answers) {
+                if answers[&node] == Answer::Accepted {
                     info!(node, "a member of the pool answers again");
                 } else {
                     warn!(node, "a member of the pool is dead: neither its hub nor its kubelet answers");
@@ -82,22 +93,37 @@ pub async fn run(peers: Arc<Peers>, corrections: Arc<Corrections>, status: watch
     }
 }
 
-async fn answers(peers: &Peers, peer: &Peer) -> bool {
-    let accepts =
-        async |address: SocketAddr| matches!(timeout(ANSWER_WITHIN, TcpStream::connect(address)).await, Ok(Ok(_)));
+async fn probe(peers: &Peers, peer: &Peer) -> Answer {
     let hub = peer.advertisement.address;
-    peers.is_heard(peer) || accepts(hub).await || accepts((hub.ip(), KUBELET_PORT).into()).await
+    let of_hub = if peers.is_heard(peer) { Answer::Accepted } else { connect(hub).await };
+    if of_hub == Answer::Accepted {
+        return of_hub;
+    }
+    of_hub.max(connect((hub.ip(), KUBELET_PORT).into()).await)
+}
+
+async fn connect(address: SocketAddr) -> Answer {
+    match timeout(ANSWER_WITHIN, TcpStream::connect(address)).await {
+        Ok(Ok(_)) => Answer::Accepted,
+        Ok(Err(error)) if error.kind() == ErrorKind::ConnectionRefused => Answer::Refused,
+        _ => Answer::Silence,
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// A round is `+` if the node answers, and the verdict after it is `D` if the node is dead.
+    /// A round is `+` if the node accepts and `r` if it refuses, and the verdict after it is `D` if the node is dead.
     fn verdicts(rounds: &str) -> String {
         let mut liveness = Liveness::default();
         let round = |round| {
-            liveness.handle_round(&[("n2".into(), round == '+'), ("n3".into(), true)].into());
+            let answer = match round {
+                '+' => Answer::Accepted,
+                'r' => Answer::Refused,
+                _ => Answer::Silence,
+            };
+            liveness.handle_round(&[("n2".into(), answer), ("n3".into(), Answer::Accepted)].into());
             assert!(!liveness.dead.contains("n3"));
             if liveness.dead.contains("n2") { 'D' } else { '.' }
         };
@@ -108,6 +134,7 @@ mod tests {
     fn only_rounds_in_a_row_change_a_verdict() {
         assert_eq!(verdicts("---+---+"), "........");
         assert_eq!(verdicts("-----++++-+++++-"), "...DDDDDDDDDDD..");
+        assert_eq!(verdicts("rrrrr----rrrrrr"), "........DDDDDDD");
     }
 
     #[test]

@@ -107,6 +107,8 @@ pub async fn run(
                 client.instance.send_modify(|_| {});
             }
             state.peers.iter().for_each(|leased| peers.set_leased(leased.clone()));
+            let is_recent = state.silent.is_some();
+            client.knows_unchanged_pods.send_if_modified(|known| std::mem::replace(known, is_recent) != is_recent);
             peers.set_silent(state.silent.clone());
             digest = Some(state.corrections_digest);
             state.corrections.iter().for_each(|reaches| corrections.set_of_peers(reaches));

@@ -53,14 +53,20 @@ pub async fn run(
 
 /// Tells the other hubs where this node's pods are, for as long as the cloud's endpoints are wrong.
 async fn keep_corrections_uploaded(client: &Client, corrections: &Corrections) -> Infallible {
-    let mut corrections = corrections.watch_own();
+    let (mut corrections, mut knows_unchanged) = (corrections.watch_own(), client.knows_unchanged_pods.subscribe());
     let retry = Retry::default();
     loop {
         client.link.until_up().await;
-        let body = serde_json::to_vec(&*corrections.borrow_and_update()).unwrap_or_default();
+        let (mut reports, with_unchanged) =
+            (corrections.borrow_and_update().clone(), *knows_unchanged.borrow_and_update());
+        reports.retain(|_, report| with_unchanged || !report.unchanged);
+        let body = serde_json::to_vec(&reports).unwrap_or_default();
         let sent = client.send(Call::write(Method::PUT, CORRECTIONS_PATH, body)).await;
         match retry.check("tell the coordinator where this node's pods are", sent) {
-            Some(_) => _ = corrections.changed().await,
+            Some(_) => tokio::select! {
+                _ = corrections.changed() => {}
+                _ = knows_unchanged.changed() => {}
+            },
             None => sleep(RETRY).await,
         }
     }
