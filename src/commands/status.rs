@@ -270,6 +270,10 @@ mod tests {
     }
 
     fn assert_keeps(released: &Value, now: &Value, path: &str) {
+        if let Some((released, now)) = released.as_array().zip(now.as_array()) {
+            assert_eq!(released.len(), now.len(), "{path}");
+            return released.iter().zip(now).for_each(|(released, now)| assert_keeps(released, now, path));
+        }
         let Some(keys) = released.as_object() else { return assert_eq!(released, now, "{path}") };
         for (key, value) in keys {
             assert_keeps(

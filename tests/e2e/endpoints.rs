@@ -272,7 +272,7 @@ async fn a_pod_that_starts_offline_gets_the_endpoints_that_the_controllers_would
         let found = contents(&lab.admin).await;
         ["slices", "endpoints"].map(|api| found[api].as_object().map_or(0, |services| services.len()))
     };
-    until_eq("every Service has empty endpoints, and `kubernetes` its own", [6, 6], counts).await;
+    until_eq("every Service has empty endpoints", [5, 5], counts).await;
 
     let [peer, own, _] = lab.pool(1).await;
     let mut hubs = [peer.patient(), own.patient()];

@@ -67,7 +67,16 @@ fn subset(old: &Value, group: &Group, site: &Site, service: &Service) -> Value {
     }
     if !group.ports.is_empty() {
         let is_same = ports_of(old) == group.ports;
-        subset["ports"] = if is_same { old["ports"].clone() } else { group.ports.iter().map(Port::to_json).collect() };
+        subset["ports"] = if is_same { old["ports"].clone() } else { group.ports.iter().map(port).collect() };
     }
     subset
+}
+
+/// Unlike a slice, a subset leaves out a port's empty name.
+fn port(port: &Port) -> Value {
+    let mut json = port.to_json();
+    if let Some(fields) = json.as_object_mut().filter(|_| port.name.is_empty()) {
+        fields.remove("name");
+    }
+    json
 }
