@@ -17,7 +17,7 @@ use lab::{
 
 const ENDPOINTS: &str = "/api/v1/namespaces/default/endpoints";
 
-fn status(ip: &str, ready: bool) -> Value {
+pub fn status(ip: &str, ready: bool) -> Value {
     let conditions = json!([{"type": "Ready", "status": if ready { "True" } else { "False" }}]);
     json!({"status": {"podIP": ip, "podIPs": [{"ip": ip}, {"$patch": "replace"}], "conditions": conditions}})
 }
@@ -119,12 +119,12 @@ async fn the_pool_follows_a_moved_pod_and_never_goes_back_to_its_old_address() {
     }
 }
 
-async fn endpoint_controllers(lab: &Lab) -> Process {
+pub async fn endpoint_controllers(lab: &Lab) -> Process {
     lab.controllers("endpointslice-controller,endpoints-controller", "24h").await
 }
 
 /// A ready pod of the Service `web`.
-async fn run_replica(lab: &Lab, name: &str, node: &str, ip: &str) {
+pub async fn run_replica(lab: &Lab, name: &str, node: &str, ip: &str) {
     let mut replica = pod(name, node);
     replica["metadata"]["labels"] = json!({"app": "web"});
     lab.admin.create(PODS, &replica).await;
@@ -148,12 +148,12 @@ async fn ready_pods(client: &Client, service: &str) -> [String; 2] {
     })
 }
 
-async fn until_ready_pods(client: &Client, service: &str, expected: &str) {
+pub async fn until_ready_pods(client: &Client, service: &str, expected: &str) {
     until_eq("the ready pods are", [expected; 2], async || ready_pods(client, service).await).await;
 }
 
 /// Watches what kubelet, kube-proxy and an older CoreDNS do. The first watch is of the slices.
-async fn follow(hub: &Hub) -> Vec<Watch> {
+pub async fn follow(hub: &Hub) -> Vec<Watch> {
     let mut watches = Vec::new();
     for uri in [SLICES, ENDPOINTS, SERVICES, &format!("/api/v1/pods?fieldSelector=spec.nodeName={}", hub.name)] {
         watches.push(hub.client.inform(uri).await);

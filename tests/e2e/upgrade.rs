@@ -1,5 +1,6 @@
 //! A site upgrades one node at a time, so a pool of released and new hubs must work.
 
+use super::endpoints::{endpoint_controllers, follow, run_replica, status, until_ready_pods};
 use lab::{
     Lab,
     client::with,
@@ -46,6 +47,8 @@ async fn upgrade_in(order: [usize; 3]) {
         hub.flags.push("--pool-relay=all".into());
         hub.start().await;
     }
+    // A hub that is cut off before it has read the pool's members trusts no peer.
+    until_settled(&hubs.each_ref()).await;
     each_leads_and_carries(&lab, &mut hubs, 0).await;
     for (done, index) in order.into_iter().enumerate() {
         hubs[index].binary = process::poolhub();
@@ -64,4 +67,35 @@ async fn a_pool_works_while_it_is_upgraded_from_the_coordinators_host_on() {
 #[ignore = "it needs POOLHUB_LAB_EARLIER"]
 async fn a_pool_works_while_it_is_upgraded_with_the_coordinators_host_last() {
     upgrade_in([2, 1, 0]).await;
+}
+
+#[tokio::test]
+#[ignore = "it needs POOLHUB_LAB_EARLIER"]
+async fn endpoints_follow_kubelets_through_a_released_coordinator() {
+    let lab = Lab::start().await;
+    let _controllers = endpoint_controllers(&lab).await;
+    let mut hubs = lab.pool(1).await.map(Hub::patient);
+    hubs[0].binary = process::earlier_poolhub();
+    lab.admin.create(SERVICES, &service("web")).await;
+    for (name, node, ip) in [("old", "n1", "10.0.1.1"), ("new", "n2", "10.0.2.1"), ("steady", "n2", "10.0.2.2")] {
+        run_replica(&lab, name, node, ip).await;
+    }
+    let mut watches = Vec::new();
+    for hub in &mut hubs {
+        hub.start().await;
+        watches.push(follow(hub).await);
+        until_ready_pods(&hub.client, "web", "new old steady").await;
+    }
+    until_settled(&hubs.each_ref()).await;
+    for hub in &mut hubs {
+        hub.cut(Cut::Refused).await;
+    }
+    hubs[1].until_status("/cache/heldPods", 2).await;
+    hubs[0].client.patch(&at(PODS, "old/status"), &status("10.0.1.1", false)).await.ok();
+    hubs[1].client.patch(&at(PODS, "new/status"), &status("10.0.2.1", false)).await.ok();
+    for hub in &hubs {
+        until_ready_pods(&hub.client, "web", "steady").await;
+    }
+    // That coordinator would call `steady` unready if n2's hub fell silent, so it is not told of it.
+    assert_eq!(hubs[2].status().await["cache"]["heldPods"], 2);
 }

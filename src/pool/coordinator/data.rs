@@ -292,3 +292,31 @@ fn vouching<'a>(nodes: &'a BTreeMap<String, Node>, asker: &str, online: bool) ->
     let counts = move |node: &Node| !(online && (node.is_silent() || node.dead.is_some()));
     nodes.iter().filter(move |(name, node)| *name != asker && counts(node)).map(|(_, node)| node)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::api::endpoints::PodAddresses;
+
+    #[test]
+    fn the_digest_follows_the_corrections_and_an_online_hub_gets_none_of_a_node_without_a_kubelet() {
+        let data = Data::new();
+        let pods = json!({"apiVersion": "v1", "kind": "PodList", "metadata": {"resourceVersion": "1"},
+            "items": [{"metadata": {"namespace": "a", "name": "p", "uid": "1"}, "spec": {"nodeName": "n2"}}]});
+        let report = |ready| [("1".into(), PodAddresses { ips: Vec::new(), ready }.into())].into();
+        let seen = |online| (data.corrections_for("n1", online, true), data.corrections_digest("n1", online, true));
+        data.hear("n2");
+        data.correct("n2", report(true));
+        let without_pods = seen(true);
+        data.upload("n2", &Resource::pods(), List::parse(Encoding::Json, pods.to_string().as_bytes()).unwrap());
+        let ready = seen(true);
+        data.correct("n2", report(false));
+        let unready = seen(true);
+        data.judge_nodes(|_| true);
+        assert_eq!(seen(false), unready);
+
+        let steps = [without_pods, ready, unready, seen(true)];
+        assert_eq!(steps.clone().map(|step| step.0), [[].into(), report(true), report(false), [].into()]);
+        assert!(steps.windows(2).all(|pair| pair[0].1 != pair[1].1));
+    }
+}
