@@ -35,7 +35,11 @@ use crate::{
     collection::{Batch, Rewriter},
     identity::{Caller, Identity},
     store::{Store, Urgency},
-    sys::{clock, retries::Retry, tasks::Tasks},
+    sys::{
+        clock,
+        retries::Retry,
+        tasks::{Tasks, send_if_changed},
+    },
     upstream::{Credential, Link, LinkState, Reachability},
 };
 pub use apis::name_kind;
@@ -163,7 +167,7 @@ impl Cache {
 
     /// Tells the feeds what the pool's coordinator can give them.
     pub fn set_coordinator_source(&self, coordinator: CoordinatorSource) {
-        self.coordinator.send_if_modified(|held| std::mem::replace(held, coordinator.clone()) != coordinator);
+        send_if_changed(&self.coordinator, coordinator);
     }
 
     /// The link over which the cache reaches the cloud.

@@ -15,7 +15,7 @@ use crate::{
     budget::{Account, Charge},
     collection::{Collection, Start},
     identity::{Identity, REUSE_FOR},
-    sys::clock,
+    sys::{clock, tasks::send_if_changed},
     upstream::{Credential, Link},
 };
 
@@ -219,7 +219,7 @@ impl Entry {
         if self.source() != Source::Cache && state.source() == Source::Cache {
             self.control.lock().confirmed_on = clock::seconds() - silence.as_secs().cast_signed();
         }
-        self.feed.send_if_modified(|held| std::mem::replace(held, state) != state);
+        send_if_changed(&self.feed, state);
     }
 
     /// The owner's budget.

@@ -9,6 +9,7 @@ use super::{Key, Rule};
 use crate::{
     api::{Encoding, Resource, Scope, Shape},
     identity::Identity,
+    sys::tasks::send_if_changed,
 };
 
 /// It holds the live settings.
@@ -53,7 +54,7 @@ impl Policy {
 
     /// Says whether that is a change.
     pub(super) fn set_pool_scoped(&self, resources: Arc<[Resource]>) -> bool {
-        self.pool_scoped.send_if_modified(|known| std::mem::replace(known, resources.clone()) != resources)
+        send_if_changed(&self.pool_scoped, resources)
     }
 
     /// Says whether that is a change.

@@ -18,6 +18,7 @@ use crate::{
     api::{Object, Resource},
     cache::{FeedGuard, Key},
     collection::{Start, Update},
+    sys::tasks::send_if_changed,
 };
 
 /// In order of precedence. A kubelet can set the second on its own Node, but not the first.
@@ -95,7 +96,7 @@ fn review_wanted_pool(filters: &Filters) {
     let inputs = filters.inputs();
     let is_wanted = !inputs.pool.is_empty() && inputs.topology.values().any(|reach| *reach == Topology::Pool);
     let wanted = is_wanted.then(|| inputs.pool.clone());
-    filters.following.wanted_pool.send_if_modified(|known| std::mem::replace(known, wanted.clone()) != wanted);
+    send_if_changed(&filters.following.wanted_pool, wanted);
 }
 
 async fn settled(filters: &Filters, key: Key) -> FeedGuard {

@@ -16,7 +16,7 @@ use crate::{
     api::{Resource, Scope},
     cache::{Cache, FeedGuard, Observer, Rule, SETTINGS_CONFIG_MAP as CONFIG_MAP, Sharing},
     store::{Store, Table, Urgency},
-    sys::tasks::Tasks,
+    sys::tasks::{Tasks, send_if_changed},
     upstream::{Call, Credential},
 };
 
@@ -140,7 +140,7 @@ impl LiveSettings {
         let is_known = list.is_some();
         let settings = list.and_then(|mut list| list.items.pop()?.to_json().ok()).unwrap_or_default();
         let data: BTreeMap<String, String> = serde_json::from_value(settings["data"].clone()).unwrap_or_default();
-        self.data.send_if_modified(|known| std::mem::replace(known, data.clone()) != data);
+        send_if_changed(&self.data, data.clone());
         self.apply_pool_scoped(data.get(POOL_SCOPED_KEY).map_or("", String::as_str));
         if is_known {
             let rules = data.get(RULES_KEY).map_or("", String::as_str);

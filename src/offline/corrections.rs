@@ -30,7 +30,7 @@ use crate::{
     collection::{Batch, BatchKind, Rewriter},
     identity::Identity,
     store::{Store, Table, Urgency},
-    sys::tasks::Tasks,
+    sys::tasks::{Tasks, send_if_changed},
     upstream::Reachability,
 };
 use state::{Cloud, Correction, State};
@@ -148,9 +148,9 @@ impl Corrections {
         self.store(&known.state);
         let (pods, is_outage) = (self.reports(&known.state), known.state.is_outage());
         let own = ReportsByPod::from_iter(pods.clone().into_iter().filter(|(uid, _)| known.state.is_own(uid)));
-        self.own.send_if_modified(|sent| std::mem::replace(sent, own.clone()) != own);
+        send_if_changed(&self.own, own);
         let is_active = is_outage || !pods.is_empty();
-        self.active.send_if_modified(|active| std::mem::replace(active, is_active) != is_active);
+        send_if_changed(&self.active, is_active);
 
         let cut_off = if known.state.is_cut_off() { known.members.clone() } else { BTreeSet::new() };
         let site = Site { pods, dead: known.dead.clone(), cut_off };
@@ -201,9 +201,9 @@ impl Corrections {
             let mut entries = self.cache.readable(&Identity::node(), false, &resource);
             entries.retain(|entry| entry.key.shape == Shape::Whole);
             // The first is the newest. An older one that is not fed may hold objects that are gone.
-            let stale = entries.extract_if(entries.len().min(1).., |entry| !entry.is_fed());
-            stale.for_each(drop);
-            entries
+            let mut entries = entries.into_iter();
+            let newest = entries.next();
+            Vec::from_iter(newest.into_iter().chain(entries.filter(|entry| entry.is_fed())))
         };
         let (services, slices) = (whole(Resource::services()), whole(Resource::endpoint_slices()));
         Rewrite {

@@ -3,7 +3,10 @@
 use std::{panic::AssertUnwindSafe, sync::LazyLock, time::Duration};
 
 use futures_util::FutureExt;
-use tokio::time::{Instant, sleep_until};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep_until},
+};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 /// Sleeps until the next multiple of `period` on a clock that all tasks share. Most of an idle hub's
@@ -12,6 +15,11 @@ pub async fn beat(period: Duration) {
     static START: LazyLock<Instant> = LazyLock::new(Instant::now);
     let (elapsed, period) = (START.elapsed().as_micros(), period.as_micros().max(1));
     sleep_until(*START + Duration::from_micros(((elapsed / period + 1) * period) as u64)).await;
+}
+
+/// Stores the value, and wakes the receivers only if it differs from the last. Says whether it does.
+pub fn send_if_changed<T: PartialEq>(sender: &watch::Sender<T>, value: T) -> bool {
+    sender.send_if_modified(|held| std::mem::replace(held, value) != *held)
 }
 
 static PANICKED: LazyLock<CancellationToken> = LazyLock::new(CancellationToken::new);

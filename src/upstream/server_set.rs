@@ -11,6 +11,7 @@ use super::{
     Balancing, LinkState, Reachability, Tunnels, Via,
     server::{Server, monitor},
 };
+use crate::sys::tasks::send_if_changed;
 
 /// How long requests wait for a peer before the offline table answers them. Without it kubelet's
 /// heartbeat would be answered locally, and the next one come 10 s later.
@@ -64,7 +65,7 @@ impl ServerSet {
     pub fn publish(&self, reconnected: bool) {
         let direct = self.servers.iter().map(|server| server.reachability()).max().unwrap_or(Reachability::Down);
         let was_up = *self.direct.borrow() == Reachability::Up;
-        self.direct.send_if_modified(|known| std::mem::replace(known, direct) != direct);
+        send_if_changed(&self.direct, direct);
         if let Some(relay) =
             self.relay.get().filter(|relay| was_up && direct == Reachability::Down && relay.tunnels.expects_a_peer())
         {

@@ -33,7 +33,7 @@ impl Port {
         }
     }
 
-    /// As both APIs have it.
+    /// As an EndpointSlice has it.
     pub fn to_json(&self) -> Value {
         let mut port = json!({"name": self.name, "protocol": self.protocol, "port": self.number});
         if let Some(app_protocol) = &self.app_protocol {

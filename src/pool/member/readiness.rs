@@ -17,7 +17,7 @@ use crate::{
         PoolStatus, Role,
         protocol::{SYNC_STALE_AFTER, State, StateQuery},
     },
-    sys::retries::Retry,
+    sys::{retries::Retry, tasks::send_if_changed},
     upstream::Link,
 };
 
@@ -108,7 +108,7 @@ pub async fn run(
             }
             state.peers.iter().for_each(|leased| peers.set_leased(leased.clone()));
             let is_recent = state.silent.is_some();
-            client.knows_unchanged_pods.send_if_modified(|known| std::mem::replace(known, is_recent) != is_recent);
+            send_if_changed(&client.knows_unchanged_pods, is_recent);
             peers.set_silent(state.silent.clone());
             digest = Some(state.corrections_digest);
             state.corrections.iter().for_each(|reaches| corrections.set_of_peers(reaches));

@@ -57,8 +57,8 @@ async fn keep_corrections_uploaded(client: &Client, corrections: &Corrections) -
     let retry = Retry::default();
     loop {
         client.link.until_up().await;
-        let (mut reports, with_unchanged) =
-            (corrections.borrow_and_update().clone(), *knows_unchanged.borrow_and_update());
+        let mut reports = corrections.borrow_and_update().clone();
+        let with_unchanged = *knows_unchanged.borrow_and_update();
         reports.retain(|_, report| with_unchanged || !report.unchanged);
         let body = serde_json::to_vec(&reports).unwrap_or_default();
         let sent = client.send(Call::write(Method::PUT, CORRECTIONS_PATH, body)).await;
