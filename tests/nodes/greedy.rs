@@ -392,8 +392,16 @@ impl Drop for SmallDisk {
     }
 }
 
+async fn until_stored(hub: &Hub) {
+    until("the batch is on disk, or cannot be", async || {
+        let cache = hub.status().await["cache"].take();
+        (cache["unsaved"] == 0 || cache["storeHealthy"] == false).then_some(())
+    })
+    .await;
+}
+
 /// Writes 11 MB of ConfigMaps five times over while `reader` follows them through the hub, then deletes them.
-async fn make_garbage(lab: &Lab, hub: &Hub, reader: &Client) {
+async fn make_garbage(lab: &Lab, reader: &Client, mut after_batch: impl AsyncFnMut()) {
     let names = Vec::from_iter((0..12).map(|index| format!("c{index}")));
     let followers = follow_views(reader, 1).await;
     // A few at a time, or a hub that lags would skip versions.
@@ -402,11 +410,7 @@ async fn make_garbage(lab: &Lab, hub: &Hub, reader: &Client) {
             rewrite(lab, name, 900_000).await;
         }
         assert_all_served(lab, &followers).await;
-        until("the batch is on disk, or cannot be", async || {
-            let cache = hub.status().await["cache"].take();
-            (cache["unsaved"] == 0 || cache["storeHealthy"] == false).then_some(())
-        })
-        .await;
+        after_batch().await;
     }
     for name in &names {
         lab.admin.delete(&at(HOARD, name)).await;
@@ -427,7 +431,7 @@ async fn a_small_disk_recovers_from_a_pods_garbage() {
     let lab = Lab::start().await;
     let _disk = SmallDisk::mount(&lab).await;
     let scene = Scene::start(&lab, "a pod's garbage on a 64 MiB disk", 64 * MIB).await;
-    make_garbage(&lab, &scene.hub, &scene.greedy).await;
+    make_garbage(&lab, &scene.greedy, async || until_stored(&scene.hub).await).await;
     assert_recovers(&lab, scene).await;
 }
 
@@ -438,7 +442,7 @@ async fn a_small_disk_recovers_from_the_nodes_garbage() {
     let _disk = SmallDisk::mount(&lab).await;
     lab.grant("system:nodes", "list,watch", "configmaps").await;
     let scene = Scene::start(&lab, "the node's garbage on a 64 MiB disk", 64 * MIB).await;
-    make_garbage(&lab, &scene.hub, &scene.hub.client).await;
+    make_garbage(&lab, &scene.hub.client, async || until_stored(&scene.hub).await).await;
     assert_recovers(&lab, scene).await;
 }
 
@@ -452,15 +456,25 @@ async fn a_small_disk_recovers_from_an_earlier_releases_garbage() {
     let mut scene = Scene::prepare(&lab, "an earlier release's garbage on a 64 MiB disk", 64 * MIB).await;
     let earlier = Process::spawn(process::command(binary).args(&scene.hub.flags), &scene.hub.log_path());
     scene.read_as_the_node(&lab).await;
-    // It may compact in time, by luck.
+    // It may compact in time, by luck. On a full disk its writer may also hang, while its status says healthy.
+    let mut hangs = false;
     for tries in 0.. {
-        if scene.hub.status().await["cache"]["storeHealthy"] == false {
+        if hangs || scene.hub.status().await["cache"]["storeHealthy"] == false {
             break;
         }
         assert!(tries < 4, "that release does not fill the disk");
-        make_garbage(&lab, &scene.hub, &scene.greedy).await;
+        let after_batch = async || {
+            hangs = hangs || tokio::time::timeout(Duration::from_secs(45), until_stored(&scene.hub)).await.is_err();
+        };
+        make_garbage(&lab, &scene.greedy, after_batch).await;
     }
-    earlier.terminate().await;
+    if hangs {
+        println!("that release's writer hangs, so it is killed");
+        drop(earlier);
+    } else {
+        earlier.terminate().await;
+    }
+    assert!(disk_use(&scene.hub.store()) >= 32 * MIB, "that release has left too little garbage");
     scene.boot().await;
     assert_recovers(&lab, scene).await;
 }
