@@ -56,6 +56,8 @@ furnish_hub() {
 [Service]
 Type=notify
 ExecStart=/usr/local/bin/poolhub --kubeconfig /etc/kubernetes/kubelet.conf ${HUB_FLAGS:-}
+Restart=always
+RestartSec=1
 StandardOutput=append:$(dirname "$PWD")/$(hostname).hub.log
 UNIT
   cat >$units/kubelet.service.d/20-hub.conf <<UNIT

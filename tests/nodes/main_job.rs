@@ -363,6 +363,21 @@ impl Run {
         }
     }
 
+    /// systemd restarts a hub that fails, which must not hide a crash.
+    async fn check_starts(&mut self) {
+        for index in 0..self.nodes.len() {
+            let node = &self.nodes[index];
+            if let Ok(failures) = node.shell("journalctl -u poolhub -p warning -q | grep .").await {
+                announce(&format!("systemd on the hub of {}:\n{failures}", node.name));
+            }
+            let log = fs::read_to_string(self.site.lab.path(&format!("{}.hub.log", node.name))).unwrap();
+            let starts = log.matches(" starting node=").count();
+            if starts != 2 {
+                self.violation(format!("the hub of {} has started {starts} times in two boots", node.name));
+            }
+        }
+    }
+
     async fn finish(mut self) {
         let Tally { samples, led_samples, pool_bytes, leader_bytes, .. } = self.tally;
         figure("the main job's run", self.began.elapsed());
@@ -376,6 +391,7 @@ impl Run {
         }
         self.print_memory("at the end").await;
         self.nodes.iter().for_each(|node| self.print_warnings(node));
+        self.check_starts().await;
         // Otherwise a pool with no leader would pass.
         if led_samples * 4 <= samples * 3 {
             self.violation("too few samples had a leader with an uplink, and an answer from every hub".into());
