@@ -15,7 +15,7 @@ use std::{
 use parking_lot::Mutex;
 
 use crate::{
-    api::{Format, Object, list::List, watch::Change},
+    api::{Accept, Filter, Form, Format, Object, list::List, watch::Change},
     budget::Charge,
 };
 use inbox::{Inbox, Sender};
@@ -85,6 +85,13 @@ impl Collection {
     /// The kind and the encoding of its items.
     pub fn format(&self) -> Option<Arc<Format>> {
         self.read(|held| Arc::clone(&held.format))
+    }
+
+    /// The best form in which a client can be given each item that passes its filter, with all of its fields.
+    pub fn negotiate(&self, filter: &Filter, accept: &Accept) -> Option<Form> {
+        let items =
+            || self.list().into_iter().flat_map(|list| list.items).filter(|item| filter.matches(item)).collect();
+        Form::negotiate_for(&*self.format()?, accept, items)
     }
 
     /// The bytes of its items.

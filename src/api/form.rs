@@ -24,18 +24,20 @@ impl Form {
         }
     }
 
-    /// The best form that the client takes and items of this format can be given in.
+    /// The best form that the client takes and items of this format can be given in, whatever fields they have.
     pub fn negotiate(format: &Format, accept: &Accept) -> Option<Self> {
+        Self::negotiate_for(format, accept, Vec::new)
+    }
+
+    /// The same for these items, of which no field may be lost. They are asked for only if they would be converted.
+    pub fn negotiate_for(format: &Format, accept: &Accept, items: impl Fn() -> Vec<Object>) -> Option<Self> {
         let whole = format.shape()? == Shape::Whole;
+        let converts =
+            || schema::of(&format.kind).is_some_and(|table| items().iter().all(|item| is_covered(table, item)));
         accept.forms().find(|&form| match form {
-            Self::Objects(encoding, Shape::Whole) => {
-                whole && (encoding == format.encoding || schema::of(&format.kind).is_some())
-            }
-            Self::Objects(_, Shape::Metadata) => true,
-            Self::Table(_) => {
-                table::is_printable(&format.kind)
-                    && (format.encoding == Encoding::Json || schema::of(&format.kind).is_some())
-            }
+            Self::Objects(to, Shape::Whole) => whole && (to == format.encoding || converts()),
+            Self::Objects(to, Shape::Metadata) => to == format.encoding || items().iter().all(has_known_metadata),
+            Self::Table(_) => table::is_printable(&format.kind) && (format.encoding == Encoding::Json || converts()),
         })
     }
 
@@ -82,6 +84,22 @@ impl Form {
 /// A reply's body, made piece by piece as it is written.
 pub type Chunks = Box<dyn Iterator<Item = Result<Bytes, Malformed>> + Send>;
 
+fn covers(table: schema::Message, encoding: Encoding, bytes: &[u8]) -> bool {
+    match encoding {
+        Encoding::Protobuf => transcode::covers_message(table, bytes),
+        Encoding::Json => serde_json::from_slice(bytes).is_ok_and(|object| transcode::covers_json(table, &object)),
+    }
+}
+
+fn is_covered(table: schema::Message, object: &Object) -> bool {
+    covers(table, object.encoding(), object.bytes())
+}
+
+fn has_known_metadata(object: &Object) -> bool {
+    let metadata = Part::of(object).get(Field::METADATA);
+    metadata.is_ok_and(|metadata| covers(schema::METADATA, object.encoding(), metadata.bytes()))
+}
+
 fn metadata_kind() -> Kind {
     Kind::new("meta.k8s.io/v1", "PartialObjectMetadata")
 }
@@ -91,6 +109,9 @@ fn metadata_json(object: &Value) -> Value {
 }
 
 fn metadata_only(object: &Object, to: Encoding) -> Result<Object, Malformed> {
+    if to != object.encoding() && !has_known_metadata(object) {
+        return Err(transcode::newer_field());
+    }
     let message = match (object.encoding(), to) {
         (Encoding::Protobuf, Encoding::Protobuf) => proto::splice(&[], &[1], proto::bytes_at(object.bytes(), &[1])?)?,
         (Encoding::Json, _) => {

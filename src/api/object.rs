@@ -61,6 +61,11 @@ impl Format {
         }
     }
 
+    /// An object as JSON for the hub itself, from which [`transcode::encode`] restores every field.
+    pub fn decode(&self, object: &Object) -> Result<Value, Malformed> {
+        transcode::decode(object.encoding(), &self.standalone(object, object.encoding())?)
+    }
+
     /// An object as a get or a watch event holds it: with its kind.
     pub fn standalone(&self, object: &Object, to: Encoding) -> Result<Bytes, Malformed> {
         let item = self.item(object, to)?;

@@ -18,7 +18,7 @@ pub struct Field<'a> {
     pub number: u64,
     pub value: Value<'a>,
     /// The whole field as it stood, tag included.
-    raw: &'a [u8],
+    pub raw: &'a [u8],
 }
 
 /// The fields of a message in wire order. Ends after the first error.

@@ -64,7 +64,8 @@ pub fn of(kind: &Kind) -> Option<Message> {
 /// Any kind, of which only the metadata is read.
 pub const METADATA_ONLY: Message = message! { 1 "metadata" Nested(METADATA), Present; };
 
-const METADATA: Message = message! {
+/// An ObjectMeta.
+pub const METADATA: Message = message! {
     1 "name" Text, NonZero;
     2 "generateName" Text, NonZero;
     3 "namespace" Text, NonZero;

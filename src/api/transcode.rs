@@ -1,6 +1,9 @@
-//! Converts between protobuf and JSON by a field table. Fields that the table lacks are dropped,
-//! so converted bytes are for a client that needs them, never for the cache's collections.
+//! Converts between protobuf and JSON by a field table.
+//!
+//! A field that the table lacks has no name in the other encoding, so an object that has one is not converted for a
+//! client. [`decode`] carries such fields along, for [`encode`] to put back.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use jiff::Timestamp;
 use serde_json::{Map, Value, json};
 
@@ -9,6 +12,9 @@ use super::{
     proto::{self, number_at},
     schema::{self, Message, Presence, Type},
 };
+
+/// The member in which a decoded message has the protobuf fields that its table lacks, in base64.
+const NEWER_FIELDS: &str = "poolhub.io/newer-fields";
 
 /// Decodes a standalone object in either encoding.
 pub fn decode(encoding: Encoding, body: &[u8]) -> Result<Value, Malformed> {
@@ -19,7 +25,7 @@ pub fn decode(encoding: Encoding, body: &[u8]) -> Result<Value, Malformed> {
     let (kind, message) = proto::unwrap(body)?;
     let mut object =
         Map::from_iter([("kind".into(), json!(kind.name)), ("apiVersion".into(), json!(kind.api_version))]);
-    object.extend(read_message(table(&kind)?, message)?);
+    object.extend(read_fields(table(&kind)?, message, true)?);
     Ok(object.into())
 }
 
@@ -30,7 +36,7 @@ pub fn encode(encoding: Encoding, object: &Value) -> Result<Vec<u8>, Malformed> 
     }
     let text = |field| object[field].as_str().unwrap_or_default();
     let kind = Kind::new(text("apiVersion"), text("kind"));
-    Ok(proto::wrap(&kind, &json_to_message(&kind, object)?))
+    Ok(proto::wrap(&kind, &write_message(table(&kind)?, object)?))
 }
 
 /// A timestamp as a `Time` field holds it.
@@ -43,14 +49,43 @@ pub fn micro_time(at: Timestamp) -> String {
     format!("{at:.6}")
 }
 
-/// For a message without its envelope. It fails for a kind that has no table.
+/// For a message without its envelope. It fails unless the kind's table has every field.
 pub(super) fn message_to_json(kind: &Kind, message: &[u8]) -> Result<Value, Malformed> {
-    Ok(read_message(table(kind)?, message)?.into())
+    let table = Some(table(kind)?).filter(|table| covers_message(table, message)).ok_or_else(newer_field)?;
+    Ok(read_message(table, message)?.into())
 }
 
-/// The message, without its envelope. It fails for a kind that has no table.
+/// The message, without its envelope. It fails unless the kind's table has every field.
 pub(super) fn json_to_message(kind: &Kind, object: &Value) -> Result<Vec<u8>, Malformed> {
-    write_message(table(kind)?, object)
+    write_message(Some(table(kind)?).filter(|table| covers_json(table, object)).ok_or_else(newer_field)?, object)
+}
+
+/// The error for an object that would lose a field.
+pub(super) fn newer_field() -> Malformed {
+    Malformed::new("the object has a field that this hub does not know, and cannot be given in another encoding")
+}
+
+/// Whether the table has every field of the message, at every depth.
+pub(super) fn covers_message(table: Message, message: &[u8]) -> bool {
+    proto::fields(message).flatten().all(|wire| {
+        let field = table.iter().find(|field| field.number == wire.number);
+        field.is_some_and(|field| match (field.value, wire.value) {
+            (Type::Nested(inner), proto::Value::Bytes(bytes)) => covers_message(inner, bytes),
+            _ => true,
+        })
+    })
+}
+
+/// Whether the table has every member of the object, at every depth. Protobuf has the kind in its envelope.
+pub(super) fn covers_json(table: Message, object: &Value) -> bool {
+    object.as_object().into_iter().flatten().all(|(name, value)| {
+        match (table.iter().find(|field| field.name == name).map(|field| field.value), value) {
+            (None, _) => ["kind", "apiVersion", NEWER_FIELDS].contains(&name.as_str()),
+            (Some(Type::Nested(inner)), Value::Array(values)) => values.iter().all(|value| covers_json(inner, value)),
+            (Some(Type::Nested(inner)), _) => covers_json(inner, value),
+            _ => true,
+        }
+    })
 }
 
 fn table(kind: &Kind) -> Result<Message, Malformed> {
@@ -59,6 +94,16 @@ fn table(kind: &Kind) -> Result<Message, Malformed> {
 
 /// The fields of the message that the table has, as JSON.
 pub(super) fn read_message(table: Message, message: &[u8]) -> Result<Map<String, Value>, Malformed> {
+    read_fields(table, message, false)
+}
+
+/// The fields of a message that the table lacks, as they stand.
+fn newer_fields(table: Message, message: &[u8]) -> Vec<u8> {
+    let newer = proto::fields(message).flatten().filter(|wire| table.iter().all(|field| field.number != wire.number));
+    newer.flat_map(|wire| wire.raw).copied().collect()
+}
+
+fn read_fields(table: Message, message: &[u8], keeps_newer: bool) -> Result<Map<String, Value>, Malformed> {
     let wire = proto::fields(message).collect::<Result<Vec<_>, _>>()?;
     let mut object = Map::new();
     for field in table {
@@ -67,15 +112,18 @@ pub(super) fn read_message(table: Message, message: &[u8]) -> Result<Map<String,
             (Presence::ListOrNull, None) => Value::Null,
             (_, None) => continue,
             (Presence::List | Presence::ListOrNull, _) => {
-                found.map(|value| read_value(field.value, value)).collect::<Result<_, _>>()?
+                found.map(|value| read_value(field.value, value, keeps_newer)).collect::<Result<_, _>>()?
             }
             (Presence::Map, _) => Value::Object(found.map(read_map_entry).collect::<Result<_, _>>()?),
-            (Presence::Present | Presence::NonZero, Some(&value)) => read_value(field.value, value)?,
+            (Presence::Present | Presence::NonZero, Some(&value)) => read_value(field.value, value, keeps_newer)?,
         };
         let zero = value.is_null() || value == "" || value == 0 || value == false;
         if !(zero && field.presence == Presence::NonZero) {
             object.insert(field.name.into(), value);
         }
+    }
+    if let Some(newer) = keeps_newer.then(|| newer_fields(table, message)).filter(|newer| !newer.is_empty()) {
+        object.insert(NEWER_FIELDS.into(), BASE64_STANDARD.encode(newer).into());
     }
     Ok(object)
 }
@@ -85,7 +133,7 @@ fn read_map_entry(entry: proto::Value) -> Result<(String, Value), Malformed> {
     Ok((proto::text_at(entry, &[1])?.into(), proto::text_at(entry, &[2])?.into()))
 }
 
-fn read_value(of: Type, value: proto::Value) -> Result<Value, Malformed> {
+fn read_value(of: Type, value: proto::Value, keeps_newer: bool) -> Result<Value, Malformed> {
     use proto::Value::{Bytes, Varint};
     Ok(match (of, value) {
         (Type::Text, Bytes(bytes)) => proto::text(bytes)?.into(),
@@ -97,7 +145,7 @@ fn read_value(of: Type, value: proto::Value) -> Result<Value, Malformed> {
         (Type::IntOrString, Bytes(bytes)) if number_at(bytes, 1)? == 0 => number_at(bytes, 2)?.into(),
         (Type::IntOrString, Bytes(bytes)) => proto::text_at(bytes, &[3])?.into(),
         (Type::EmbeddedJson, Bytes(bytes)) => serde_json::from_slice(proto::bytes_at(bytes, &[1])?)?,
-        (Type::Nested(table), Bytes(bytes)) => read_message(table, bytes)?.into(),
+        (Type::Nested(table), Bytes(bytes)) => read_fields(table, bytes, keeps_newer)?.into(),
         _ => return Err(wrong_type()),
     })
 }
@@ -126,6 +174,9 @@ pub(super) fn write_message(table: Message, object: &Value) -> Result<Vec<u8>, M
             }
             (_, value) => write_value(&mut out, field.number, field.value, value)?,
         }
+    }
+    if let Some(newer) = object[NEWER_FIELDS].as_str() {
+        out.extend(newer_fields(table, &BASE64_STANDARD.decode(newer).map_err(|_| wrong_type())?));
     }
     Ok(out)
 }

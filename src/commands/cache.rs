@@ -184,8 +184,7 @@ fn decoded(kept: &CachedResponse) -> Option<(Encoding, bytes::Bytes)> {
 
 /// Of a Secret, only what cannot hold a value: its annotations often repeat the whole of it.
 fn object(format: &Format, item: &Object, is_secret: bool) -> Value {
-    let whole =
-        format.standalone(item, Encoding::Json).ok().and_then(|json| serde_json::from_slice::<Value>(&json).ok());
+    let whole = format.decode(item).ok();
     let mut shown = match &whole {
         Some(whole) if !is_secret => return whole.clone(),
         _ => json!({"kind": format.kind.name, "apiVersion": format.kind.api_version, "metadata": {

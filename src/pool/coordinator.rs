@@ -29,7 +29,7 @@ use super::{
 };
 use crate::{
     api::{
-        Accept, Form, Malformed, Object, Resource, Scope, Shape, Status, Target, Verb,
+        Accept, Filter, Malformed, Object, Resource, Scope, Shape, Status, Target, Verb,
         response::{self, Body},
     },
     cache::serve::{CollectionRead, FEED_PARAMETER, WatchLife},
@@ -209,7 +209,7 @@ impl Server {
 
     fn read(&self, collection: &Collection, target: &Target, accept: &Accept) -> Result<Response<Body>, Status> {
         let format = collection.format().ok_or_else(|| Status::unavailable("the coordinator has no data yet"))?;
-        let form = Form::negotiate(&format, accept).ok_or_else(Status::not_acceptable)?;
+        let form = collection.negotiate(&Filter::default(), accept).ok_or_else(Status::not_acceptable)?;
         if target.verb == Verb::Get {
             let object =
                 collection.get(&target.key()).ok_or_else(|| Status::not_found(&target.resource, &target.name))?;

@@ -65,7 +65,7 @@ fn suits(exchange: &Exchange, kept: &CachedResponse) -> bool {
     let plain = Encoding::from_media_type(&kept.content_type).filter(|_| !kept.content_type.contains("as="));
     let made_plain = plain.is_some() && Accept::parse(&kept.accept).preferred().is_some();
     match kept.object() {
-        Some((format, _)) => Form::negotiate(&format, &exchange.accept).is_some(),
+        Some((format, object)) => Form::negotiate_for(&format, &exchange.accept, || vec![object.clone()]).is_some(),
         None => made_plain && plain.is_some_and(|encoding| exchange.accept.allows(encoding, Shape::Whole)),
     }
 }
@@ -79,7 +79,9 @@ fn best_covering<'a>(
 ) -> Option<(&'a Arc<Entry>, Filter, Form)> {
     let mut covering = entries.iter().filter_map(|entry| {
         let format = entry.collection.format()?;
-        Some((entry, entry.key.scope.narrow_to(scope, format.shape()?)?, Form::negotiate(&format, &exchange.accept)?))
+        let filter = entry.key.scope.narrow_to(scope, format.shape()?)?;
+        let form = entry.collection.negotiate(&filter, &exchange.accept)?;
+        Some((entry, filter, form))
     });
     let newest = covering.next()?;
     let mut better =
@@ -172,7 +174,7 @@ fn held_get(
             replay(exchange, &kept).map(Ok)
         }
         (_, Some((format, object))) => {
-            let form = Form::negotiate(&format, &exchange.accept)?;
+            let form = Form::negotiate_for(&format, &exchange.accept, || vec![object.clone()])?;
             held(response::whole(
                 StatusCode::OK,
                 form.encoding().media_type(),
@@ -203,7 +205,16 @@ pub fn held_json(exchange: &Exchange, target: &Target, name: &str) -> Option<Res
         return Some(Err(Status::not_found(resource, name)));
     };
     let object = cache.rewriter(resource).and_then(|rewrite| rewrite(&object)).unwrap_or(object);
-    serde_json::from_slice(&format.standalone(&object, Encoding::Json).ok()?).ok().map(Ok)
+    format.decode(&object).ok().map(Ok)
+}
+
+/// Whether the newest word that this reader has on an object is that it exists.
+pub fn is_known_to_exist(exchange: &Exchange, reader: &Identity, target: &Target) -> bool {
+    let (cache, scope) =
+        (&exchange.proxy.cache, Scope::named(target.resource.clone(), &target.namespace, &target.name));
+    let kept = cache.replies.find(reader, &target.object_path()).into_iter().next();
+    let entries = cache.readable(reader, false, &target.resource);
+    find(&scope, &target.key(), &entries, kept, &exchange.accept).is_some_and(|found| found.object().is_some())
 }
 
 /// Every whole copy of an object that a get by this reader could be answered with.

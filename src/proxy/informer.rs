@@ -90,11 +90,7 @@ async fn serve_from(
         }
     };
     let entry = feed_guard.entry();
-    let form = entry
-        .collection
-        .format()
-        .and_then(|format| Form::negotiate(&format, &exchange.accept))
-        .ok_or(Miss::NotShared)?;
+    let form = entry.collection.negotiate(&filter, &exchange.accept).ok_or(Miss::NotShared)?;
     let source = if resumes_from.is_some() && source == Source::Cache { cache.source_for(&entry.key) } else { source };
     let gap = match resumes_from {
         Some(from) => Box::pin(fill_gap(&cache, &entry, &objects.scope, &read.caller, from)).await,

@@ -16,7 +16,7 @@ use tokio::{
 };
 
 use crate::{
-    api::{Encoding, Object, Resource, elements},
+    api::{Object, Resource, elements},
     cache::{Cache, Key},
     identity::PoolTrust,
     pool::{PoolStatus, Role},
@@ -52,7 +52,7 @@ impl ServiceDialer {
         let Some(list) = self.cache.entry(&Key::shared(resource)).and_then(|entry| entry.collection.list()) else {
             return Vec::new();
         };
-        let json = |item| serde_json::from_slice(&list.format.item(item, Encoding::Json).ok()?).ok();
+        let json = |item| list.format.decode(item).ok();
         list.items.iter().filter(|item| wanted(item)).filter_map(json).collect()
     }
 
