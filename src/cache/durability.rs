@@ -32,10 +32,21 @@ fn of_event(event: &Event, key: &Key, node: &str) -> Urgency {
     }
 }
 
-/// A pod's phase is not routine: kubelet would run a finished pod again.
+/// A status is not routine where kubelet reads it back after a boot: it would run a finished pod again, or wait for a
+/// volume or a claim that it has had.
 fn is_routine_status(event: &Event) -> bool {
-    const LASTING: [&str; 5] =
-        ["/spec", "/status/phase", "/metadata/labels", "/metadata/annotations", "/metadata/deletionTimestamp"];
+    const LASTING: [&str; 10] = [
+        "/spec",
+        "/metadata/labels",
+        "/metadata/annotations",
+        "/metadata/deletionTimestamp",
+        "/status/phase",
+        "/status/resourceClaimStatuses",
+        "/status/extendedResourceClaimStatus",
+        "/status/volumesAttached",
+        "/status/allocatable",
+        "/status/nodeInfo/kubeletVersion",
+    ];
     let decoded = |object: &Object| object.to_json().ok();
     let same = |(old, new): (Value, Value)| LASTING.iter().all(|path| old.pointer(path) == new.pointer(path));
     event.change == Change::Modified
@@ -60,6 +71,12 @@ mod tests {
         assert_eq!(urgency(Resource::pods(), None, pod("Pending", 0)), Urgency::Second);
         assert_eq!(urgency(Resource::pods(), Some(pod("Running", 0)), pod("Running", 1)), Urgency::Hour);
         assert_eq!(urgency(Resource::pods(), Some(pod("Running", 0)), pod("Succeeded", 0)), Urgency::Second);
+        let node = |field: &str, value| json!({"metadata": {"name": "n1"}, "status": {field: value}});
+        for (field, expected) in
+            [("volumesAttached", Urgency::Second), ("allocatable", Urgency::Second), ("images", Urgency::Hour)]
+        {
+            assert_eq!(urgency(Resource::nodes(), Some(node(field, 0)), node(field, 1)), expected, "{field}");
+        }
         let slice = |node| json!({"endpoints": [{"nodeName": node}]});
         assert_eq!(urgency(Resource::endpoint_slices(), Some(slice("n1")), slice("n2")), Urgency::Second);
         assert_eq!(urgency(Resource::endpoint_slices(), None, slice("n10")), Urgency::Soon);

@@ -387,4 +387,28 @@ mod tests {
         corrections.review();
         assert_eq!(address(&fixture), "10.0.0.3");
     }
+
+    /// A slice of the Service `a/web`, with one ready endpoint on this node.
+    fn slice_on(node: &str) -> serde_json::Value {
+        let endpoint = json!({"addresses": ["10.0.0.1"], "nodeName": node, "conditions": {"ready": true}});
+        json!({"metadata": {"namespace": "a", "name": node, "labels": {"kubernetes.io/service-name": "web"}},
+            "addressType": "IPv4", "endpoints": [endpoint]})
+    }
+
+    #[tokio::test]
+    async fn a_dead_members_endpoint_goes_once_the_newest_slices_have_another() {
+        let fixture = Fixture::new();
+        fixture.cloud.set_reachability(Reachability::Up);
+        let outdated = Key { scope: Scope::within(Resource::endpoint_slices(), "a"), ..slices() };
+        fixture.list(&outdated, 1, &[slice_on("dead"), slice_on("gone")]);
+        fixture.list(&slices(), 2, &[slice_on("dead")]);
+        let corrections = Corrections::start(&fixture.cache, &fixture.store, &fixture.tasks);
+        fixture.run_tasks().await;
+        let is_ready = async || fixture.shown(&slices(), "a/dead")["endpoints"][0]["conditions"]["ready"].take();
+        corrections.set_pool(BTreeSet::new(), ["dead".into()].into());
+        assert_eq!(is_ready().await, true, "it is the last one");
+
+        fixture.list(&slices(), 3, &[slice_on("dead"), slice_on("new")]);
+        lab::until_eq("the reviews have begun again", false, is_ready).await;
+    }
 }
