@@ -104,7 +104,10 @@ fn bad(cause: impl ToString) -> Refusal {
 impl Hub {
     fn pending(&self) -> Vec<&'static str> {
         let mut pending = Vec::from_iter(self.pending.lock().iter().copied());
-        pending.extend((!self.enrolment.credential.is_complete()).then_some("the node's client certificate"));
+        // A plugin may need the link, and losing that does not make the hub unready.
+        let credential = &self.enrolment.credential;
+        pending
+            .extend((!credential.is_complete() && !credential.has_plugin()).then_some("the node's client certificate"));
         pending
     }
 

@@ -110,6 +110,7 @@ async fn serve(config: Config, store: &Store) -> Result<(), Problems> {
     });
     core.spawn(Arc::clone(&enrolment).run());
     core.spawn(Arc::clone(&credential).follow_files());
+    core.spawn(Arc::clone(&credential).follow_plugin(cloud.watch()));
     let sharing = config.cache.sharing.clone();
     let is_cloud_mode = config.cache.only_shared;
     let cache = Cache::load(&node, config.cache, &cloud, store, &core);

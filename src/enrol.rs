@@ -23,7 +23,7 @@ use crate::{
     identity::{CertificateInfo, ClusterAccess, CredentialSource, NodeCredential, digest},
     store::Table,
     sys::{backoff::Backoff, files, tasks::Tasks},
-    upstream::{Address, Balancing, Direct, Link, LinkConfig, LinkState, Reachability, Timing, Tls},
+    upstream::{Address, Balancing, Direct, Link, LinkConfig, LinkState, Timing, Tls},
 };
 pub use discovery::{JoinToken, Pin};
 use error::EnrolError;
@@ -139,10 +139,6 @@ impl Drop for TemporaryLink {
     }
 }
 
-fn is_refused(state: &LinkState) -> bool {
-    state.reachability == Reachability::Up && !state.accepts_node
-}
-
 impl Enrolment {
     fn cert_info(&self) -> Option<CertificateInfo> {
         CertificateInfo::of(&*self.credential.certificate()?)
@@ -151,7 +147,7 @@ impl Enrolment {
     /// This part of the hub's status.
     pub fn status(&self) -> CredentialReport {
         let expires = self.cert_info().map(|cert_info| cert_info.not_after);
-        let state = match is_refused(&self.cloud.state()) {
+        let state = match self.cloud.state().refuses_node() {
             _ if !self.credential.is_complete() => CredentialState::Missing,
             true => CredentialState::Refused,
             false if expires.is_some_and(|expires| expires < Timestamp::now()) => CredentialState::Expired,
@@ -172,6 +168,8 @@ impl Enrolment {
             + if self.mode.is_some() {
                 "Run `kubeadm token create` on the control plane, and as root here: \
                  curl -d '{\"jointoken\":\"<token>\"}' http://127.0.0.1:10267/v1/token"
+            } else if self.credential.has_plugin() {
+                "Check the kubeconfig's exec plugin, which the hub keeps running"
             } else {
                 "Put a new certificate in its file, which the hub picks up; \
                  or start the hub with --join-token and --server-addr in place of --kubeconfig or --bootstrap-mode"
@@ -182,7 +180,7 @@ impl Enrolment {
     pub async fn run(self: Arc<Self>) {
         let warn_of_refusals = async {
             let mut cloud = self.cloud.watch();
-            while cloud.wait_for(is_refused).await.is_ok() {
+            while cloud.wait_for(LinkState::refuses_node).await.is_ok() {
                 warn!("the node's credential is refused. {}", self.advice());
                 let _ = cloud.wait_for(|state| state.accepts_node).await;
             }
@@ -202,7 +200,7 @@ impl Enrolment {
                 self.cloud.until_accepted().await;
             };
             let bootstraps = !self.credential.is_complete()
-                || tokio::select! { () = due() => false, _ = cloud.wait_for(is_refused) => true };
+                || tokio::select! { () = due() => false, _ = cloud.wait_for(LinkState::refuses_node) => true };
             let attempt = async {
                 match bootstraps {
                     true => self.bootstrap(mode, &request).await,
@@ -213,7 +211,7 @@ impl Enrolment {
                 outcome = attempt => outcome,
                 () = self.progress.new_token.notified() => continue,
                 // The certificate has run out while its renewal waited for approval.
-                _ = cloud.wait_for(is_refused), if !bootstraps => continue,
+                _ = cloud.wait_for(LinkState::refuses_node), if !bootstraps => continue,
             };
             match outcome {
                 Ok(issued) => {

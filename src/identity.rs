@@ -7,6 +7,7 @@ mod error;
 mod kubeconfig;
 mod local;
 mod node;
+mod plugin;
 mod pool_trust;
 mod socket_owner;
 mod version_1;
@@ -19,6 +20,7 @@ pub use error::CredentialError;
 pub use kubeconfig::{ClusterAccess, Pem};
 pub use local::{LocalCallers, Origin};
 pub use node::{CredentialSource, FILE_CHECK, NodeCredential, client_builder};
+use plugin::Plugin;
 pub use pool_trust::{PoolTrust, mutual_tls};
 pub use version_1::Version1;
 
@@ -34,6 +36,11 @@ pub const REUSE_FOR: Duration = Duration::from_secs(60);
 /// A short stand-in for a secret or a long text, safe to store in a key.
 pub fn digest(bytes: &[u8]) -> String {
     BASE64_URL_SAFE_NO_PAD.encode(&ring::digest::digest(&ring::digest::SHA256, bytes).as_ref()[..18])
+}
+
+/// As kubelet names files and attachments.
+pub fn sha256_hex(bytes: &[u8]) -> String {
+    ring::digest::digest(&ring::digest::SHA256, bytes).as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 /// The part that both of rustls's verifier traits have in common: the handshake's own signatures.

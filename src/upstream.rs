@@ -116,6 +116,13 @@ pub struct LinkState {
 }
 
 impl LinkState {
+    /// Whether a server answers, but not to the node's credential.
+    pub fn refuses_node(&self) -> bool {
+        self.reachability == Reachability::Up && !self.accepts_node
+    }
+}
+
+impl LinkState {
     /// Whether a server is reached without a peer.
     pub fn is_direct(&self) -> bool {
         self.via == Via::Direct

@@ -17,12 +17,19 @@ pub enum CredentialError {
     /// The kind and the name of an entry that the kubeconfig refers to.
     #[error("it has no {0} {1:?}")]
     NoSuchEntry(&'static str, String),
-    #[error("{0} is not supported: give a CA, and a client certificate or a token")]
+    #[error("{0} is not supported: give a CA, and a client certificate, a token or an exec plugin")]
     Unsupported(&'static str),
     #[error("{0}-data is not base64")]
     NotBase64(&'static str),
-    #[error("the user needs client-certificate and client-key, or a token")]
+    #[error("the user needs client-certificate and client-key, a token, or an exec plugin")]
     NoUserCredential,
+    #[error("exec: {0}")]
+    BadPlugin(&'static str),
+    /// With its command, and the cause.
+    #[error("the credential plugin {0} has failed: {1}")]
+    PluginFailed(String, String),
+    #[error("the credential plugin has given no credential yet")]
+    AwaitingPlugin,
     #[error("the token has characters that a header cannot carry")]
     MalformedToken,
     #[error("{0} holds no certificate in PEM")]

@@ -10,7 +10,7 @@ use kube::config::Kubeconfig;
 use secrecy::ExposeSecret;
 use serde_json::{Value, json};
 
-use super::CredentialError;
+use super::{CredentialError, Plugin};
 
 /// PEM, or a token, that is either embedded or in a file which may be replaced.
 #[derive(Clone)]
@@ -53,6 +53,7 @@ pub struct ClusterAccess {
     pub certificate: Option<Pem>,
     pub key: Option<Pem>,
     pub token: Option<Pem>,
+    pub(super) plugin: Option<Box<Plugin>>,
 }
 
 impl ClusterAccess {
@@ -124,7 +125,6 @@ username password auth-provider exec extensions";
         let (cluster, user) = (cluster.unwrap_or_default(), user.unwrap_or_default());
         for (field, present) in [
             ("insecure-skip-tls-verify", cluster.insecure_skip_tls_verify == Some(true)),
-            ("exec", user.exec.is_some()),
             ("auth-provider", user.auth_provider.is_some()),
             ("username", user.username.is_some()),
             ("as", user.impersonate.is_some()),
@@ -133,7 +133,9 @@ username password auth-provider exec extensions";
         }
         let key_data = user.client_key_data.as_ref().map(ExposeSecret::expose_secret);
         let embedded_token = user.token.map(|token| Pem::Embedded(token.expose_secret().into()));
+        let plugin = user.exec.and_then(|exec| Plugin::of(exec, &cluster).map_err(|error| problems.push(error)).ok());
         let access = Self {
+            plugin: plugin.map(Box::new),
             server: cluster.server,
             server_name: cluster.tls_server_name,
             proxy_url: cluster.proxy_url,

@@ -27,6 +27,7 @@ mod offline;
 mod operator;
 mod over_time;
 mod overload;
+mod plugins;
 mod pool;
 mod relay;
 mod resuming;
