@@ -40,6 +40,16 @@ pub fn elements(list: &serde_json::Value) -> impl Iterator<Item = &serde_json::V
     list.as_array().into_iter().flatten()
 }
 
+/// Whether a Pod stands for a static pod, which kubelet starts from its own file.
+pub fn is_mirror_pod(pod: &serde_json::Value) -> bool {
+    pod["metadata"]["annotations"]["kubernetes.io/config.mirror"].is_string()
+}
+
+/// 34 for a Node whose kubelet is v1.34.3.
+pub fn kubelet_minor(node: &serde_json::Value) -> Option<u32> {
+    node["status"]["nodeInfo"]["kubeletVersion"].as_str()?.strip_prefix("v1.")?.split('.').next()?.parse().ok()
+}
+
 /// Bytes from the network or the disk that are not what they claim to be.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]

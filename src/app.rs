@@ -118,7 +118,7 @@ async fn serve(config: Config, store: &Store) -> Result<(), Problems> {
     let offline = Offline::start(&cache, store, &core);
     let kubelet = Arc::new(KubeletHeartbeat::new(&cache));
     let events = Arc::new(EventRecorder::new(&node, &cloud, &offline.spool));
-    let filters = Filters::start(config.filters, &cache, &live_settings, store, &core);
+    let filters = Filters::start(config.filters, &cache, &live_settings, &offline.readmission, store, &core);
     let wiring = pool::Wiring {
         cloud: Arc::clone(&cloud),
         cloud_config: link,

@@ -5,6 +5,8 @@ mod client;
 mod doctor;
 mod given_servers;
 pub mod install;
+mod kubelet;
+mod runtime;
 mod status;
 mod stored;
 pub mod text;
@@ -43,7 +45,7 @@ pub async fn run(hub: SocketAddr, json: bool, operation: Operation) -> Outcome {
         }
         Operation::Doctor { place, site_registries } => {
             let status = status_if_any(hub).await;
-            doctor::run(&locate(place, status.as_ref()), status.as_ref(), &site_registries, json)
+            doctor::run(&locate(place, status.as_ref()), status.as_ref(), &site_registries, json).await
         }
     }
 }

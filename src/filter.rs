@@ -9,6 +9,8 @@ mod inputs;
 mod local_ca;
 mod master_service;
 mod node_port_isolation;
+mod present_images;
+mod rejected_pods;
 mod service_env_updater;
 mod service_topology;
 #[cfg(test)]
@@ -32,6 +34,7 @@ use crate::{
     cache::Cache,
     collection::{ClientView, Transform},
     node::LiveSettings,
+    offline::Readmission,
     store::{Store, Table, Urgency},
     sys::tasks::Tasks,
 };
@@ -55,7 +58,7 @@ struct Spec {
     apply: fn(&Inputs, &Object, Part) -> Outcome,
 }
 
-const SPECS: [&Spec; 9] = [
+const SPECS: [&Spec; 12] = [
     &master_service::SPEC,
     &service_topology::SLICES,
     &service_topology::ENDPOINTS,
@@ -63,17 +66,24 @@ const SPECS: [&Spec; 9] = [
     &in_cluster_config::SPEC,
     &node_port_isolation::SPEC,
     &forward_kube_service::SPEC,
-    &service_env_updater::SPEC,
+    &service_env_updater::PODS,
+    &service_env_updater::CONFIG_MAPS,
     &local_ca::SPEC,
+    &present_images::SPEC,
+    &rejected_pods::SPEC,
 ];
 
 /// The filters that a hub in cloud mode leaves off.
 pub const EDGE_ONLY: [&str; 3] =
-    [discard_cloud_service::SPEC.name, forward_kube_service::SPEC.name, service_env_updater::SPEC.name];
+    [discard_cloud_service::SPEC.name, forward_kube_service::SPEC.name, service_env_updater::NAME];
+
+/// The filter that `--use-present-images` turns on, as the status names it.
+pub const PRESENT_IMAGES: &str = present_images::SPEC.name;
 
 /// The filters that can be switched off by name.
 pub fn names() -> BTreeSet<&'static str> {
-    SPECS.iter().map(|spec| spec.name).filter(|&name| name != local_ca::SPEC.name).collect()
+    const WITHOUT_A_SWITCH: [&str; 3] = [local_ca::SPEC.name, PRESENT_IMAGES, rejected_pods::SPEC.name];
+    SPECS.iter().map(|spec| spec.name).filter(|name| !WITHOUT_A_SWITCH.contains(name)).collect()
 }
 
 /// Which filters are on, and the inputs that come from flags.
@@ -84,6 +94,8 @@ pub struct FilterConfig {
     pub enabled: BTreeSet<String>,
     /// Whether `forwardkubesvctraffic` acts with the local CA too.
     pub forward_kube_service: bool,
+    /// Whether `presentimages` is on.
+    pub use_present_images: bool,
     /// What `masterservice` advertises in place of the hub.
     pub direct_server: Option<(String, u16)>,
 }
@@ -201,6 +213,7 @@ impl Filters {
         config: FilterConfig,
         cache: &Arc<Cache>,
         live_settings: &LiveSettings,
+        readmission: &Readmission,
         store: &Store,
         tasks: &Tasks,
     ) -> Arc<Self> {
@@ -217,6 +230,10 @@ impl Filters {
         });
         filters.update(|inputs| inputs.configure(&filters.config));
         follow::follow_settings(&filters, live_settings.watch());
+        tasks.spawn(follow::follow_withheld(Arc::clone(&filters), readmission.watch()));
+        if filters.config.use_present_images {
+            tasks.spawn(follow::follow_outages(Arc::clone(&filters)));
+        }
         filters
     }
 

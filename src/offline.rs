@@ -1,9 +1,11 @@
 //! What the hub does in the cloud's place, and what it could not do.
 
 mod amendments;
+mod cloud_uses;
 mod corrections;
 mod misses;
 mod overlay;
+mod readmission;
 mod redelivery;
 mod reviews;
 mod sender;
@@ -15,10 +17,13 @@ use std::sync::Arc;
 
 use crate::{cache::Cache, store::Store, sys::tasks::Tasks};
 pub use amendments::Amendments;
+pub use cloud_uses::{CloudUse, CloudUses};
 pub use corrections::Corrections;
 pub use misses::{MissReport, Misses};
 pub use overlay::Overlay;
+pub use readmission::{Readmission, devices_of};
 pub use reviews::{Question, Reviews};
+pub use shutdown::is_lost_in_an_online_shutdown;
 pub use spool::Spool;
 pub use tokens::Tokens;
 
@@ -28,6 +33,7 @@ pub struct Offline {
     pub overlay: Arc<Overlay>,
     pub corrections: Arc<Corrections>,
     pub amendments: Arc<Amendments>,
+    pub readmission: Arc<Readmission>,
     pub tokens: Arc<Tokens>,
     pub reviews: Arc<Reviews>,
     pub spool: Arc<Spool>,
@@ -40,6 +46,7 @@ impl Offline {
         let overlay = Overlay::start(cache, &corrections, store, tasks);
         Self {
             amendments: Amendments::start(cache, &overlay, store, tasks),
+            readmission: Readmission::start(cache, &overlay, tasks),
             overlay,
             corrections,
             tokens: Tokens::start(cache, store),

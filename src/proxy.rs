@@ -16,6 +16,7 @@ mod paced_body;
 mod plan;
 mod read;
 mod refusal;
+mod refused_offline;
 mod renewal;
 mod route;
 mod websocket;
@@ -35,7 +36,7 @@ use crate::{
     listener::{Handler, Peer},
     meter::{self, Meter},
     node::{KubeletHeartbeat, LiveSettings},
-    offline::{Misses, Offline},
+    offline::{CloudUses, Misses, Offline},
     store::Store,
     sys::tasks::Tasks,
     upstream::{self, Link},
@@ -71,6 +72,7 @@ pub struct Proxy {
     authorizations: Arc<AuthorizationCache>,
     refusals: Arc<Refusals>,
     pub misses: Misses,
+    pub cloud_uses: CloudUses,
     /// Stops when draining starts.
     tasks: Tasks,
     /// Bounds the reads that go on after their clients were answered from the cache.
@@ -101,6 +103,7 @@ impl Proxy {
             admission: Arc::new(Admission::new(config.limits)),
             refusals: Refusals::new(&cache, &callers, &authorizations, &offline.tokens, tasks),
             misses: Misses::default(),
+            cloud_uses: CloudUses::default(),
             config,
             cache,
             offline,

@@ -2,6 +2,7 @@
 
 mod connection;
 mod dial;
+pub mod grpc;
 mod health;
 mod origin;
 mod packets;

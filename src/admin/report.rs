@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     enrol::CredentialReport,
-    offline::MissReport,
+    offline::{CloudUse, MissReport},
     pods::PodsReport,
     pool::{Membership, Peer, RelayReport, Role},
     sys::retries::RetryReport,
@@ -47,6 +47,7 @@ pub struct StatusReport {
     pub source_since: Option<String>,
     pub cache: CacheReport,
     pub misses: Vec<MissReport>,
+    pub cloud_uses: Vec<CloudUse>,
     pub retrying: Vec<RetryReport>,
     pub wan: WanReport,
     pub settings: Reloaded,

@@ -12,6 +12,7 @@ use super::{
     },
 };
 use crate::{
+    offline::CloudUse,
     pool::Role,
     store::StoreKey,
     sys::{logs, retries},
@@ -48,6 +49,7 @@ pub fn status(hub: &Hub) -> StatusReport {
         source_since: Timestamp::now().checked_sub(source_age).ok().map(|since| format!("{since:.0}")),
         cache: cache(hub),
         misses: hub.proxy.misses.recent(),
+        cloud_uses: cloud_uses(hub),
         retrying: retries::report(),
         wan: wan(hub),
         settings: hub.reloaded.lock().clone(),
@@ -66,6 +68,14 @@ fn cloud(hub: &Hub) -> CloudReport {
         round_trip_ms: server.round_trip.as_millis() as u64,
     });
     CloudReport { healthy: via != Via::None, via, servers: servers.collect() }
+}
+
+/// Without those of pods that have left this node.
+fn cloud_uses(hub: &Hub) -> Vec<CloudUse> {
+    let pods = hub.cache.entry(&hub.cache.own_pods()).and_then(|pods| pods.collection.source_list());
+    hub.proxy
+        .cloud_uses
+        .of_pods(|uid| uid.is_empty() || pods.iter().flat_map(|pods| &pods.items).any(|pod| pod.uid() == uid))
 }
 
 fn cache(hub: &Hub) -> CacheReport {

@@ -105,6 +105,19 @@ impl Status {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, "ServiceUnavailable", message)
     }
 
+    /// A 415. client-go then sends JSON where it sent CBOR.
+    pub fn unsupported_media_type(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "UnsupportedMediaType", message)
+    }
+
+    /// A 503 with the request at the end of its message. Any other is unchanged, since clients read those messages.
+    pub fn naming(mut self, request: &str) -> Self {
+        if self.code == StatusCode::SERVICE_UNAVAILABLE {
+            self.message += &format!(" ({request:.300})");
+        }
+        self
+    }
+
     /// The `Status` object's bytes.
     pub fn encode(&self, encoding: Encoding) -> Vec<u8> {
         let mut status = json!({

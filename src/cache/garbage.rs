@@ -6,7 +6,7 @@ use tracing::debug;
 
 use super::{Cache, Key, Settled, Source, eviction::Eviction, needs::Needs, refresh::follow_needs};
 use crate::{
-    api::{Object, Resource, Scope},
+    api::{Object, Resource, Scope, is_built_in},
     store::Urgency,
     sys::clock,
 };
@@ -66,6 +66,10 @@ fn clear_after_pods(cache: &Cache, mounted: &mut BTreeSet<String>) {
     }
 }
 
+fn is_read_by_cni_plugins(scope: &Scope) -> bool {
+    scope.resource.is_among("pods namespaces nodes") || !is_built_in(&scope.resource.group)
+}
+
 async fn sweep(cache: &Arc<Cache>, unused_for: Duration) {
     // Only the cloud's present word on the pods will do.
     let pods = cache.pin(cache.own_pods()).await;
@@ -83,15 +87,21 @@ async fn sweep(cache: &Arc<Cache>, unused_for: Duration) {
             cache.remove(entry);
         }
     }
+    // `None` for a reply that is not of one pod.
+    let is_of_a_present_pod = |uri: &str| {
+        let scope = Scope::from_uri(uri).filter(|scope| scope.resource == Resource::pods())?;
+        Some(pods.collection.get(&Object::key_of(&scope.namespace, scope.name()?)).is_some())
+    };
+    // A CNI plugin reads a pod when its sandbox starts, under an account that no pod runs as.
+    let replies = cache.replies.index().into_iter();
+    let plugins = BTreeSet::from_iter(
+        replies.filter(|reply| is_of_a_present_pod(&reply.uri) == Some(true)).map(|reply| reply.reader),
+    );
     cache.replies.retain(|reply| {
         let scope = Scope::from_uri(&reply.uri);
-        let of_a_gone_pod = scope.as_ref().is_some_and(|scope| {
-            scope.resource == Resource::pods()
-                && scope
-                    .name()
-                    .is_some_and(|name| pods.collection.get(&Object::key_of(&scope.namespace, name)).is_none())
-        });
-        !is_old(reply.kept.on) || (!of_a_gone_pod && needs.include(&reply.reader, scope.as_ref()))
+        let is_of_a_plugin = plugins.contains(&reply.reader) && scope.as_ref().is_some_and(is_read_by_cni_plugins);
+        let is_needed = || is_of_a_plugin || needs.include(&reply.reader, scope.as_ref());
+        !is_old(reply.kept.on) || (is_of_a_present_pod(&reply.uri) != Some(false) && is_needed())
     });
     cache.observers.tell(|observer| observer.garbage_collected(&needs.pods));
 }

@@ -13,7 +13,7 @@ use crate::{
 const NODE_NEEDS: &str = "nodes pods services endpoints persistentvolumes endpointslices.discovery.k8s.io \
                           servicecidrs.networking.k8s.io leases.coordination.k8s.io csidrivers.storage.k8s.io \
                           csinodes.storage.k8s.io volumeattachments.storage.k8s.io runtimeclasses.node.k8s.io \
-                          resourceslices.resource.k8s.io";
+                          resourceslices.resource.k8s.io clustertrustbundles.certificates.k8s.io";
 /// What kubelet reads for a pod under names that the pod need not spell out.
 const NAMESPACE_NEEDS: &str = "persistentvolumeclaims serviceaccounts resourceclaims.resource.k8s.io";
 

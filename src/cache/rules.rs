@@ -10,7 +10,8 @@ use crate::{
 /// Of what nodes read. Any other resource is taken to be namespaced.
 const CLUSTER_SCOPED: &str = "nodes namespaces persistentvolumes csidrivers.storage.k8s.io csinodes.storage.k8s.io \
                               volumeattachments.storage.k8s.io storageclasses.storage.k8s.io runtimeclasses.node.k8s.io \
-                              servicecidrs.networking.k8s.io resourceslices.resource.k8s.io nodepools.apps.openyurt.io";
+                              servicecidrs.networking.k8s.io resourceslices.resource.k8s.io nodepools.apps.openyurt.io \
+                              clustertrustbundles.certificates.k8s.io";
 /// Read across namespaces by kube-proxy and cluster DNS, without which no Service works.
 const SERVICE_DATA: &str = "services endpoints endpointslices.discovery.k8s.io";
 

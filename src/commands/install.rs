@@ -29,6 +29,7 @@ use crate::{
 };
 use action::{Action, Journal};
 use error::InstallError;
+use running_pods::RunningPods;
 use survey::Survey;
 
 const LOCK: &str = "/run/poolhub-install.lock";
@@ -86,18 +87,20 @@ pub async fn run(direction: Direction, setup: Setup) -> Outcome {
     let ports = check(&node)?;
     let plan = plan(&node);
     // After an uninstall the store may be gone.
-    let pods = (direction == Direction::Uninstall).then(|| running_pods::report(&node));
+    let pods = (direction == Direction::Uninstall).then(|| RunningPods::survey(&node));
     if node.setup.dry_run {
         for (component, actions) in &plan {
             show(component, actions.iter().filter(|action| action.is_shown()).map(|action| format!("would {action}")));
         }
-        running_pods::report(&node).iter().for_each(|line| say(line));
+        RunningPods::survey(&node).iter().for_each(RunningPods::report);
         say("Nothing was changed.");
         return Ok(());
     }
     Box::pin(apply(&node, &plan, ports)).await?;
-    let pods = pods.unwrap_or_else(|| running_pods::report(&node));
-    pods.iter().for_each(|line| say(line));
+    if let Some(pods) = pods.unwrap_or_else(|| RunningPods::survey(&node)) {
+        pods.report();
+        Box::pin(pods.offer_restart(&node)).await?;
+    }
     say(match direction {
         Direction::Install => {
             "poolhub is installed. `poolhub doctor` says whether the node would survive an offline reboot."

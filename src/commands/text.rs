@@ -6,7 +6,7 @@ use crate::sys::logs::printable;
 
 /// A closed pipe, or a terminal that has gone, is no reason to stop.
 pub fn print(text: &str) {
-    let _ = std::io::stdout().write_all(text.as_bytes());
+    let _ = std::io::stdout().write_all(text.as_bytes()).and_then(|()| std::io::stdout().flush());
 }
 
 /// Prints a line, with its control characters escaped.

@@ -38,6 +38,9 @@ pub struct InstallOptions {
     /// kubelet's systemd unit; empty to leave kubelet alone
     #[arg(long, value_name = "NAME", default_value = "kubelet.service", value_parser = unit_name)]
     kubelet_unit: String,
+    /// Without asking, restart the pods that must restart once before they can start offline
+    #[arg(long)]
+    restart_pods: bool,
 }
 
 /// The options of `uninstall` alone.
@@ -131,6 +134,7 @@ pub struct Setup {
     pub settings: Vec<(String, String)>,
     /// Empty to leave kubelet alone.
     pub kubelet_unit: String,
+    pub restart_pods: bool,
     pub ready_for: Duration,
     pub dry_run: bool,
     pub force: bool,
@@ -186,7 +190,7 @@ fn place(settings: &mut Settings, environment: Environment) -> StoreLocation {
 fn setup(settings: &mut Settings) -> Setup {
     let DryRunOption { dry_run } = settings.parse();
     let ReadyOption { ready_for } = settings.parse();
-    let InstallOptions { kubelet_unit } = settings.parse();
+    let InstallOptions { kubelet_unit, restart_pods } = settings.parse();
     let UninstallOptions { force, purge } = settings.parse();
-    Setup { settings: settings.to_save(), kubelet_unit, ready_for, dry_run, force, purge }
+    Setup { settings: settings.to_save(), kubelet_unit, restart_pods, ready_for, dry_run, force, purge }
 }

@@ -108,6 +108,9 @@ pub struct FilterFlags {
     /// Send the kubernetes Service's traffic to the hub even with the local CA
     #[arg(long)]
     forward_kube_service: bool,
+    /// Offline, start containers with imagePullPolicy Always from the images on the node
+    #[arg(long)]
+    use_present_images: bool,
     /// If false, pods are given the API server's own address
     #[arg(long, default_value = "true")]
     access_server_through_hub: bool,
@@ -141,6 +144,7 @@ impl FilterFlags {
             pool: pool.into(),
             enabled: known.into_iter().filter(is_enabled).map(Into::into).collect(),
             forward_kube_service: self.forward_kube_service,
+            use_present_images: self.use_present_images && !is_cloud_mode,
             direct_server: server.filter(|_| !self.access_server_through_hub).map(Address::host_and_port),
         }
     }

@@ -1,7 +1,7 @@
 //! Keeps the filters' inputs current. Each is fetched only once some client's filter needs it.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -11,7 +11,7 @@ use std::{
 use tokio::sync::watch;
 
 use super::{
-    Filters, Selector, names, node_port_isolation,
+    Filters, Selector, names, node_port_isolation, present_images,
     service_topology::{self, Topology},
 };
 use crate::{
@@ -19,6 +19,7 @@ use crate::{
     cache::{FeedGuard, Key},
     collection::{Start, Update},
     sys::tasks::send_if_changed,
+    upstream::Reachability,
 };
 
 /// In order of precedence. A kubelet can set the second on its own Node, but not the first.
@@ -76,6 +77,34 @@ pub(super) fn follow_settings(filters: &Arc<Filters>, mut settings: watch::Recei
             apply(&settings.borrow_and_update());
         }
     });
+}
+
+/// Takes over which pods are withheld from kubelet.
+pub(super) async fn follow_withheld(filters: Arc<Filters>, mut withheld: watch::Receiver<BTreeSet<String>>) {
+    while withheld.changed().await.is_ok() {
+        filters.update(|inputs| inputs.withheld.clone_from(&withheld.borrow_and_update()));
+    }
+}
+
+/// Follows the link and kubelet's version. Until either is known, what was stored holds.
+pub(super) async fn follow_outages(filters: Arc<Filters>) {
+    let (nodes, mut cloud) = (filters.cache.pin(filters.cache.own_node()).await, filters.cache.cloud().watch());
+    loop {
+        let (changed, reachability) = (nodes.next_change(), cloud.borrow_and_update().reachability);
+        let node = nodes.collection.get(&filters.config.node).and_then(|node| node.to_json().ok());
+        filters.update(|inputs| {
+            if let Some(node) = &node {
+                inputs.may_change_pull_policy = present_images::is_safe_on(node);
+            }
+            if reachability != Reachability::Unknown {
+                inputs.is_offline = reachability == Reachability::Down;
+            }
+        });
+        tokio::select! {
+            () = changed => {}
+            Ok(()) = cloud.changed() => {}
+        }
+    }
 }
 
 /// Says whether the request's filters read anything from the cloud.

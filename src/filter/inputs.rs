@@ -9,7 +9,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{FilterConfig, Spec, local_ca, service_topology::Topology};
+use super::{FilterConfig, Spec, local_ca, present_images, rejected_pods, service_topology::Topology};
 
 /// A watch that resumes from before this many changes is sent every object again.
 const PAST_LIMIT: usize = 8;
@@ -41,6 +41,15 @@ pub struct Inputs {
     pub route: Option<PodRoute>,
     pub forward_kube_service: bool,
     pub direct_server: Option<(String, u16)>,
+    /// The UIDs of the pods that kubelet is not to see.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub withheld: BTreeSet<String>,
+    /// Whether `presentimages` is on, and kubelet is new enough for it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub may_change_pull_policy: bool,
+    /// Followed only while `presentimages` is on.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_offline: bool,
 }
 
 impl Inputs {
@@ -50,6 +59,8 @@ impl Inputs {
         self.node.clone_from(&config.node);
         self.direct_server.clone_from(&config.direct_server);
         self.forward_kube_service = config.forward_kube_service;
+        self.withheld.clear();
+        self.may_change_pull_policy &= config.use_present_images;
         if !config.pool.is_empty() {
             self.set_pool(&config.pool);
         }
@@ -62,9 +73,13 @@ impl Inputs {
         }
     }
 
-    /// The local CA's filter is on whenever any other is.
+    /// The local CA's filter is on whenever one with a switch is.
     pub(super) fn is_enabled(&self, spec: &Spec) -> bool {
-        self.enabled.contains(spec.name) || (spec.name == local_ca::SPEC.name && !self.enabled.is_empty())
+        match spec.name {
+            name if name == local_ca::SPEC.name => !self.enabled.is_empty(),
+            name if name == present_images::SPEC.name => self.may_change_pull_policy,
+            name => name == rejected_pods::SPEC.name || self.enabled.contains(name),
+        }
     }
 
     /// Whether the filter is on for clients with this user agent.

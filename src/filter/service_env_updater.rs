@@ -3,9 +3,12 @@
 use super::{Inputs, Outcome, Spec};
 use crate::api::{Field, Object, Part, Verb};
 
-/// The filter `serviceenvupdater`.
-pub const SPEC: Spec = Spec {
-    name: "serviceenvupdater",
+/// The filter's name.
+pub const NAME: &str = "serviceenvupdater";
+
+/// For a container's `env`.
+pub const PODS: Spec = Spec {
+    name: NAME,
     resource: "pods",
     verbs: &[Verb::Get, Verb::List, Verb::Watch, Verb::Patch],
     agents: &["kubelet"],
@@ -14,6 +17,11 @@ pub const SPEC: Spec = Spec {
     apply,
 };
 
+/// For its `envFrom`.
+pub const CONFIG_MAPS: Spec =
+    Spec { resource: "configmaps", verbs: &[Verb::Get, Verb::List, Verb::Watch], apply: apply_to_config_map, ..PODS };
+
+const DATA: Field = Field("data", 2);
 const HOST: &str = "KUBERNETES_SERVICE_HOST";
 const PORT: &str = "KUBERNETES_SERVICE_PORT";
 
@@ -32,4 +40,14 @@ fn apply(inputs: &Inputs, object: &Object, pod: Part) -> Outcome {
     let spec = pod.get(Field("spec", 2))?.edit_list(Field("containers", 2), container)?;
     let spec = spec.edit_list(Field("initContainers", 20), container)?;
     pod.with(Field("spec", 2), &spec).map(Some)
+}
+
+fn apply_to_config_map(inputs: &Inputs, _: &Object, mut config_map: Part) -> Outcome {
+    let Some(hub) = inputs.hub() else { return Ok(Some(config_map)) };
+    for (key, value) in [(HOST, hub.ip().to_string()), (PORT, hub.port().to_string())] {
+        if config_map.entry(DATA, key)?.is_some() {
+            config_map = config_map.with_entry(DATA, key, &value)?;
+        }
+    }
+    Ok(Some(config_map))
 }

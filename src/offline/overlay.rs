@@ -111,6 +111,16 @@ impl Overlay {
         Ok(())
     }
 
+    /// Shows a pod as it was before kubelet's reports of this boot.
+    pub(super) fn withdraw_pod(&self, key: &str, uid: &str) {
+        let (pods, name) = (Resource::pods(), format!("{} {key}", Resource::pods()));
+        match self.interrupted.get(uid) {
+            Some(resumed) => self.reports.put(&name, Reported::new(&pods, resumed.object.clone()), Urgency::Second),
+            None => self.reports.remove(&name),
+        }
+        self.show(&pods);
+    }
+
     fn overlaid_resources(&self) -> BTreeSet<Resource> {
         self.reports.scan("").iter().filter_map(|(_, reported)| reported.resource.parse().ok()).collect()
     }
@@ -275,6 +285,9 @@ mod tests {
         assert_eq!(phase(&fixture), "Failed");
         overlay.show_stored();
         assert_eq!(phase(&fixture), "Running");
+        overlay.report(&Resource::pods(), pod("1", json!({"phase": "Failed"}))).unwrap();
+        overlay.withdraw_pod("a/p", "1");
+        assert_eq!(phase(&fixture), "Running", "it was rejected for a device, and is admitted again");
 
         fixture.list(&fixture.cache.own_pods(), 3, &[]);
         assert_eq!(overlay.interrupted.count(), 0);

@@ -51,16 +51,32 @@ pub fn outlives_a_boot(reported: &Value) -> bool {
     !is_about_a_shutdown(&reported["status"]) && (!has_ended(reported) || has_finished(reported))
 }
 
+fn is_owned_by(pod: &Value, kind: &str) -> bool {
+    elements(&pod["metadata"]["ownerReferences"]).any(|owner| owner["kind"] == kind)
+}
+
+/// The cloud may replace an ended pod, and give its volume or its device to another.
+fn is_harmless_twice(pod: &Value) -> bool {
+    let is_claim = |volume: &Value| volume["persistentVolumeClaim"].is_object() || volume["ephemeral"].is_object();
+    let has_claim = elements(&pod["spec"]["volumes"]).any(is_claim)
+        || elements(&pod["spec"]["resourceClaims"]).next().is_some()
+        || pod["status"]["extendedResourceClaimStatus"].is_object();
+    always_restarts(pod) && !has_claim && !is_owned_by(pod, "StatefulSet")
+}
+
+/// Whether a pod that is meant to keep running stays down if kubelet ends it for a shutdown online, and the node then
+/// boots offline. A DaemonSet deletes its ended pods at once.
+pub fn is_lost_in_an_online_shutdown(pod: &Value) -> bool {
+    always_restarts(pod) && (!is_harmless_twice(pod) || is_owned_by(pod, "DaemonSet"))
+}
+
 /// A pod that the cloud has recorded as ended by a shutdown, as kubelet must see it to start it offline.
 ///
-/// The cloud may have replaced it since. So there is none for a pod of which two copies would do harm:
-/// a StatefulSet's, one with a claim, or one that runs to completion.
+/// There is none for a pod of which two copies would do harm: a StatefulSet's, one with a claim, or one that runs to
+/// completion.
 pub fn resumed(pod: &Value) -> Option<Value> {
-    let is_stateful = elements(&pod["metadata"]["ownerReferences"]).any(|owner| owner["kind"] == "StatefulSet")
-        || elements(&pod["spec"]["volumes"])
-            .any(|volume| volume["persistentVolumeClaim"].is_object() || volume["ephemeral"].is_object());
     let is_deleted = !pod["metadata"]["deletionTimestamp"].is_null();
-    if !has_ended(pod) || !is_about_a_shutdown(&pod["status"]) || !always_restarts(pod) || is_stateful || is_deleted {
+    if !has_ended(pod) || !is_about_a_shutdown(&pod["status"]) || !is_harmless_twice(pod) || is_deleted {
         return None;
     }
     let mut pod = pod.clone();
@@ -122,6 +138,7 @@ mod tests {
         for (pointer, field, value) in [
             ("/spec", "restartPolicy", json!("Never")),
             ("/spec", "volumes", json!([{"persistentVolumeClaim": {"claimName": "data"}}])),
+            ("/spec", "resourceClaims", json!([{"name": "gpu"}])),
             ("/metadata", "ownerReferences", json!([{"kind": "StatefulSet"}])),
             ("/metadata", "deletionTimestamp", json!("2026-01-01T00:00:00Z")),
             ("", "status", json!({"phase": "Failed", "reason": "Evicted"})),

@@ -7,13 +7,14 @@ use tokio::time::timeout;
 
 use super::{
     Exchange, access,
-    held::{held_copies, held_json},
+    consistent::fetch_again,
+    held::{held_copies, held_json, is_known_to_exist},
     offline_writes::{Outcome, written},
     plan::OfflineWrite,
     read::Read,
 };
 use crate::{
-    api::{Amendment, Object, Resource, Scope, Status, Target, Verb, response, review::Review},
+    api::{Amendment, Encoding, Object, Resource, Scope, Status, Target, Verb, is_subdomain, response, review::Review},
     identity::{AccessCheck, Caller},
     offline::Question,
     upstream::{Credential, Reply},
@@ -115,6 +116,32 @@ pub async fn wait_for_earlier_writes(exchange: &mut Exchange, target: &Target) -
         return Err(Status::unavailable("poolhub is still delivering what was written to this object offline"));
     }
     Ok(())
+}
+
+/// The object that a create is for.
+fn created_by(exchange: &Exchange, target: &Target, body: &[u8]) -> Option<Target> {
+    let mut created = target.clone();
+    created.name = Object::from_body(exchange.body_encoding().ok()?, body).ok()?.name().into();
+    is_subdomain(&created.name).then_some(created)
+}
+
+/// After a 409 to a create, keeps the object that was in the way.
+pub fn keep_existing(exchange: &Exchange, writer: &Caller, target: &Target, body: &[u8]) {
+    let created = created_by(exchange, target, body);
+    if let Some(created) = created.filter(|created| !is_known_to_exist(exchange, &writer.identity, created)) {
+        fetch_again(exchange, writer, &created.object_path(), Encoding::Json.media_type().into());
+    }
+}
+
+/// Offline, refuses to create what the caller is known to be able to read. Calico creates its Tiers at each start, and
+/// goes on only after this refusal.
+pub fn create_existing(exchange: &Exchange, writer: &Caller, target: &Target, body: &[u8]) -> Outcome {
+    match created_by(exchange, target, body) {
+        Some(created) if is_known_to_exist(exchange, &writer.identity, &created) => {
+            Err(Status::already_exists(&target.resource, &created.name))
+        }
+        _ => Ok(None),
+    }
 }
 
 /// Offline, takes an add-on's change of this Node or of one of its Pods.

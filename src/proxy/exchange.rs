@@ -4,7 +4,12 @@ use std::sync::Arc;
 
 use http::{HeaderValue, Request, Response, StatusCode, header, request::Parts};
 
-use super::{Proxy, admission::RequestPermit, headers::remove_hop_by_hop, plan::Fallback};
+use super::{
+    Proxy,
+    admission::RequestPermit,
+    headers::{self, remove_hop_by_hop},
+    plan::Fallback,
+};
 use crate::{
     api::{Accept, Encoding, Status, response::Body, transcode},
     cache::{FeedGuard, Source},
@@ -98,8 +103,11 @@ impl Exchange {
 
     /// An error for any other than JSON and protobuf.
     pub fn body_encoding(&self) -> Result<Encoding, Status> {
-        Encoding::of(&self.head.headers)
-            .ok_or_else(|| Status::unavailable("offline, only JSON and protobuf bodies are understood"))
+        const CAUSE: &str = "offline, only JSON and protobuf bodies are understood";
+        Encoding::of(&self.head.headers).ok_or_else(|| match self.content_type() {
+            headers::CBOR => Status::unsupported_media_type(CAUSE),
+            _ => Status::unavailable(CAUSE),
+        })
     }
 
     /// The request's body as JSON.

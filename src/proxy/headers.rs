@@ -2,6 +2,24 @@
 
 use http::{HeaderMap, header};
 
+use crate::api::Accept;
+
+/// The media type of an encoding that the hub cannot hold as objects.
+pub const CBOR: &str = "application/cbor";
+
+/// Takes CBOR out of the `Accept` header if the client takes another encoding too, as client-go always does.
+pub fn decline_cbor(headers: &mut HeaderMap) {
+    let accept = headers.get(header::ACCEPT).and_then(|accept| accept.to_str().ok());
+    let Some(accept) = accept.filter(|accept| accept.contains(CBOR)) else { return };
+    let others = Vec::from_iter(accept.split(',').map(str::trim).filter(|clause| !clause.starts_with(CBOR))).join(",");
+    if !others.is_empty()
+        && Accept::parse(&others).forms().next().is_some()
+        && let Ok(others) = others.parse()
+    {
+        headers.insert(header::ACCEPT, others);
+    }
+}
+
 /// Whether the connection is to become another protocol's.
 pub fn asks_for_upgrade(headers: &HeaderMap) -> bool {
     // curl offers h2c on plain connections. That is between it and the hub, which declines.

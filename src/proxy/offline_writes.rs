@@ -49,6 +49,7 @@ pub fn do_offline(
         OfflineWrite::Event => spool_event(exchange, writer, target, body),
         OfflineWrite::EventPatch => spool_event_patch(exchange, writer, target, body),
         OfflineWrite::Amendment => add_ons::amend(exchange, writer, target, &body),
+        OfflineWrite::CreateCustom => add_ons::create_existing(exchange, writer, target, &body),
         OfflineWrite::Review => add_ons::replay_review(exchange, writer, target, &body),
     }
 }
@@ -107,11 +108,14 @@ fn report_status(exchange: &Exchange, target: &Target, body: &[u8]) -> Outcome {
         return Ok(None);
     }
     let Some(written) = written(exchange, target, &object, body)? else { return Ok(None) };
-    object["status"] = written["status"].clone();
+    let earlier_status = std::mem::replace(&mut object["status"], written["status"].clone());
     // kubelet sets its Node's labels and annotations through the status.
     for field in ["labels", "annotations"].into_iter().filter(|field| !is_pod && written["metadata"][field].is_object())
     {
         object["metadata"][field] = written["metadata"][field].clone();
+    }
+    if is_pod {
+        exchange.proxy.offline.readmission.note_report(&object, &earlier_status["phase"]);
     }
     report(exchange, target, StatusCode::OK, object)
 }
@@ -140,7 +144,7 @@ pub fn written(exchange: &Exchange, target: &Target, held: &Value, body: &[u8]) 
             patched
         }
         (Verb::Update, _, Ok(whole)) => whole,
-        (Verb::Update, _, Err(status)) if Encoding::of(&exchange.head.headers) == Some(Encoding::Json) => {
+        (Verb::Update, _, Err(status)) if Encoding::of(&exchange.head.headers) != Some(Encoding::Protobuf) => {
             return Err(status);
         }
         _ => return Ok(None),

@@ -53,6 +53,8 @@ pub enum OfflineWrite {
     /// An add-on's write of a Pod or a Node.
     Amendment,
     AddOnToken,
+    /// An add-on's create of a custom resource.
+    CreateCustom,
     Review,
 }
 
@@ -165,6 +167,9 @@ fn offline_write(target: &Target, as_node: Option<&str>) -> Option<OfflineWrite>
 fn offline_write_of_an_add_on(target: &Target) -> Option<OfflineWrite> {
     let is_amendable = target.resource == Resource::pods() || target.resource == Resource::nodes();
     match (&*target.subresource, target.verb) {
+        ("", Verb::Create) if target.name.is_empty() && !is_built_in(&target.resource.group) => {
+            Some(OfflineWrite::CreateCustom)
+        }
         _ if target.name.is_empty() => None,
         ("status", Verb::Update | Verb::Patch) | ("", Verb::Patch) if is_amendable => Some(OfflineWrite::Amendment),
         ("token", Verb::Create) if target.resource.is("", "serviceaccounts") => Some(OfflineWrite::AddOnToken),

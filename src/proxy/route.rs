@@ -13,7 +13,7 @@ use super::{
     filtered, forward, headers,
     plan::{self, Plan},
     read::{self, Read},
-    websocket, write,
+    refused_offline, websocket, write,
 };
 use crate::{
     api::{
@@ -21,7 +21,7 @@ use crate::{
         response::{self, Body},
     },
     cache::Source,
-    identity::{Identity, Origin, claims_of},
+    identity::{Identity, Origin},
     meter::{self, Flight, Labels},
     sys::clock,
     upstream::Credential,
@@ -36,6 +36,9 @@ pub async fn handle(proxy: Arc<Proxy>, origin: Arc<Origin>, request: Request<Inc
     }
     let target = Target::parse(&head.method, &head.uri);
     let is_watch = matches!(&target, Ok(Some(target)) if target.verb == Verb::Watch && target.subresource.is_empty());
+    if matches!(target, Ok(Some(_))) {
+        headers::decline_cbor(&mut head.headers);
+    }
     let websocket = is_watch.then(|| websocket::Handshake::take_from(&mut head)).flatten();
     let credential = match access::shown_credential(&head.headers) {
         Some(credential) => credential,
@@ -47,9 +50,10 @@ pub async fn handle(proxy: Arc<Proxy>, origin: Arc<Origin>, request: Request<Inc
     // No query: that of an exec holds its command line.
     let span = debug_span!("request", method = %exchange.head.method, path = exchange.head.uri.path());
     let answer = route(&mut exchange, origin.address, target, body).instrument(span).await;
-    if matches!(&answer, Err(status) if status.code.is_server_error()) {
-        record_miss(&exchange);
-    }
+    let answer = match answer {
+        Err(status) if status.code.is_server_error() => Err(refused_offline::record_miss(&exchange, status)),
+        answer => answer,
+    };
     let Answer { mut response, source, confirmed_on, .. } =
         answer.unwrap_or_else(|status| Answer::local(status.response(exchange.accept.status_encoding())));
 
@@ -106,7 +110,13 @@ async fn route(
         exchange.cloud = exchange.cloud.heartbeat();
     }
     filtered::select_filters(exchange, &target).await;
-    let answer = execute(exchange, plan, body).await?;
+    let needs_the_cloud = refused_offline::needs_the_cloud(&plan, &target);
+    let answer = execute(exchange, plan, body).await;
+    if needs_the_cloud {
+        let status = answer.as_ref().map_or_else(|refusal| refusal.code, |answer| answer.response.status());
+        refused_offline::record_use(exchange, &target, status);
+    }
+    let answer = answer?;
     if answer.filtered {
         return Ok(answer);
     }
@@ -148,26 +158,4 @@ async fn execute(exchange: &mut Exchange, plan: Plan, body: Incoming) -> Result<
         Plan::Malformed(_) | Plan::Forward => {}
     }
     forward::pass_through(exchange, response::incoming(body)).await
-}
-
-/// Names the caller and the request as an operator knows them. The query may hold a command line.
-fn record_miss(exchange: &Exchange) {
-    let Ok(target) = Target::parse(&exchange.head.method, &exchange.head.uri) else { return };
-    let user = match (&exchange.credential, exchange.proxy.callers.remembered(&exchange.credential)) {
-        (Credential::Node, _) => "node".into(),
-        (Credential::None, _) => "anonymous".into(),
-        (Credential::Caller(_), None) => "unknown token".into(),
-        (Credential::Caller(token), Some((caller, _))) => {
-            claims_of(token.as_bytes())["sub"].as_str().map_or(caller.identity.to_string(), String::from)
-        }
-    };
-    let program = meter::client_of(&exchange.head.headers);
-    let program = program.split('/').next().filter(|name| !name.is_empty()).unwrap_or("unnamed");
-    let listed = target.filter(|target| matches!(target.verb, Verb::List | Verb::Watch));
-    let request = match listed.and_then(|target| Some((target.verb, target.scope().ok()?))) {
-        Some((Verb::Watch, scope)) => format!("WATCH {scope}"),
-        Some((_, scope)) => format!("LIST {scope}"),
-        None => format!("{} {}", exchange.head.method, exchange.head.uri.path()),
-    };
-    exchange.proxy.misses.record(&format!("{user} ({program})"), &request);
 }

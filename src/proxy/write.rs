@@ -147,6 +147,9 @@ async fn learn(
                 );
             }
         }
+        (Some(OfflineWrite::CreateCustom), _) if status == StatusCode::CONFLICT => {
+            add_ons::keep_existing(exchange, &writer, target, &request.unwrap_or_default());
+        }
         _ if !status.is_success() => {}
         (_, Verb::Delete) if target.name.is_empty() => forget_all_within(exchange, &writer, target),
         _ if is_token || about_the_object => {

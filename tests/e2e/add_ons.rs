@@ -175,6 +175,8 @@ async fn flannel_records_a_new_address_offline_and_nothing_that_is_kubelets() {
     let direct = Client::tls(lab.cloud.address, None).bearer(&lab.token("flannel").await);
     until_eq("the right is gone", 403, async || direct.patch(&status, &json!({})).await.code).await;
     hub.heal().await;
+    until_failed(&hub, 2, "forbidden").await;
+    assert_has(&renewed.put(OWN_NODE, &in_cloud).await.text(), &["still delivering"]);
     until_failed(&hub, 10, "forbidden").await;
     hub.until_status("/cache/pendingAmendments", 0).await;
     assert_eq!(annotations(&lab.admin, OWN_NODE).await["public-ip"], "10.0.0.3");
@@ -245,5 +247,70 @@ async fn a_review_gets_the_last_answer_to_the_same_question_from_the_same_caller
     assert_eq!(hub.client.bearer(&proxy).post(reviews, &in_json).await.code, 503, "that was the node's question");
     for (token, path) in [(&unseen, "/version"), (&scraper, "/logs")] {
         assert_has(&guard(&hub, token, path).await.unwrap_err(), &["cannot reach the API server"]);
+    }
+}
+
+#[tokio::test]
+async fn a_pod_that_kubelet_rejected_for_a_device_is_shown_to_it_again_once_the_device_is_there() {
+    let lab = Lab::start().await;
+    let mut hub = lab.unhurried_hub().await;
+    let mut user = pod("user", "n1");
+    user["spec"]["containers"][0]["resources"] = json!({"limits": {"vendor.test/gpu": 1}});
+    let mut earlier = user.clone();
+    earlier["metadata"]["name"] = json!("earlier");
+    for pod in [user, earlier, pod("other", "n1")] {
+        lab.admin.create(PODS, &pod).await;
+    }
+    let rejected = json!({"status": {"phase": "Failed", "reason": "UnexpectedAdmissionError"}});
+    lab.admin.patch(&format!("{PODS}/earlier/status"), &rejected).await.ok();
+    let kubelet = hub.client.header("user-agent", "kubelet/v1.34.3");
+    let (_node, _pods) = (kubelet.inform(NODES_OF_N1).await, kubelet.inform(PODS_OF_N1).await);
+    hub.cut(Cut::Refused).await;
+    let pods = kubelet.inform(PODS_OF_N1).await;
+    // The type of the last event of the pod with a device, and the phase that it has.
+    let last = async || {
+        let event =
+            pods.events().into_iter().rfind(|event| event["object"]["metadata"]["name"] == "user").unwrap_or_default();
+        json!([event["type"], event["object"]["status"]["phase"]])
+    };
+    let is_withheld = async || last().await[0] == "DELETED";
+    let reject = async |name| kubelet.patch(&format!("{PODS}/{name}/status"), &rejected).await.ok();
+    for name in ["earlier", "other", "user"] {
+        reject(name).await;
+    }
+    until_eq("the pod is withheld", true, is_withheld).await;
+    assert_eq!(kubelet.get(PODS_OF_N1).await.names(), ["earlier", "other"]);
+    assert_eq!(hub.client.get(PODS_OF_N1).await.names(), ["earlier", "other", "user"]);
+
+    let allocatable = json!({"status": {"allocatable": {"vendor.test/gpu": "1"}}});
+    kubelet.patch(&at(OWN_NODE, "status"), &allocatable).await.ok();
+    until_eq("kubelet is given the pod as the cloud has it", json!(["ADDED", "Pending"]), last).await;
+    reject("user").await;
+    until_eq("the pod is withheld again", true, is_withheld).await;
+    hub.until_status("/retrying/0/what", "start the pod default/user").await;
+    hub.heal().await;
+    until_eq("online it is the cloud's to replace", false, is_withheld).await;
+    hub.until_status("/retrying", json!([])).await;
+}
+
+#[tokio::test]
+async fn a_create_gets_a_409_offline_only_while_the_object_is_known_to_exist() {
+    let lab = Lab::start().await;
+    lab.define("widgets", "Widget", "WidgetList").await;
+    lab.grant(ACCOUNTS, "get,list,watch,create", "widgets.example.test").await;
+    let mut hub = lab.unhurried_hub().await;
+    let [operator, other] =
+        [lab.token("operator").await, lab.token("other").await].map(|token| hub.client.bearer(&token));
+    for name in ["stays", "goes"] {
+        lab.admin.create(WIDGETS, &widget(name)).await;
+        operator.get(&at(WIDGETS, name)).await.ok();
+    }
+    other.get("/version").await.ok();
+    let widgets = operator.inform(WIDGETS).await;
+    lab.admin.delete(&at(WIDGETS, "goes")).await;
+    widgets.until_story(&["DELETED goes"]).await;
+    hub.cut(Cut::Refused).await;
+    for (client, name, code) in [(&operator, "stays", 409), (&operator, "goes", 503), (&other, "stays", 503)] {
+        assert_eq!(client.post(WIDGETS, &widget(name)).await.code, code, "{name}");
     }
 }

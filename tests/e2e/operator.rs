@@ -333,7 +333,16 @@ async fn help_completions_and_the_manual_page_know_every_command() {
 #[tokio::test]
 async fn the_doctor_follows_a_claim_to_its_volumes_secret_in_either_encoding() {
     let lab = Lab::start().await;
-    lab.grant("system:nodes", "get", "secrets,persistentvolumes,persistentvolumeclaims").await;
+    lab.grant("system:nodes", "get", "secrets,persistentvolumes,persistentvolumeclaims,volumeattachments").await;
+    lab.admin.create("/api/v1/nodes", &node("n1")).await;
+    // The SHA-256 of the volume's handle, the driver and the node.
+    let attachment = "csi-d5cb234854f8c5418d9afff913cccdae50900dfc359a6bab016fa989af8134a3";
+    let attachments = "/apis/storage.k8s.io/v1/volumeattachments";
+    let spec = json!({"attacher": "disk.test", "nodeName": "n1", "source": {"persistentVolumeName": "disk"}});
+    lab.admin.create(attachments, &json!({"metadata": {"name": attachment}, "spec": spec})).await;
+    let attach = async |volumes: Value| {
+        lab.admin.patch("/api/v1/nodes/n1/status", &json!({"status": {"volumesAttached": volumes}})).await.ok();
+    };
     let (volumes, claims) = ("/api/v1/persistentvolumes", "/api/v1/namespaces/default/persistentvolumeclaims");
     let (modes, size) = (json!(["ReadWriteOnce"]), json!({"storage": "1Gi"}));
     let csi = json!({"driver": "disk.test", "volumeHandle": "1", "nodeStageSecretRef": {"name": "stage", "namespace": "default"}});
@@ -356,7 +365,11 @@ async fn the_doctor_follows_a_claim_to_its_volumes_secret_in_either_encoding() {
         let _ = fs::remove_dir_all(lab.path("n1"));
         let mut hub = lab.hub(1);
         hub.start().await;
-        let _pods = hub.client.inform(PODS_OF_N1).await;
+        attach(Value::Null).await;
+        let _watches = [
+            hub.client.inform(PODS_OF_N1).await,
+            hub.client.inform("/api/v1/nodes?fieldSelector=metadata.name%3Dn1").await,
+        ];
         for (lacking, uri) in [
             ("PersistentVolumeClaim default/data", at(claims, "data")),
             ("PersistentVolume disk", at(volumes, "disk")),
@@ -366,8 +379,46 @@ async fn the_doctor_follows_a_claim_to_its_volumes_secret_in_either_encoding() {
             until_doctor(&hub, "/pods/0/missing", json!([format!("{lacking} is not held")])).await;
             assert_eq!(hub.client.accept(encoding).get(&uri).await.code, 200);
         }
+        until_doctor(&hub, "/pods/0/missing", json!(["PersistentVolume disk is not attached to this node"])).await;
+        attach(json!([{"name": "kubernetes.io/csi/disk.test^1", "devicePath": ""}])).await;
+        until_doctor(&hub, "/pods/0/missing", json!([format!("VolumeAttachment {attachment} is not held")])).await;
+        assert_eq!(hub.client.accept(encoding).get(&at(attachments, attachment)).await.code, 200);
         until_doctor(&hub, "/pods/0/missing", json!([])).await;
         hub.stop().await;
         hub.link.cut(Cut::Refused).await;
     }
+}
+
+#[tokio::test]
+async fn the_doctor_names_a_pods_lease_its_other_writes_and_its_eviction() {
+    let lab = Lab::start().await;
+    lab.grant("system:serviceaccounts:default", "get,create", "leases.coordination.k8s.io,configmaps").await;
+    let mut hub = lab.unhurried_hub().await;
+    let mut pod = pod_with("app", json!({"name": "main", "image": "app:1"}));
+    pod["spec"]["automountServiceAccountToken"] = false.into();
+    let pod = lab.admin.create(PODS, &pod).await;
+    let _pods = hub.client.inform(PODS_OF_N1).await;
+    let bound = json!({"spec": {"boundObjectRef": {"kind": "Pod", "name": "app", "uid": pod["metadata"]["uid"]}}});
+    let token = lab.admin.create("/api/v1/namespaces/default/serviceaccounts/default/token", &bound).await;
+    let app = hub.client.bearer(token["status"]["token"].as_str().unwrap());
+
+    app.create(CONFIG_MAPS, &config_map("state", "")).await;
+    assert_eq!(app.post(SECRETS, &json!({"metadata": {"name": "s"}})).await.code, 403);
+    let warnings = ["it has sent POST configmaps, which gets a 503 offline"];
+    let findings = json!({"name": "default/app", "missing": [], "warnings": warnings, "evictedAfterSeconds": 300});
+    until_doctor(&hub, "/pods/0", findings).await;
+    assert_eq!(app.get("/apis/coordination.k8s.io/v1/namespaces/default/leases/leader").await.code, 404);
+    until_doctor(&hub, "/pods/0/missing", json!(["it uses the Lease default/leader, which gets a 503 offline"])).await;
+    assert_has(
+        &run(&hub, "doctor").await.1,
+        &["evicts it 5 min into an outage", "without tolerationSeconds", "leader election"],
+    );
+
+    hub.client.bearer(&lab.token("plugin").await).create(CONFIG_MAPS, &config_map("block", "")).await;
+    assert_has(&run(&hub, "doctor").await.1, &["has sent POST configmaps as system:serviceaccount:default:plugin"]);
+    app.get("/version").await.ok();
+    hub.cut(Cut::Refused).await;
+    hub.restart().await;
+    assert_eq!(app.get("/apis/coordination.k8s.io/v1/namespaces/default/leases/leader").await.code, 503);
+    until_doctor(&hub, "/pods/0/missing", json!(["it uses the Lease default/leader, which gets a 503 offline"])).await;
 }

@@ -179,10 +179,9 @@ async fn the_package_installs_runs_under_systemd_and_leaves_kubelet_as_it_was() 
     node.run("dpkg --purge poolhub && test ! -e /usr/bin/poolhub").await;
 }
 
-#[tokio::test]
-async fn the_doctor_says_no_while_a_pod_from_before_the_install_would_not_start_offline() {
-    let site = Site::start().await;
-    let (lab, mut node) = (&site.lab, kubeadm_node(&site).await);
+/// The same node, with a third pod that lists ConfigMaps under an account of its own.
+async fn node_with_an_add_on(site: &Site) -> Node {
+    let (lab, node) = (&site.lab, kubeadm_node(site).await);
     lab.admin.create("/api/v1/namespaces/default/serviceaccounts", &json!({"metadata": {"name": "add-on"}})).await;
     lab.grant("system:serviceaccounts:default", "list,watch", "configmaps").await;
     let program = node.disk.join("informer");
@@ -196,6 +195,39 @@ async fn the_doctor_says_no_while_a_pod_from_before_the_install_would_not_start_
     }
     lab.admin.create(PODS, &add_on).await;
     until_eq("the pod is Ready", true, async || is_ready(&lab.admin.get(&at(PODS, "add-on")).await.json())).await;
+    node
+}
+
+async fn has_synced(node: &Node) -> bool {
+    node.fetch("127.0.0.1:8081").await.contains("default/config")
+}
+
+#[tokio::test]
+async fn the_install_restarts_the_pods_that_must_if_it_is_told_to_and_no_other() {
+    let site = Site::start().await;
+    let mut node = node_with_an_add_on(&site).await;
+    let containers = node.run(CONTAINERS).await;
+    let said = shown(node.run(&format!("dpkg -i {} && poolhub {INSTALL}", package(&node).await)).await);
+    assert_has(&said, &["before they can start offline:\n  default/add-on\n`poolhub install --restart-pods`"]);
+    assert_has(&node.run("echo n | script -qec 'poolhub install' /dev/null").await, &["[y/N]"]);
+    assert_eq!(node.run(CONTAINERS).await, containers);
+
+    assert_has(&shown(node.run("poolhub install --restart-pods").await), &["restart default/add-on"]);
+    let unchanged = node.run(CONTAINERS).await.lines().filter(|line| containers.contains(line)).count();
+    assert_eq!(unchanged, 2 * PODS_RUNNING.len());
+    until_eq("the pod has synced online", true, async || has_synced(&node).await).await;
+    node.until_safe("poolhub").await;
+    node.until_hub("/cache/unsaved", 0).await;
+    node.cut().await;
+    node.power_off();
+    node.boot();
+    until_eq("the pod has synced offline", true, async || has_synced(&node).await).await;
+}
+
+#[tokio::test]
+async fn the_doctor_says_no_while_a_pod_from_before_the_install_would_not_start_offline() {
+    let site = Site::start().await;
+    let mut node = node_with_an_add_on(&site).await;
     node.run(&format!("dpkg -i {} && poolhub {INSTALL}", package(&node).await)).await;
     let refusal = until("only that pod is in the way", async || {
         let said = node.shell("poolhub doctor; true").await.ok()?;
@@ -214,7 +246,6 @@ async fn the_doctor_says_no_while_a_pod_from_before_the_install_would_not_start_
     })
     .await;
     node.heal().await;
-    let has_synced = async |node: &Node| node.fetch("127.0.0.1:8081").await.contains("default/config");
     until_eq("the pod has synced online", true, async || has_synced(&node).await).await;
     node.until_safe("poolhub").await;
     node.until_hub("/cache/unsaved", 0).await;

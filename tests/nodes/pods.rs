@@ -337,6 +337,9 @@ async fn pods_are_pointed_at_the_hub_only_while_they_can_reach_and_trust_it() {
     let mut with_env = pod("p", "n1");
     with_env["spec"]["containers"][0]["env"] = variables.clone();
     with_env["spec"]["initContainers"] = json!([{"name": "init", "image": "none", "env": variables}]);
+    with_env["spec"]["containers"][0]["envFrom"] = json!([{"configMapRef": {"name": "endpoint"}}]);
+    let endpoint = json!({"KUBERNETES_SERVICE_HOST": "cloud", "X": "<x>"});
+    admin.create(CONFIG_MAPS, &json!({"metadata": {"name": "endpoint"}, "data": endpoint})).await;
     admin.create(PODS, &with_env).await;
     let mut kubernetes = slice("kubernetes", "2001:db8::1");
     (kubernetes["addressType"], kubernetes["ports"]) = (json!("IPv6"), json!([{"name": "https", "port": 6443}]));
@@ -353,6 +356,8 @@ async fn pods_are_pointed_at_the_hub_only_while_they_can_reach_and_trust_it() {
         assert_eq!(pod["initContainers"][0]["env"], pod["containers"][0]["env"]);
         assert_eq!(pod["containers"][0]["env"][1], variables[1]);
         let (env, bundle) = (&pod["containers"][0]["env"], decoded(&kubelet, &bundle).await["data"]["ca.crt"].take());
+        let from_map = decoded(&kubelet, &at(CONFIG_MAPS, "endpoint")).await["data"].take();
+        assert_eq!(from_map, json!({"KUBERNETES_SERVICE_HOST": env[0]["value"], "X": "<x>"}));
         fs::write(lab.path("mounted.crt"), bundle.as_str().unwrap()).unwrap();
         json!({
             "service": [service["clusterIP"], service["ports"][0]["port"]], "env": [env[0]["value"], env[2]["value"]],

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
+use super::held::Wanted;
 use crate::api::elements;
 
 /// One thing without which a pod does not start.
@@ -11,7 +12,7 @@ use crate::api::elements;
 pub enum Need {
     /// Even an optional one must be known: an error is not an absence.
     Object {
-        plural: &'static str,
+        kind: Wanted,
         name: String,
         is_optional: bool,
     },
@@ -19,11 +20,13 @@ pub enum Need {
     DriverSecret(String),
     Claim(String),
     Drivers,
-    /// Something of which the doctor knows only the name.
-    Unjudged(&'static str),
+    RuntimeClasses,
+    TrustBundles,
+    PodCertificate,
+    ResourceClaim(String),
     /// With its audience, or none.
     Token(Option<String>),
-    /// Without it kubelet goes on, and only a pull fails.
+    /// Without it kubelet goes on, but may not use an image that was pulled with it.
     PullSecret(String),
 }
 
@@ -35,21 +38,21 @@ pub fn containers(pod: &Value) -> impl Iterator<Item = &Value> {
 /// All that the pod's spec names.
 pub fn of(pod: &Value) -> BTreeSet<Need> {
     let name = |value: &Value| value.as_str().filter(|name| !name.is_empty()).map(String::from);
-    let object = |plural, source: &Value, field: &str| {
-        Some(Need::Object { plural, name: name(&source[field])?, is_optional: source["optional"] == true })
+    let object = |kind, source: &Value, field: &str| {
+        Some(Need::Object { kind, name: name(&source[field])?, is_optional: source["optional"] == true })
     };
     let mut needs = Vec::new();
     for container in containers(pod) {
         for source in elements(&container["envFrom"]) {
             needs.extend([
-                object("configmaps", &source["configMapRef"], "name"),
-                object("secrets", &source["secretRef"], "name"),
+                object(Wanted::CONFIG_MAP, &source["configMapRef"], "name"),
+                object(Wanted::SECRET, &source["secretRef"], "name"),
             ]);
         }
         for source in elements(&container["env"]).map(|variable| &variable["valueFrom"]) {
             needs.extend([
-                object("configmaps", &source["configMapKeyRef"], "name"),
-                object("secrets", &source["secretKeyRef"], "name"),
+                object(Wanted::CONFIG_MAP, &source["configMapKeyRef"], "name"),
+                object(Wanted::SECRET, &source["secretKeyRef"], "name"),
             ]);
         }
     }
@@ -61,8 +64,8 @@ pub fn of(pod: &Value) -> BTreeSet<Need> {
     for volume in elements(&pod["spec"]["volumes"]).filter(|volume| uses().any(|used| used["name"] == volume["name"])) {
         let generated = || Some(format!("{}-{}", name(&pod["metadata"]["name"])?, name(&volume["name"])?));
         needs.extend([
-            object("configmaps", &volume["configMap"], "name"),
-            object("secrets", &volume["secret"], "secretName"),
+            object(Wanted::CONFIG_MAP, &volume["configMap"], "name"),
+            object(Wanted::SECRET, &volume["secret"], "secretName"),
             name(&volume["csi"]["nodePublishSecretRef"]["name"]).map(Need::DriverSecret),
             volume["csi"].is_object().then_some(Need::Drivers),
             name(&volume["persistentVolumeClaim"]["claimName"]).map(Need::Claim),
@@ -72,30 +75,51 @@ pub fn of(pod: &Value) -> BTreeSet<Need> {
             ["cephfs", "flexVolume", "iscsi", "rbd"]
                 .map(|kind| name(&volume[kind]["secretRef"]["name"]).map(Need::DriverSecret)),
         );
-        needs.push(volume["image"].is_object().then_some(Need::Unjudged("an image volume")));
         for source in elements(&volume["projected"]["sources"]) {
             let token = &source["serviceAccountToken"];
             needs.extend([
-                object("configmaps", &source["configMap"], "name"),
-                object("secrets", &source["secret"], "name"),
-                source["clusterTrustBundle"].is_object().then_some(Need::Unjudged("a trust bundle")),
-                source["podCertificate"].is_object().then_some(Need::Unjudged("a pod certificate")),
+                object(Wanted::CONFIG_MAP, &source["configMap"], "name"),
+                object(Wanted::SECRET, &source["secret"], "name"),
+                source["clusterTrustBundle"].is_object().then_some(Need::TrustBundles),
+                source["podCertificate"].is_object().then_some(Need::PodCertificate),
                 token.is_object().then(|| Need::Token(name(&token["audience"]))),
             ]);
         }
     }
     needs.extend(elements(&pod["spec"]["imagePullSecrets"]).map(|secret| name(&secret["name"]).map(Need::PullSecret)));
-    needs.push(elements(&pod["spec"]["resourceClaims"]).next().map(|_| Need::Unjudged("a ResourceClaim")));
+    needs.push(pod["spec"]["runtimeClassName"].is_string().then_some(Need::RuntimeClasses));
+    // The status names the claims that were made from templates, and for extended resources.
+    let claims = elements(&pod["spec"]["resourceClaims"]).chain(elements(&pod["status"]["resourceClaimStatuses"]));
+    let claims = claims.chain([&pod["status"]["extendedResourceClaimStatus"]]);
+    needs.extend(claims.map(|claim| name(&claim["resourceClaimName"]).map(Need::ResourceClaim)));
     needs.into_iter().flatten().collect()
 }
 
-/// As containerd reads an image's name.
-pub fn registry(image: &str) -> &str {
-    image
-        .split_once('/')
-        .map(|(host, _)| host)
-        .filter(|host| host.contains(['.', ':']) || *host == "localhost")
-        .unwrap_or("docker.io")
+/// A container or a volume, and its image.
+pub struct ImageUse<'a> {
+    /// `container` or `volume`.
+    pub kind: &'static str,
+    pub name: &'a str,
+    pub image: &'a str,
+    pub policy: &'a str,
+}
+
+/// Each use of an image in the pod.
+pub fn images(pod: &Value) -> impl Iterator<Item = ImageUse<'_>> {
+    fn used<'a>(kind: &'static str, [name, image, policy]: [&'a Value; 3]) -> Option<ImageUse<'a>> {
+        Some(ImageUse {
+            kind,
+            name: name.as_str()?,
+            image: image.as_str()?,
+            policy: policy.as_str().unwrap_or_default(),
+        })
+    }
+    let of_containers =
+        containers(pod).map(|of| used("container", [&of["name"], &of["image"], &of["imagePullPolicy"]]));
+    let volumes = elements(&pod["spec"]["volumes"]);
+    let of_volumes =
+        volumes.map(|of| used("volume", [&of["name"], &of["image"]["reference"], &of["image"]["pullPolicy"]]));
+    of_containers.chain(of_volumes).flatten()
 }
 
 #[cfg(test)]
@@ -110,6 +134,7 @@ mod tests {
         let pod = json!({"metadata": {"name": "p"}, "spec": {
         "initContainers": [{"envFrom": [{"secretRef": {"name": "init", "optional": true}}]}],
         "containers": [{"env": [{"value": "x"}, {"valueFrom": {"configMapKeyRef": {"name": "env"}}}], "volumeMounts": mounts}],
+        "resourceClaims": [{"resourceClaimName": "gpu"}, {"resourceClaimTemplateName": "template"}],
         "imagePullSecrets": [{"name": "pull"}, {}],
         "volumes": [
             {"name": "a", "secret": {"secretName": "volume"}},
@@ -118,22 +143,20 @@ mod tests {
             {"name": "d", "ephemeral": {}},
             {"name": "e", "emptyDir": {}},
             {"name": "unused", "configMap": {"name": "unused"}},
-        ]}});
-        let object = |plural, name: &str, is_optional| Need::Object { plural, name: name.into(), is_optional };
+        ]}, "status": {"resourceClaimStatuses": [{"resourceClaimName": "made"}]}});
+        let object = |kind, name: &str, is_optional| Need::Object { kind, name: name.into(), is_optional };
         let expected = [
-            object("secrets", "init", true),
-            object("configmaps", "env", false),
-            object("secrets", "volume", false),
-            object("configmaps", "ca", false),
+            object(Wanted::SECRET, "init", true),
+            object(Wanted::CONFIG_MAP, "env", false),
+            object(Wanted::SECRET, "volume", false),
+            object(Wanted::CONFIG_MAP, "ca", false),
             Need::Token(Some("vault".into())),
             Need::Claim("data".into()),
             Need::Claim("p-d".into()),
             Need::PullSecret("pull".into()),
+            Need::ResourceClaim("gpu".into()),
+            Need::ResourceClaim("made".into()),
         ];
         assert_eq!(of(&pod), expected.into());
-        assert_eq!(
-            ["busybox", "library/a", "a.io/b", "box:5000/b"].map(registry),
-            ["docker.io", "docker.io", "a.io", "box:5000"]
-        );
     }
 }

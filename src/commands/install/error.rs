@@ -43,6 +43,10 @@ pub enum InstallError {
 
     #[error("kubelet is not running")]
     KubeletStopped,
+    #[error("poolhub is installed, but does not point pods at itself, so none was restarted. See: poolhub status")]
+    PodsNotPointed,
+    #[error("it has not come back as it was. The other pods were left alone")]
+    PodNotBack,
     #[error("kubelet runs with the wrong kubeconfig: another drop-in may override poolhub's")]
     KubeletMisdirected,
     #[error("kubelet keeps restarting")]

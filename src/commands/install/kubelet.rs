@@ -11,7 +11,11 @@ use super::{
     action::systemctl,
     unit::{MARK, UNITS},
 };
-use crate::{config::installed::Variables, identity::ClusterAccess};
+use crate::{
+    commands::kubelet::{processes, values_of, words_of},
+    config::installed::Variables,
+    identity::ClusterAccess,
+};
 
 const KUBECONFIG: &str = "/etc/poolhub/kubelet.kubeconfig";
 const DROP_IN: &str = "99-poolhub.conf";
@@ -24,20 +28,10 @@ pub struct Kubelet {
     command: String,
 }
 
-fn words_of(pid: u32, file: &str) -> Vec<String> {
-    let bytes = fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default();
-    String::from_utf8_lossy(&bytes).split_terminator('\0').map(String::from).collect()
-}
-
 /// Each process that was started with the hub's kubeconfig, and its program.
 fn users_of_the_hub() -> impl Iterator<Item = (u32, String)> {
-    let pids = fs::read_dir("/proc")
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
     let names_it = |word: &String| word.trim_start_matches("--kubeconfig=") == KUBECONFIG;
-    pids.filter_map(move |pid| {
+    processes().filter_map(move |pid| {
         Some((pid, Some(words_of(pid, "cmdline")).filter(|words| words.iter().any(names_it))?.swap_remove(0)))
     })
 }
@@ -85,12 +79,7 @@ impl Kubelet {
 
     /// Last first, as they count.
     fn kubeconfigs(&self) -> impl Iterator<Item = &str> {
-        self.arguments.iter().enumerate().rev().filter_map(|(index, argument)| {
-            match argument.strip_prefix("--kubeconfig")? {
-                "" => self.arguments.get(index + 1).map(String::as_str),
-                attached => attached.strip_prefix('='),
-            }
-        })
+        values_of(&self.arguments, "--kubeconfig")
     }
 
     /// Whether it runs with the kubeconfig that leads to the hub.

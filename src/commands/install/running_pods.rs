@@ -1,44 +1,130 @@
-//! Which running pods must be restarted to follow a change.
+//! Which running pods must be restarted to follow a change, and their restart.
+
+use std::{io::IsTerminal, net::IpAddr, time::Duration};
 
 use serde_json::Value;
 
-use super::{Direction, Survey};
+use super::{Direction, InstallError, Survey, waiting};
 use crate::{
-    api::Object,
+    api::{Object, elements},
     commands::{
-        given_servers::{GivenServers, can_call_the_api},
+        given_servers::{GivenServers, account_of, can_call_the_api},
+        kubelet::KubeletSettings,
+        runtime::Runtime,
         stored::{Snapshot, own_pods},
+        text::{print, say},
     },
+    sys::problems::Problems,
 };
 
-/// The lines that tell the operator which pods to restart.
-pub fn report(node: &Survey) -> Vec<String> {
-    let config = node.config.as_ref().filter(|_| node.kubelet.is_some() && !node.is_reset);
-    let Some(hub) = config.and_then(|config| Some(config.pods.as_ref()?.ip)).filter(|ip| !ip.is_loopback()) else {
-        return Vec::new();
-    };
-    let stored = || Some(own_pods(&Snapshot::read(config?.store.as_ref()?, false).ok()?.held)?.1);
-    let Some(pods) = node.pods.clone().or_else(stored) else {
-        return vec![
-            "This node's pods are not known. Those that call the API follow the change when they restart.".into(),
-        ];
-    };
-    let (given, installs) = (GivenServers::read(), node.direction == Direction::Install);
-    // A program may overwrite its environment, so a pod that shows nothing is listed.
-    let follows = |pod: &Value| {
-        let mut own = given.of(pod).peekable();
-        own.peek().is_some() && own.all(|host| (host.parse() == Ok(hub)) == installs)
-    };
-    let key = |pod: &Value| {
-        Some(format!("  {}", Object::key_of(pod["metadata"]["namespace"].as_str()?, pod["metadata"]["name"].as_str()?)))
-    };
-    let mut lines = Vec::from_iter(pods.iter().filter(|pod| can_call_the_api(pod) && !follows(pod)).filter_map(key));
-    lines.sort();
-    let heading = match installs {
-        _ if lines.is_empty() => "No running pod needs a restart.",
-        true => "If these pods call the API, they reach the cloud directly until they are restarted:",
-        false => "If these pods call the API, restart them now: they were given the hub's address:",
-    };
-    lines.insert(0, heading.into());
-    lines
+/// The running pods that have another API server than they would be given now.
+pub struct RunningPods {
+    hub: IpAddr,
+    installs: bool,
+    given: GivenServers,
+    /// `None` if the node's pods are not known.
+    behind: Option<Vec<Value>>,
+}
+
+fn key_of(pod: &Value) -> String {
+    let [namespace, name] = ["namespace", "name"].map(|field| pod["metadata"][field].as_str().unwrap_or_default());
+    Object::key_of(namespace, name)
+}
+
+fn has_resource_claims(pod: &Value) -> bool {
+    elements(&pod["spec"]["resourceClaims"]).next().is_some()
+}
+
+/// A program may overwrite its environment, so a pod that shows no address does not count as following.
+fn follows(given: &GivenServers, pod: &Value, hub: IpAddr, installs: bool) -> bool {
+    let mut own = given.of(pod).peekable();
+    own.peek().is_some() && own.all(|host| (host.parse() == Ok(hub)) == installs)
+}
+
+fn say_list<'a>(heading: &str, pods: impl IntoIterator<Item = &'a Value>) {
+    let mut pods = pods.into_iter().peekable();
+    pods.peek().inspect(|_| say(heading));
+    pods.for_each(|pod| say(&format!("  {}", key_of(pod))));
+}
+
+fn operator_agrees() -> bool {
+    if !std::io::stdin().is_terminal() {
+        return false;
+    }
+    print("Restart those that must now, one at a time? [y/N] ");
+    std::io::stdin()
+        .lines()
+        .next()
+        .is_some_and(|answer| answer.is_ok_and(|answer| answer.trim().starts_with(['y', 'Y'])))
+}
+
+impl RunningPods {
+    /// `None` if pods are not pointed at the hub.
+    pub fn survey(node: &Survey) -> Option<Self> {
+        let config = node.config.as_ref().filter(|_| node.kubelet.is_some() && !node.is_reset)?;
+        let hub = Some(config.pods.as_ref()?.ip).filter(|ip| !ip.is_loopback())?;
+        let stored = || Some(own_pods(&Snapshot::read(config.store.as_ref()?, false).ok()?.held)?.1);
+        let (given, installs) = (GivenServers::read(), node.direction == Direction::Install);
+        let mut behind = node.pods.clone().or_else(stored);
+        if let Some(pods) = &mut behind {
+            let claims = |pod: &Value| installs && has_resource_claims(pod) && pod["status"]["phase"] == "Running";
+            pods.retain(|pod| (can_call_the_api(pod) || claims(pod)) && !follows(&given, pod, hub, installs));
+            // A driver must use the hub before it reads a pod's ResourceClaim.
+            pods.sort_by_key(|pod| (has_resource_claims(pod), key_of(pod)));
+        }
+        Some(Self { hub, installs, given, behind })
+    }
+
+    /// The account `default` has no rights unless someone grants them, and few of its pods call the API.
+    fn must_restart(&self, pod: &Value) -> bool {
+        let has_another = self.given.of(pod).any(|host| host.parse() != Ok(self.hub));
+        has_another && ((account_of(pod) != "default" && can_call_the_api(pod)) || has_resource_claims(pod))
+    }
+
+    /// Tells the operator which pods to restart.
+    pub fn report(&self) {
+        match &self.behind {
+            None => say("This node's pods are not known. Those that call the API follow the change when they restart."),
+            Some(pods) if pods.is_empty() => say("No running pod needs a restart."),
+            Some(pods) if !self.installs => {
+                say_list("If these pods call the API, restart them now: they were given the hub's address:", pods);
+            }
+            Some(pods) => {
+                let (must, may): (Vec<_>, Vec<_>) = pods.iter().partition(|pod| self.must_restart(pod));
+                say_list("If these pods call the API, they reach the cloud directly until they are restarted:", may);
+                say_list("These pods must restart once, online, before they can start offline:", must);
+            }
+        }
+    }
+
+    /// Restarts the pods that must, if the command line or the operator says so. It stops at the first that fails.
+    pub async fn offer_restart(&self, node: &Survey) -> Result<(), Problems> {
+        let would_come_back = |pod: &&Value| pod["spec"]["restartPolicy"] == "Always";
+        let pods =
+            Vec::from_iter(self.behind.iter().flatten().filter(|pod| self.must_restart(pod)).filter(would_come_back));
+        if pods.is_empty() || !self.installs {
+            return Ok(());
+        }
+        if !node.setup.restart_pods && !operator_agrees() {
+            say("`poolhub install --restart-pods` restarts those that must, one at a time.");
+            return Ok(());
+        }
+        waiting::pods_pointed_at_hub(node).await.map_err(Problems::one)?;
+        for pod in pods {
+            say(&format!("{:13}restart {}", "pods", key_of(pod)));
+            let failure =
+                |cause| Problems::one(format!("poolhub is installed, but cannot restart {}: {cause}", key_of(pod)));
+            restart(node, pod).await.map_err(failure)?;
+        }
+        Ok(())
+    }
+}
+
+/// The Pod stays as it is in the cloud, so one without a controller comes back too.
+async fn restart(node: &Survey, pod: &Value) -> Result<(), InstallError> {
+    let kubelet = KubeletSettings::find().ok_or(InstallError::KubeletStopped)?;
+    let grace = Duration::from_secs(pod["spec"]["terminationGracePeriodSeconds"].as_u64().unwrap_or_default());
+    let runtime = Runtime::connect(&kubelet.runtime_socket()).await?;
+    runtime.stop_pod(pod["metadata"]["uid"].as_str().unwrap_or_default(), grace).await?;
+    waiting::restarted_pod(node, pod).await
 }

@@ -67,7 +67,9 @@ impl CloudReader {
             dialer: Arc::new(Direct),
             timing: config.timing,
         };
-        let link = Link::start(link, &Arc::new(Table::load(&Store::forgetful(), "")), &Tasks::default());
+        let tasks = Tasks::default();
+        let link = Link::start(link, &Arc::new(Table::load(&Store::forgetful(), "")), &tasks);
+        tasks.spawn(Arc::clone(&config.credential).follow_plugin(link.watch()));
         Self { link, node: config.proxy.node.clone() }
     }
 
@@ -100,6 +102,11 @@ impl CloudReader {
     async fn pods(&self) -> Option<Vec<Value>> {
         let uri = Scope::all(Resource::pods()).with_field("spec.nodeName", &self.node).to_string();
         self.get(&uri).await.ok()??["items"].as_array().cloned()
+    }
+
+    /// One of this node's pods, or null.
+    pub async fn pod(&self, namespace: &str, name: &str) -> Result<Value, InstallError> {
+        Ok(self.get(&Resource::pods().path_of(namespace, name)).await?.unwrap_or_default())
     }
 
     /// kubelet's Lease, or null.
@@ -141,7 +148,8 @@ impl Survey {
         let is_stopped = matches!(kubelet, Some(Err(_)));
         let is_reset =
             direction == Direction::Uninstall && is_stopped && has_lost_kubeadms_kubeconfig(&setup.kubelet_unit);
-        let as_hub = config.as_ref().filter(|config| config.credential.is_complete()).map(CloudReader::of);
+        let has_credential = |config: &&Config| config.credential.is_complete() || config.credential.has_plugin();
+        let as_hub = config.as_ref().filter(has_credential).map(CloudReader::of);
         let (mut hub_access, mut may_list_slices) = (None, true);
         if let Some(hub) = as_hub.as_ref().filter(|_| direction == Direction::Install) {
             let access = hub.is_ready().await.map(drop);

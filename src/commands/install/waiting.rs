@@ -10,10 +10,16 @@ use tokio::{
 };
 
 use super::{Direction, InstallError, Survey, kubelet::Kubelet};
-use crate::{admin::StatusReport, api::Resource, commands::client::status_of, upstream::ask_plainly};
+use crate::{
+    admin::StatusReport,
+    api::{Resource, elements},
+    commands::client::status_of,
+    upstream::ask_plainly,
+};
 
 /// Long enough to enrol.
 const HUB_LIMIT: Duration = Duration::from_secs(90);
+const POD_LIMIT: Duration = Duration::from_secs(300);
 const POLL: Duration = Duration::from_millis(250);
 const CLOUD_POLL: Duration = Duration::from_secs(2);
 /// kubelet renews its Lease four times in the Lease's duration, by default 40 s.
@@ -53,6 +59,35 @@ pub async fn hub(node: &Survey) -> Result<(), InstallError> {
         }
     };
     until(HUB_LIMIT, serves).await.map_err(|cause| InstallError::SeeJournal(cause.into(), "-u poolhub".into()))
+}
+
+/// Until a container that starts is given the hub's address.
+pub async fn pods_pointed_at_hub(node: &Survey) -> Result<(), InstallError> {
+    let Some(config) = &node.config else { return Ok(()) };
+    let is_so = async || {
+        let pods = status_of::<StatusReport>(config.admin_address).await?.pods;
+        pods.is_some_and(|pods| pods.pointed_at_hub).then_some(()).ok_or(InstallError::PodsNotPointed)
+    };
+    until(HUB_LIMIT, is_so).await
+}
+
+/// Whether each container of a pod has been replaced by one that is as ready.
+fn has_restarted(before: &Value, now: &Value) -> bool {
+    let is_back = |(old, new): (&Value, &Value)| {
+        new["containerID"] != old["containerID"] && (new["ready"] == true || old["ready"] != true)
+    };
+    elements(&before["status"]["containerStatuses"]).zip(elements(&now["status"]["containerStatuses"])).all(is_back)
+}
+
+/// Until the cloud has a pod that was stopped as running again, or has it no longer.
+pub async fn restarted_pod(node: &Survey, before: &Value) -> Result<(), InstallError> {
+    let cloud_reader = node.cloud_reader.as_ref().map_err(Arc::clone)?;
+    let [namespace, name] = ["namespace", "name"].map(|field| before["metadata"][field].as_str().unwrap_or_default());
+    let is_back = async || {
+        sleep(CLOUD_POLL).await;
+        has_restarted(before, &cloud_reader.pod(namespace, name).await?).then_some(()).ok_or(InstallError::PodNotBack)
+    };
+    until(POD_LIMIT, is_back).await
 }
 
 /// Until the address accepts a connection.

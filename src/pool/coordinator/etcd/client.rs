@@ -9,10 +9,10 @@ use std::{
     time::Duration,
 };
 
-use bytes::{Buf, Bytes, BytesMut};
-use http::{HeaderMap, Request, Uri};
-use http_body_util::{BodyExt, Full};
-use hyper::{body::Incoming, client::conn::http2};
+use bytes::Bytes;
+use http::{Request, Uri};
+use http_body_util::Full;
+use hyper::client::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use parking_lot::Mutex;
 use prost::Message;
@@ -25,10 +25,12 @@ use super::messages::{
     TxnRequest, TxnResponse, WatchCreateRequest, WatchRequest, WatchResponse, result, target,
 };
 use crate::{
-    api::Malformed,
     identity::{self, CredentialError, Pem},
     sys::tasks::Tasks,
-    upstream::{Error, Io, Reply},
+    upstream::{
+        Error, Io,
+        grpc::{Messages, decode},
+    },
 };
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(1);
@@ -131,11 +133,6 @@ impl Entry {
     }
 }
 
-/// From a slice, so that values are copied and none keeps the whole reply in memory.
-fn decode<T: Message + Default>(reply: &[u8]) -> Result<T, Error> {
-    Ok(T::decode(reply).map_err(|error| Malformed(error.to_string()))?)
-}
-
 #[derive(Clone)]
 struct Connection {
     endpoint: Uri,
@@ -203,18 +200,10 @@ impl Client {
     }
 
     async fn open(connection: &mut Connection, method: &str, request: &impl Message) -> Result<Stream, Error> {
-        let request = request.encode_to_vec();
-        let body = [&[0][..], &(request.len() as u32).to_be_bytes(), &request].concat();
-        let request = Request::post(format!("{}etcdserverpb.{method}", connection.endpoint))
-            .header("content-type", "application/grpc")
-            .header("te", "trailers")
-            // A member that has lost its cluster then fails calls and ends watches, instead of hanging.
-            .header("hasleader", "true")
-            .body(Full::new(body.into()));
-        let response = connection.sender.send_request(request.map_err(|error| Error::from_cause(&error))?).await;
-        let response = response.map_err(|error| Error::from_cause(&error))?;
-        check_status(response.headers())?;
-        Ok(Stream { body: response.into_body(), buffer: BytesMut::new(), dropped: connection.dropped.clone() })
+        // A member that has lost its cluster then fails calls and ends watches, instead of hanging.
+        let head = Request::post(format!("{}etcdserverpb.{method}", connection.endpoint)).header("hasleader", "true");
+        let messages = Messages::open(&mut connection.sender, head, &request.encode_to_vec()).await?;
+        Ok(Stream { messages, dropped: connection.dropped.clone() })
     }
 
     async fn call<T: Message + Default>(
@@ -288,41 +277,16 @@ impl Client {
     }
 }
 
-fn check_status(headers: &HeaderMap) -> Result<(), Error> {
-    let text = |name| headers.get(name).and_then(|value| value.to_str().ok());
-    match text("grpc-status") {
-        None | Some("0") => Ok(()),
-        Some(code) => {
-            Err(Error::Failed(format!("{:.300} (gRPC status {code:.3})", text("grpc-message").unwrap_or_default())))
-        }
-    }
-}
-
-/// The messages of one gRPC reply.
+/// One reply, which ends when its connection is dropped.
 pub struct Stream {
-    body: Incoming,
-    buffer: BytesMut,
+    messages: Messages,
     dropped: CancellationToken,
 }
 
 impl Stream {
     async fn next(&mut self) -> Result<Bytes, Error> {
-        loop {
-            match self.buffer.first_chunk().map(|&[_, length @ ..]: &[u8; 5]| u32::from_be_bytes(length) as usize) {
-                Some(length) if length > Reply::LIMIT => return Err(Error::TooLarge),
-                Some(length) if self.buffer.len() >= 5 + length => {
-                    self.buffer.advance(5);
-                    return Ok(self.buffer.split_to(length).freeze());
-                }
-                _ => {}
-            }
-            let frame = self.dropped.run_until_cancelled(self.body.frame()).await.flatten();
-            let frame = frame.ok_or_else(|| Error::Failed("the connection ended".into()))?;
-            match frame.map_err(|error| Error::from_cause(&error))?.into_data() {
-                Ok(data) => self.buffer.extend_from_slice(&data),
-                Err(frame) => frame.trailers_ref().map_or(Ok(()), check_status)?,
-            }
-        }
+        let next = self.dropped.run_until_cancelled(self.messages.next()).await;
+        next.unwrap_or_else(|| Err(Error::Failed("the connection ended".into())))
     }
 
     /// A watch's next events, always all those of a revision. `None` if etcd no longer has them.
