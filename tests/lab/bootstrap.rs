@@ -51,6 +51,11 @@ impl Lab {
     /// The controllers that approve and sign, and a public `cluster-info`.
     pub async fn signers(&self, lifetime: &str) -> Process {
         let signers = self.controllers("csrapproving,csrsigning,bootstrapsigner", lifetime).await;
+        self.publish_cluster_info().await;
+        signers
+    }
+
+    pub async fn publish_cluster_info(&self) {
         let authority = BASE64_STANDARD.encode(std::fs::read(self.path("ca.crt")).unwrap());
         let kubeconfig = format!(
             "apiVersion: v1\nclusters:\n- cluster:\n    certificate-authority-data: {authority}\n    server: https://{}\n  \
@@ -62,7 +67,6 @@ impl Lab {
         self.kubectl(&["-nkube-public", "create", "role", "info", "--verb=get", "--resource=configmaps"]).await;
         self.kubectl(&["-nkube-public", "create", "rolebinding", "info", "--role=info", "--user=system:anonymous"])
             .await;
-        signers
     }
 
     /// A join token with this six-character id, once it has signed `cluster-info`.

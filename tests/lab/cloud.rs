@@ -15,6 +15,8 @@ use super::{
     until,
 };
 
+const KUBERNETES_SERVICE: IpAddr = IpAddr::V4(std::net::Ipv4Addr::new(10, 96, 0, 1));
+
 pub struct ControlPlane {
     pub address: SocketAddr,
     pub admin: Client,
@@ -28,7 +30,7 @@ pub struct ControlPlane {
 impl ControlPlane {
     pub async fn start(pki: &Pki, home: &Path, network: &Network, ip: IpAddr) -> Self {
         let address = SocketAddr::new(ip, 6443);
-        pki.server("apiserver", (1..=150).map(|host| network.host(host)).chain([ip]));
+        pki.server("apiserver", (1..=150).map(|host| network.host(host)).chain([ip, KUBERNETES_SERVICE]));
         let admin = pki.user("admin", "admin", "system:masters");
         pki.kubeconfig("admin", &format!("https://{address}"), Some(&admin));
         let admin = Client::tls(address, Some(&admin));

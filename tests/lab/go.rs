@@ -1,4 +1,4 @@
-//! The program in `tests/informers`, which is client-go as others use it.
+//! The programs in `tests/informers`, which are client-go as others use it, and those in `tests/addons`.
 
 use std::{
     io::{Seek, Write},
@@ -13,22 +13,27 @@ use super::{
     process, repository,
 };
 
-fn build(package: &str, name: &str) -> PathBuf {
+fn build(module: &str, package: &str, name: &str) -> PathBuf {
     let binary = process::poolhub().with_file_name(name);
     let mut build = std::process::Command::new(process::go());
-    build.current_dir(repository().join("tests/informers")).env("CGO_ENABLED", "0").args(["build", "-o"]);
+    build.current_dir(repository().join("tests").join(module)).env("CGO_ENABLED", "0").args(["build", "-o"]);
     assert!(build.arg(&binary).arg(package).status().unwrap().success(), "THE LAB CANNOT RUN: go build failed");
     binary
 }
 
 pub fn client_go() -> &'static Path {
-    static BUILT: LazyLock<PathBuf> = LazyLock::new(|| build(".", "lab-informers"));
+    static BUILT: LazyLock<PathBuf> = LazyLock::new(|| build("informers", ".", "lab-informers"));
+    &BUILT
+}
+
+pub fn add_ons() -> &'static Path {
+    static BUILT: LazyLock<PathBuf> = LazyLock::new(|| build("addons", ".", "lab-addons"));
     &BUILT
 }
 
 /// The benchmark's.
 pub fn workload() -> &'static Path {
-    static BUILT: LazyLock<PathBuf> = LazyLock::new(|| build("./workload", "lab-workload"));
+    static BUILT: LazyLock<PathBuf> = LazyLock::new(|| build("informers", "./workload", "lab-workload"));
     &BUILT
 }
 

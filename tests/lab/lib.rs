@@ -11,6 +11,7 @@ pub mod etcd;
 pub mod follower;
 pub mod go;
 pub mod hub;
+pub mod kubeadm;
 pub mod link;
 pub mod node;
 pub mod objects;
@@ -25,7 +26,10 @@ use std::{
     io::Write,
     net::{IpAddr, TcpListener},
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
@@ -40,6 +44,18 @@ use pki::Pki;
 pub const POOL: &str = "site-a";
 /// How long a condition may take. It only ends a failed test: no test passes by being fast.
 const PATIENCE: Duration = Duration::from_secs(90);
+
+/// Whether this process has a virtual machine. Under emulation all takes longer, and each look at it takes its time.
+static IS_EMULATING: AtomicBool = AtomicBool::new(false);
+
+/// How long a condition may take, and the pause between two looks at it.
+fn pace() -> (Duration, Duration) {
+    if IS_EMULATING.load(Relaxed) {
+        (PATIENCE * 6, Duration::from_secs(3))
+    } else {
+        (PATIENCE, Duration::from_millis(50))
+    }
+}
 
 pub struct Lab {
     pub cloud: ControlPlane,
@@ -277,13 +293,13 @@ pub fn files_under(directory: &Path) -> Vec<PathBuf> {
 
 /// Waits until `probe` gives something.
 pub async fn until<T>(what: &str, mut probe: impl AsyncFnMut() -> Option<T>) -> T {
-    let start = Instant::now();
+    let (start, (patience, pause)) = (Instant::now(), pace());
     loop {
         if let Some(found) = probe().await {
             return found;
         }
-        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
-        tokio::time::sleep(Duration::from_millis(50)).await;
+        assert!(start.elapsed() < patience, "gave up waiting until {what}");
+        tokio::time::sleep(pause).await;
     }
 }
 
@@ -293,14 +309,14 @@ pub async fn until_eq<T: PartialEq<E> + Debug, E: Debug>(
     expected: E,
     mut probe: impl AsyncFnMut() -> T,
 ) -> Duration {
-    let start = Instant::now();
+    let (start, (patience, pause)) = (Instant::now(), pace());
     loop {
         let found = probe().await;
         if found == expected {
             return start.elapsed();
         }
-        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}: expected {expected:?}, found {found:?}");
-        tokio::time::sleep(Duration::from_millis(50)).await;
+        assert!(start.elapsed() < patience, "gave up waiting until {what}: expected {expected:?}, found {found:?}");
+        tokio::time::sleep(pause).await;
     }
 }
 

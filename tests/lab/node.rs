@@ -1,4 +1,4 @@
-//! Real nodes, driven through `tests/lab/node.sh`.
+//! Real nodes, driven through `tests/lab/node.sh`, or `tests/lab/vm.sh` for a virtual machine.
 
 use std::{collections::BTreeSet, fs, path::PathBuf, process::Command, time::Duration};
 
@@ -11,19 +11,22 @@ use super::{
     repository, until, until_eq,
 };
 
-fn script(arguments: &[&str]) -> Command {
-    let mut script = command(repository().join("tests/lab/node.sh"));
+const IN_NAMESPACES: &str = "tests/lab/node.sh";
+const VIRTUAL: &str = "tests/lab/vm.sh";
+
+fn script(path: &str, arguments: &[&str]) -> Command {
+    let mut script = command(repository().join(path));
     script.args(arguments);
     script
 }
 
 async fn run(arguments: &[&str]) {
-    process::output(script(arguments)).await.unwrap();
+    process::output(script(IN_NAMESPACES, arguments)).await.unwrap();
 }
 
 /// A control plane with its controllers, on a bridge that nodes can join.
 pub struct Site {
-    _controllers: Process,
+    controllers: Vec<Process>,
     pub lab: Lab,
 }
 
@@ -34,17 +37,34 @@ impl Site {
 
     /// `prepare` has the lab before its controllers run.
     pub async fn start_with(prepare: impl AsyncFnOnce(&mut Lab)) -> Self {
+        Self::with_controllers(prepare, &[]).await
+    }
+
+    /// With a scheduler, a range of pod addresses for each Node, and these further flags of the API server's.
+    pub async fn with_scheduler(flags: &[&str]) -> Self {
+        let ranges = ["--allocate-node-cidrs", "--cluster-cidr=10.244.0.0/16"];
+        let mut site = Self::with_controllers(async |lab| lab.cloud.add_flags(flags).await, &ranges).await;
+        let mut scheduler = command(program("kube-scheduler"));
+        scheduler
+            .arg("--kubeconfig")
+            .arg(site.lab.path("admin.conf"))
+            .args(["--secure-port=0", "--leader-elect=false"]);
+        site.controllers.push(Process::spawn(&mut scheduler, &site.lab.path("scheduler.log")));
+        site
+    }
+
+    async fn with_controllers(prepare: impl AsyncFnOnce(&mut Lab), flags: &[&str]) -> Self {
         run(&["network"]).await;
         let mut lab = Lab::stock(Some([10, 77, 0, 1].into())).await;
         prepare(&mut lab).await;
         lab.apply_rbac().await;
         run(&["images", lab.path("images.tar").to_str().unwrap()]).await;
-        let controllers = lab.controllers("*", "24h").await;
+        let controllers = vec![lab.controllers_with("*,bootstrapsigner", "24h", flags).await];
         until_eq("the controllers run", 200, async || {
             lab.admin.get(&objects::at(CONFIG_MAPS, "kube-root-ca.crt")).await.code
         })
         .await;
-        Self { _controllers: controllers, lab }
+        Self { controllers, lab }
     }
 
     /// The node `n<index>`, not yet booted. With `hub`, its kubelet and kube-proxy go through a hub
@@ -68,7 +88,16 @@ impl Site {
             lab.path("ca.crt")
         );
         fs::write(disk.join("settings"), settings).unwrap();
-        Node { process: None, index: index.to_string(), name, disk }
+        Node { process: None, script: IN_NAMESPACES, index: index.to_string(), name, disk }
+    }
+
+    /// A virtual machine that has joined no cluster. It has kubelet's unit, and what the lab's `tools` holds.
+    pub fn virtual_node(&self, index: u8) -> Node {
+        super::IS_EMULATING.store(true, std::sync::atomic::Ordering::Relaxed);
+        let mut node = self.node(index, None, "");
+        node.set("IMAGE", program("").with_file_name("vm").to_str().unwrap());
+        node.script = VIRTUAL;
+        node
     }
 
     /// One that boots systemd, with kubelet set up as by kubeadm, and neither a hub nor kube-proxy.
@@ -104,6 +133,7 @@ pub fn is_ready(object: &Value) -> bool {
 
 pub struct Node {
     process: Option<Process>,
+    script: &'static str,
     index: String,
     pub name: String,
     pub disk: PathBuf,
@@ -118,7 +148,7 @@ impl Node {
 
     pub fn boot(&mut self) {
         self.process = Some(Process::spawn(
-            &mut script(&["boot", self.disk.to_str().unwrap(), &self.index]),
+            &mut script(self.script, &["boot", self.disk.to_str().unwrap(), &self.index]),
             &self.disk.join("boot.log"),
         ));
     }
@@ -126,7 +156,7 @@ impl Node {
     /// Kills every process of the node at once. Only its disk is left.
     pub fn power_off(&mut self) {
         self.process = None;
-        let cleaned = script(&["clean", self.disk.to_str().unwrap(), &self.index]).status();
+        let cleaned = script(self.script, &["clean", self.disk.to_str().unwrap(), &self.index]).status();
         assert!(cleaned.is_ok_and(|status| status.success()) || std::thread::panicking());
     }
 
@@ -158,7 +188,7 @@ impl Node {
 
     /// What its link to the cloud has carried, both ways and with IP headers.
     pub async fn link_bytes(&self) -> u64 {
-        process::output(script(&["bytes", &self.index])).await.unwrap().trim().parse().unwrap()
+        process::output(script(IN_NAMESPACES, &["bytes", &self.index])).await.unwrap().trim().parse().unwrap()
     }
 
     /// A pod of this node as its hub shows it to kubelet, or null.
@@ -179,6 +209,9 @@ impl Node {
 
     /// A shell command in the node's namespaces. `None` until they exist.
     pub fn command(&self, line: &str) -> Option<Command> {
+        if self.script == VIRTUAL {
+            return Some(script(VIRTUAL, &["run", &self.index, line]));
+        }
         let first_child = |pid: &String| {
             Some(
                 fs::read_to_string(format!("/proc/{pid}/task/{pid}/children"))
@@ -218,6 +251,17 @@ impl Node {
         self.shell(&format!("curl --silent --connect-timeout 2 --max-time 20 {url}")).await.unwrap_or_default()
     }
 
+    /// The hub's program, for a node that the lab has given one.
+    pub fn hub_command(&self) -> String {
+        format!("$(command -v /usr/local/bin/poolhub || echo {:?})", process::poolhub())
+    }
+
+    /// What `poolhub doctor` says there, or null.
+    pub async fn doctor(&self) -> Value {
+        let said = self.shell(&format!("{} doctor -o json; true", self.hub_command())).await;
+        serde_json::from_str(&said.unwrap_or_default()).unwrap_or_default()
+    }
+
     pub async fn until_hub(&self, pointer: &str, expected: impl Into<Value>) -> Duration {
         let field = async || {
             let status: Value =
@@ -230,6 +274,12 @@ impl Node {
 
 impl Drop for Node {
     fn drop(&mut self) {
+        let journal = "journalctl --no-pager -n 40 -o short-precise -u poolhub -u poolhub.socket";
+        if let Some(mut journal) = self.command(journal).filter(|_| std::thread::panicking() && self.process.is_some())
+        {
+            let journal = journal.output().map(|output| output.stdout).unwrap_or_default();
+            eprintln!("--- the hub's journal of {}\n{}", self.name, String::from_utf8_lossy(&journal));
+        }
         self.power_off();
     }
 }

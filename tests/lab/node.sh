@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# A real node (containerd, poolhub, kubelet, kube-proxy) in namespaces of its own. Needs root and
-# cgroup v1, and must run in the lab's network namespace, which scripts/test makes.
+# A real node (containerd, poolhub, kubelet, kube-proxy) in namespaces of its own. Needs root, and must
+# run in the lab's network namespace, which scripts/test makes.
 #
+#   node.sh delegate COMMAND    runs a command in which nodes can boot; with cgroup v2 that needs systemd
 #   node.sh network             the bridge that nodes and the control plane share
 #   node.sh images FILE         an archive with the busybox and pause images
 #   node.sh boot DIR N          runs node N until it is killed; DIR is its disk
@@ -10,7 +11,8 @@
 #   node.sh bytes N             what that link has carried, both ways and with IP headers
 #
 # DIR/hub.sh, if there is one, starts the hub. DIR/settings gives BIN, CA, KUBECONFIG_FILE and GATES,
-# and may give KUBELET_FLAG, HOST_KUBE_PROXY=no and INIT=systemd. What DIR/etc holds is added to /etc.
+# and may give KUBELET_FLAG, HOST_KUBE_PROXY=no, CNI=none and INIT=systemd. What DIR/etc holds is added to /etc.
+# With CNI=none, an add-on puts its plugin in /var/lib/cni/bin and its settings in /var/lib/cni/net.d.
 # With systemd, HUB and HUB_FLAGS make a node that has a hub and kube-proxy, and can shut down cleanly.
 set -euo pipefail
 
@@ -73,6 +75,35 @@ CONFIG
   rm -r "$work"
 }
 
+is_unified() {
+  ! grep -q '^[1-9][0-9]*:.*memory' /proc/self/cgroup
+}
+
+own_cgroup() {
+  echo "/sys/fs/cgroup$(sed -n 's/^0:://p' /proc/self/cgroup)"
+}
+
+move_to() {
+  mkdir -p "$1"
+  echo $$ >"$1/cgroup.procs"
+}
+
+# With cgroup v2, only a cgroup without processes can give controllers to its children.
+move_below() {
+  move_to "$1/$2"
+  sed 's/[^ ]\+/+&/g' "$1/cgroup.controllers" >"$1/cgroup.subtree_control"
+}
+
+delegate() {
+  is_unified || exec "$@"
+  exec systemd-run --quiet --scope --property=Delegate=yes "$self" delegated "$@"
+}
+
+delegated() {
+  move_below "$(own_cgroup)" lab
+  exec "$@"
+}
+
 # The node's cgroups are children of the caller's, whose limits therefore still apply.
 enter_cgroups() {
   local controller parent group
@@ -89,9 +120,23 @@ enter_cgroups() {
 
 boot() {
   mkdir -p "$1"/{var-lib,var-log,cni}
-  enter_cgroups "$1" "$(basename "$(dirname "$1")")-n$2"
+  local name group=
+  name=$(basename "$(dirname "$1")")-n$2
+  if is_unified; then
+    group=$(dirname "$(own_cgroup)")/$name
+    echo "$group" >>"$1/cgroups"
+    move_to "$group"
+  else
+    enter_cgroups "$1" "$name"
+  fi
+  exec unshare --cgroup "$self" separate "$1" "$2" "$group"
+}
+
+# The node's cgroup namespace has its root at the third argument, with cgroup v2.
+separate() {
+  [ -z "$3" ] || move_below "$3" init
   exec 9</proc/self/ns/net
-  exec unshare --net --mount --pid --uts --ipc --cgroup --fork --kill-child --mount-proc --propagation private \
+  exec unshare --net --mount --pid --uts --ipc --fork --kill-child --mount-proc --propagation private \
     tini -- "$self" inside "$1" "$2"
 }
 
@@ -122,6 +167,10 @@ isolate() {
 
 mount_cgroups() {
   local controller
+  if is_unified; then
+    mount -t cgroup2 cgroup2 /sys/fs/cgroup
+    return
+  fi
   mount -t tmpfs tmpfs /sys/fs/cgroup
   for controller in "${controllers[@]}"; do
     mkdir "/sys/fs/cgroup/$controller"
@@ -151,20 +200,27 @@ connect() {
   ip link set eth0 up
   ip address add "10.77.0.1$1/24" dev eth0
   ip route add default via 10.77.0.1
-  for other in 1 2 3; do [ "$other" = "$1" ] || ip route add "10.244.$other.0/24" via "10.77.0.1$other"; done
+  for other in 1 2 3; do
+    [ "$other" = "$1" ] || [ "${CNI:-}" = none ] || ip route add "10.244.$other.0/24" via "10.77.0.1$other"
+  done
   echo 1 >/proc/sys/net/ipv4/ip_forward
 }
 
 configure() {
-  local plugins=/usr/lib/cni
+  local plugins=/usr/lib/cni networks=$PWD/cni
   [ -x $plugins/bridge ] || plugins=/opt/cni/bin
+  if [ "${CNI:-}" = none ]; then
+    mkdir -p /var/lib/cni/{bin,net.d}
+    ln -sf $plugins/* /var/lib/cni/bin
+    plugins=/var/lib/cni/bin networks=/var/lib/cni/net.d
+  fi
   cat >containerd.toml <<CONFIG
 version = 2
 disabled_plugins = ["io.containerd.internal.v1.opt"]
 [plugins."io.containerd.grpc.v1.cri"]
   sandbox_image = "localhost/busybox:lab"
   restrict_oom_score_adj = true
-  cni = { bin_dir = "$plugins", conf_dir = "$PWD/cni" }
+  cni = { bin_dir = "$plugins", conf_dir = "$networks" }
 CONFIG
   # Addresses are leased in /run, so pods come back from a reboot with new ones, as with a stock CNI.
   cat >cni/10-lab.conflist <<CONFIG
@@ -222,7 +278,7 @@ inside() {
 }
 
 case ${1:-} in
-  network | images | boot | clean | inside | init) "$@" ;;
+  delegate | delegated | network | images | boot | separate | clean | inside | init) "$@" ;;
   cut) nft add element inet lab cut "{ 10.77.0.1$2 }" ;;
   heal) nft delete element inet lab cut "{ 10.77.0.1$2 }" ;;
   bytes) nft list counter inet lab "n$2" | sed -n 's/.* bytes //p' ;;

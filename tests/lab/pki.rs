@@ -5,8 +5,10 @@ use std::{
     net::IpAddr,
     path::{Path, PathBuf},
     sync::Arc,
+    time::SystemTime,
 };
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair, SanType,
 };
@@ -103,6 +105,14 @@ impl Pki {
         parts[2] = yasna::construct_der(|bits| bits.write_bitvec_bytes(&signature, signature.len() * 8));
         fs::write(&path, pem::encode_many(&[pem::Pem::new("CERTIFICATE", join(&parts)), key.clone()])).unwrap();
         path
+    }
+
+    /// A certificate in PEM, for a public key in base64.
+    pub fn certify(&self, public_key: &str, not_before: SystemTime, not_after: SystemTime) -> String {
+        let key = rcgen::SubjectPublicKeyInfo::from_der(&BASE64_STANDARD.decode(public_key).unwrap()).unwrap();
+        let mut params = CertificateParams::default();
+        (params.not_before, params.not_after) = (not_before.into(), not_after.into());
+        params.signed_by(&key, &self.authority).unwrap().pem()
     }
 
     pub fn expired_node(&self, node: &str) -> PathBuf {

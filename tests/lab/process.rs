@@ -14,8 +14,11 @@ use super::{repository, until};
 
 /// Runs `scripts/setup`, which prints the directory of the programs.
 fn set_up(arguments: &[&str]) -> PathBuf {
-    let setup =
-        Command::new(repository().join("scripts/setup")).args(arguments).stderr(Stdio::inherit()).output().unwrap();
+    directory_from(Command::new(repository().join("scripts/setup")).args(arguments))
+}
+
+fn directory_from(setup: &mut Command) -> PathBuf {
+    let setup = setup.stderr(Stdio::inherit()).output().unwrap();
     assert!(setup.status.success(), "THE LAB CANNOT RUN: scripts/setup failed");
     String::from_utf8(setup.stdout).unwrap().trim().into()
 }
@@ -23,6 +26,12 @@ fn set_up(arguments: &[&str]) -> PathBuf {
 pub fn program(name: &str) -> PathBuf {
     static DIRECTORY: LazyLock<PathBuf> = LazyLock::new(|| set_up(&[]));
     DIRECTORY.join(name)
+}
+
+/// A program of a version that need not be the control plane's.
+pub fn of_kubernetes(version: &str, name: &str) -> PathBuf {
+    let mut setup = Command::new(repository().join("scripts/setup"));
+    directory_from(setup.arg("--vms").env("POOLHUB_LAB_KUBERNETES", version)).join(name)
 }
 
 pub fn go() -> PathBuf {

@@ -47,7 +47,7 @@ UNIT
   touch furnished
 }
 
-# The hub starts before kubelet and kube-proxy, and so stops after them.
+# The hub starts before kubelet and kube-proxy, and so stops after them. It is restarted as the package's is.
 furnish_hub() {
   local units=root/etc/systemd/system
   cp "$HUB" root/usr/local/bin/poolhub
@@ -100,8 +100,11 @@ boot_systemd() {
   [ -z "${HUB:-}" ] || printf 'shutdownGracePeriod: 60s\nshutdownGracePeriodCriticalPods: 20s\n' >>kubelet.yaml
   [ -e furnished ] || furnish "$1"
   cp "$(dirname "${BASH_SOURCE[0]}")"/{node,systemd}.sh .
+  local unified=0
+  # nspawn gives the controllers of its own cgroup to the container, so no other process may be in it.
+  ! is_unified || { unified=1 && move_to /sys/fs/cgroup/machine; }
   # runc needs calls that nspawn would filter. The machine's own settings stay read-only.
-  SYSTEMD_SECCOMP=0 SYSTEMD_NSPAWN_UNIFIED_HIERARCHY=0 SYSTEMD_NSPAWN_LOCK=0 exec systemd-nspawn --directory=root --machine="$(hostname)" \
+  SYSTEMD_SECCOMP=0 SYSTEMD_NSPAWN_UNIFIED_HIERARCHY=$unified SYSTEMD_NSPAWN_LOCK=0 exec systemd-nspawn --directory=root --machine="$(hostname)" \
     --register=no --keep-unit --link-journal=no --resolv-conf=off --timezone=off --console=pipe --capability=all \
     --bind=/var/lib --bind=/var/log --bind="$(dirname "$PWD")":"$(dirname "$PWD")":norbind \
     --bind-ro="$BIN" --bind-ro="$(dirname "$(readlink -f "$BIN/kubelet")")" "$PWD/node.sh" init

@@ -54,17 +54,20 @@ fn disk_bound(held: u64) -> u64 {
     4 * held + 80 * MIB
 }
 
-/// A child of the test's own memory cgroup.
+/// A child of the test's own memory cgroup. With cgroup v2 it is a sibling, within what `scripts/test` was delegated.
 struct Cap(PathBuf);
 
 impl Cap {
     fn new(bytes: u64) -> Self {
         let groups = fs::read_to_string("/proc/self/cgroup").unwrap();
-        let own = groups.lines().find_map(|line| line.split_once(":memory:")).unwrap().1;
-        let cap = Self(format!("/sys/fs/cgroup/memory{own}/poolhub-lab-{}", fastrand::u32(..)).into());
+        let (parent, limit, swap) = match groups.lines().find_map(|line| line.split_once(":memory:")) {
+            Some((_, own)) => (format!("memory{own}"), "memory.limit_in_bytes", "memory.swappiness"),
+            None => (format!("{}/..", groups.split_once("0::").unwrap().1.trim()), "memory.max", "memory.swap.max"),
+        };
+        let cap = Self(format!("/sys/fs/cgroup/{parent}/poolhub-lab-{}", fastrand::u32(..)).into());
         fs::create_dir(&cap.0).unwrap();
-        fs::write(cap.0.join("memory.limit_in_bytes"), bytes.to_string()).unwrap();
-        fs::write(cap.0.join("memory.swappiness"), "0").unwrap();
+        fs::write(cap.0.join(limit), bytes.to_string()).unwrap();
+        fs::write(cap.0.join(swap), "0").unwrap();
         cap
     }
 
@@ -73,7 +76,9 @@ impl Cap {
     }
 
     fn has_killed(&self) -> bool {
-        !fs::read_to_string(self.0.join("memory.oom_control")).unwrap().contains("oom_kill 0")
+        let events =
+            ["memory.oom_control", "memory.events"].iter().find_map(|file| fs::read_to_string(self.0.join(file)).ok());
+        !events.unwrap().contains("oom_kill 0")
     }
 }
 

@@ -1,0 +1,6 @@
+//! Real nodes with add-ons. Run it with `scripts/test add-ons`, which gives each test namespaces of its own.
+
+mod doctor;
+mod install;
+mod manifests;
+mod outage;
