@@ -116,6 +116,12 @@ enter_cgroups() {
     if [ "$controller" = cpuset ]; then cp "$parent/cpuset.cpus" "$parent/cpuset.mems" "$group"; fi
     echo $$ >"$group/cgroup.procs"
   done
+  # A node's systemd keeps its units in the second hierarchy too. Two that shared it would end each other's units.
+  if [ -d /sys/fs/cgroup/unified ]; then
+    group=/sys/fs/cgroup/unified$(sed -n 's/^0:://p' /proc/self/cgroup)/$2
+    echo "$group" >>"$1/cgroups"
+    move_to "$group"
+  fi
 }
 
 boot() {

@@ -370,6 +370,9 @@ impl Run {
             if let Ok(failures) = node.shell("journalctl -u poolhub -p warning -q | grep .").await {
                 announce(&format!("systemd on the hub of {}:\n{failures}", node.name));
             }
+            let in_its_cgroup =
+                node.shell("cat /sys/fs/cgroup/unified/system.slice/poolhub.service/cgroup.procs").await;
+            assert!(in_its_cgroup.unwrap_or_default().lines().count() <= 1, "the nodes share a cgroup");
             let log = fs::read_to_string(self.site.lab.path(&format!("{}.hub.log", node.name))).unwrap();
             let starts = log.matches(" starting node=").count();
             if starts != 2 {
