@@ -12,6 +12,7 @@ mod media;
 mod object;
 mod part;
 pub mod patch;
+pub mod pod;
 #[cfg(test)]
 mod properties;
 pub mod proto;
@@ -38,11 +39,6 @@ pub use status::Status;
 /// Of a JSON array; none for anything else.
 pub fn elements(list: &serde_json::Value) -> impl Iterator<Item = &serde_json::Value> {
     list.as_array().into_iter().flatten()
-}
-
-/// Whether a Pod stands for a static pod, which kubelet starts from its own file.
-pub fn is_mirror_pod(pod: &serde_json::Value) -> bool {
-    pod["metadata"]["annotations"]["kubernetes.io/config.mirror"].is_string()
 }
 
 /// 34 for a Node whose kubelet is v1.34.3.

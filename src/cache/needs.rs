@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Cache, Entry, history::list_metadata};
 use crate::{
-    api::{Object, Scope},
+    api::{Object, Scope, pod::account_of},
     identity::Identity,
     upstream::Error,
 };
@@ -29,9 +29,7 @@ pub struct Needs {
 impl Needs {
     fn new(pods: Vec<Object>, claims: Vec<Object>, volumes: Vec<Object>) -> Self {
         let account = |pod: &Object| {
-            let spec = pod.to_json().unwrap_or_default()["spec"].clone();
-            let name = spec["serviceAccountName"].as_str().unwrap_or("default");
-            format!("system:serviceaccount:{}:{name}", pod.namespace())
+            format!("system:serviceaccount:{}:{}", pod.namespace(), account_of(&pod.to_json().unwrap_or_default()))
         };
         Self { accounts: pods.iter().map(account).collect(), pods, claims, volumes }
     }

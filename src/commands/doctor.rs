@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     admin::{Mode, StatusReport},
-    api::kubelet_minor,
+    api::{kubelet_minor, pod::containers},
     config::installed,
     filter,
     node::NODE_GRACE,
@@ -110,7 +110,7 @@ fn is_enabled(unit: &str) -> bool {
 }
 
 fn is_a_hub(pod: &Value) -> bool {
-    let programs = || needs::containers(pod).filter_map(|container| container["command"][0].as_str());
+    let programs = || containers(pod).filter_map(|container| container["command"][0].as_str());
     programs().any(|program| program.ends_with("poolhub") || program.ends_with("yurthub"))
 }
 

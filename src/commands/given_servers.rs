@@ -32,11 +32,6 @@ impl GivenServers {
     }
 }
 
-/// The name of the pod's service account.
-pub fn account_of(pod: &Value) -> &str {
-    pod["spec"]["serviceAccountName"].as_str().unwrap_or("default")
-}
-
 /// Whether the pod is running and has a token.
 pub fn can_call_the_api(pod: &Value) -> bool {
     let mut sources = elements(&pod["spec"]["volumes"]).flat_map(|volume| elements(&volume["projected"]["sources"]));

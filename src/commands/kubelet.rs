@@ -28,7 +28,6 @@ pub fn values_of<'a>(arguments: &'a [String], flag: &'a str) -> impl Iterator<It
 }
 
 /// A flag outranks the config file.
-#[derive(Default)]
 pub struct KubeletSettings {
     arguments: Vec<String>,
     config: Value,
@@ -47,8 +46,7 @@ impl KubeletSettings {
         candidates.find(|pid| network(&pid.to_string()) == network("self")).map(Self::of)
     }
 
-    /// Of the kubelet with this process ID.
-    pub fn of(pid: u32) -> Self {
+    fn of(pid: u32) -> Self {
         let arguments = words_of(pid, "cmdline");
         let file =
             values_of(&arguments, "--config").next().map(|file| PathBuf::from(format!("/proc/{pid}/cwd")).join(file));

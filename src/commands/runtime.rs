@@ -60,7 +60,7 @@ impl Runtime {
         Ok(references.map(|reference| Ok(proto::text(reference?)?.into())).collect::<Result<_, Malformed>>()?)
     }
 
-    /// The image of every pod's sandbox, if the runtime tells it, as containerd 1 and CRI-O do.
+    /// The image of every pod's sandbox, if the runtime tells it, as containerd 1 does.
     pub async fn sandbox_image(&self) -> Result<Option<String>, Error> {
         let mut verbose = Vec::new();
         proto::put_number(&mut verbose, 1, 1);

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::{Inputs, Outcome, Spec};
-use crate::api::{Field, Object, Part, Verb};
+use crate::api::{Field, Object, Part, Verb, kubelet_minor, pod::edit_containers};
 
 /// The filter that `--use-present-images` turns on.
 pub const SPEC: Spec = Spec {
@@ -20,7 +20,7 @@ const POLICY: Field = Field("imagePullPolicy", 14);
 
 /// Before 1.31, kubelet restarts a container when any of its fields changes.
 pub fn is_safe_on(node: &Value) -> bool {
-    crate::api::kubelet_minor(node).is_some_and(|minor| minor >= 31)
+    kubelet_minor(node).is_some_and(|minor| minor >= 31)
 }
 
 fn apply(inputs: &Inputs, object: &Object, pod: Part) -> Outcome {
@@ -28,10 +28,8 @@ fn apply(inputs: &Inputs, object: &Object, pod: Part) -> Outcome {
         return Ok(Some(pod));
     }
     let container = |container: Part| match &*container.text(POLICY)? {
-        "Always" => container.with_text(POLICY, "IfNotPresent").map(Some),
-        _ => Ok(Some(container)),
+        "Always" => container.with_text(POLICY, "IfNotPresent"),
+        _ => Ok(container),
     };
-    let spec = pod.get(Field("spec", 2))?.edit_list(Field("containers", 2), container)?;
-    let spec = spec.edit_list(Field("initContainers", 20), container)?;
-    pod.with(Field("spec", 2), &spec).map(Some)
+    edit_containers(&pod, container).map(Some)
 }

@@ -1,7 +1,7 @@
 //! Points containers that set `KUBERNETES_SERVICE_HOST` or `_PORT` themselves at the hub.
 
 use super::{Inputs, Outcome, Spec};
-use crate::api::{Field, Object, Part, Verb};
+use crate::api::{Field, Object, Part, Verb, pod::edit_containers};
 
 /// The filter's name.
 pub const NAME: &str = "serviceenvupdater";
@@ -36,10 +36,7 @@ fn apply(inputs: &Inputs, object: &Object, pod: Part) -> Outcome {
             _ => variable,
         }))
     };
-    let container = |container: Part| container.edit_list(Field("env", 7), variable).map(Some);
-    let spec = pod.get(Field("spec", 2))?.edit_list(Field("containers", 2), container)?;
-    let spec = spec.edit_list(Field("initContainers", 20), container)?;
-    pod.with(Field("spec", 2), &spec).map(Some)
+    edit_containers(&pod, |container| container.edit_list(Field("env", 7), variable)).map(Some)
 }
 
 fn apply_to_config_map(inputs: &Inputs, _: &Object, mut config_map: Part) -> Outcome {

@@ -16,7 +16,7 @@ use tracing::info;
 
 use super::Overlay;
 use crate::{
-    api::{Object, elements, is_mirror_pod},
+    api::pod::{containers, is_mirror_pod, key_of},
     cache::Cache,
     sys::{
         backoff::Backoff,
@@ -34,8 +34,7 @@ const USUAL_WAIT: Duration = Duration::from_secs(60);
 
 /// The names of the extended resources, such as devices, that a pod's containers ask for.
 pub fn devices_of(pod: &Value) -> BTreeSet<String> {
-    let containers = elements(&pod["spec"]["initContainers"]).chain(elements(&pod["spec"]["containers"]));
-    let limits = containers.filter_map(|container| container["resources"]["limits"].as_object()).flatten();
+    let limits = containers(pod).filter_map(|container| container["resources"]["limits"].as_object()).flatten();
     let is_extended = |name: &str| name.contains('/') && !name.contains("kubernetes.io/");
     limits.filter(|(name, amount)| is_extended(name) && *amount != "0").map(|(name, _)| name.clone()).collect()
 }
@@ -66,14 +65,13 @@ struct Rejections(BTreeMap<String, Rejected>);
 
 impl Rejections {
     fn handle_report(&mut self, now: Instant, pod: &Value) {
-        let [uid, namespace, name] =
-            ["uid", "namespace", "name"].map(|field| pod["metadata"][field].as_str().unwrap_or_default());
+        let uid = pod["metadata"]["uid"].as_str().unwrap_or_default();
         if !was_rejected_for_a_device(pod) {
             self.0.retain(|of, rejected| of != uid || rejected.withheld_until.is_some());
             return;
         }
         let rejected = self.0.entry(uid.into()).or_insert_with(|| Rejected {
-            key: Object::key_of(namespace, name),
+            key: key_of(pod),
             devices: devices_of(pod),
             backoff: Backoff::new(FIRST_PAUSE, LONGEST_PAUSE),
             withheld_until: None,

@@ -6,7 +6,7 @@
 
 use serde_json::{Value, json};
 
-use crate::api::elements;
+use crate::api::{elements, pod::has_resource_claims};
 
 const SHUTDOWN_REASONS: [&str; 2] = ["Terminated", "NodeShutdown"];
 /// Of a container that was running when the power went, or that the runtime has lost.
@@ -59,7 +59,7 @@ fn is_owned_by(pod: &Value, kind: &str) -> bool {
 fn is_harmless_twice(pod: &Value) -> bool {
     let is_claim = |volume: &Value| volume["persistentVolumeClaim"].is_object() || volume["ephemeral"].is_object();
     let has_claim = elements(&pod["spec"]["volumes"]).any(is_claim)
-        || elements(&pod["spec"]["resourceClaims"]).next().is_some()
+        || has_resource_claims(pod)
         || pod["status"]["extendedResourceClaimStatus"].is_object();
     always_restarts(pod) && !has_claim && !is_owned_by(pod, "StatefulSet")
 }

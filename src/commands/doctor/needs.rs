@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 
 use super::held::Wanted;
-use crate::api::elements;
+use crate::api::{elements, pod::containers};
 
 /// One thing without which a pod does not start.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,11 +28,6 @@ pub enum Need {
     Token(Option<String>),
     /// Without it kubelet goes on, but may not use an image that was pulled with it.
     PullSecret(String),
-}
-
-/// Its init containers, then the others.
-pub fn containers(pod: &Value) -> impl Iterator<Item = &Value> {
-    elements(&pod["spec"]["initContainers"]).chain(elements(&pod["spec"]["containers"]))
 }
 
 /// All that the pod's spec names.

@@ -10,8 +10,11 @@ use super::{
     storage,
 };
 use crate::{
-    api::{Object, elements, is_mirror_pod, kubelet_minor},
-    commands::given_servers::{account_of, can_call_the_api},
+    api::{
+        Object, elements, kubelet_minor,
+        pod::{account_of, is_mirror_pod, namespace_and_name},
+    },
+    commands::given_servers::can_call_the_api,
     offline::{devices_of, is_lost_in_an_online_shutdown},
 };
 
@@ -29,7 +32,7 @@ struct Examination<'a> {
 
 /// Whether the pod would start, and what else an outage would do to it.
 pub fn examine(pod: &Value, data: OfflineData, surroundings: &Surroundings) -> Findings {
-    let [namespace, name] = ["namespace", "name"].map(|field| pod["metadata"][field].as_str().unwrap_or_default());
+    let (namespace, name) = namespace_and_name(pod);
     let findings = Findings { name: Object::key_of(namespace, name), ..Findings::default() };
     let mut examination = Examination { pod, namespace, data, surroundings, findings };
     // A static pod starts from its file, and the cloud cannot end it.
@@ -82,11 +85,9 @@ impl Examination<'_> {
             }
             Need::PodCertificate => return Err(Obstacle::PodCertificate),
             Need::PullSecret(name) => {
-                data.for_mounts()
-                    .require(Wanted::SECRET, namespace, &name)
-                    .err()
-                    .into_iter()
-                    .for_each(|lack| self.note(lack));
+                if let Err(lack) = data.for_mounts().require(Wanted::SECRET, namespace, &name) {
+                    self.note(lack);
+                }
             }
             Need::Claim(name) => {
                 self.note(format!("whether the storage of {name} mounts offline is up to its driver"));

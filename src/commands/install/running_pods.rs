@@ -6,9 +6,9 @@ use serde_json::Value;
 
 use super::{Direction, InstallError, Survey, waiting};
 use crate::{
-    api::{Object, elements},
+    api::pod::{account_of, has_resource_claims, key_of},
     commands::{
-        given_servers::{GivenServers, account_of, can_call_the_api},
+        given_servers::{GivenServers, can_call_the_api},
         kubelet::KubeletSettings,
         runtime::Runtime,
         stored::{Snapshot, own_pods},
@@ -24,15 +24,6 @@ pub struct RunningPods {
     given: GivenServers,
     /// `None` if the node's pods are not known.
     behind: Option<Vec<Value>>,
-}
-
-fn key_of(pod: &Value) -> String {
-    let [namespace, name] = ["namespace", "name"].map(|field| pod["metadata"][field].as_str().unwrap_or_default());
-    Object::key_of(namespace, name)
-}
-
-fn has_resource_claims(pod: &Value) -> bool {
-    elements(&pod["spec"]["resourceClaims"]).next().is_some()
 }
 
 /// A program may overwrite its environment, so a pod that shows no address does not count as following.

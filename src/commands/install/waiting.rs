@@ -12,7 +12,7 @@ use tokio::{
 use super::{Direction, InstallError, Survey, kubelet::Kubelet};
 use crate::{
     admin::StatusReport,
-    api::{Resource, elements},
+    api::{Resource, elements, pod::namespace_and_name},
     commands::client::status_of,
     upstream::ask_plainly,
 };
@@ -82,7 +82,7 @@ fn has_restarted(before: &Value, now: &Value) -> bool {
 /// Until the cloud has a pod that was stopped as running again, or has it no longer.
 pub async fn restarted_pod(node: &Survey, before: &Value) -> Result<(), InstallError> {
     let cloud_reader = node.cloud_reader.as_ref().map_err(Arc::clone)?;
-    let [namespace, name] = ["namespace", "name"].map(|field| before["metadata"][field].as_str().unwrap_or_default());
+    let (namespace, name) = namespace_and_name(before);
     let is_back = async || {
         sleep(CLOUD_POLL).await;
         has_restarted(before, &cloud_reader.pod(namespace, name).await?).then_some(()).ok_or(InstallError::PodNotBack)
