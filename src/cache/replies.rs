@@ -235,10 +235,10 @@ impl ResponseCache {
             Some(_) => refresh,
             None => Urgency::Second,
         };
-        forms
-            .iter()
-            .filter(|(of, old)| *of != key && older(old))
-            .for_each(|(of, _)| self.table.remove_within(of, urgency));
+        let replaced = Vec::from_iter(forms.iter().filter(|(of, old)| *of != key && older(old)).map(|(of, _)| of));
+        // A form that is still to be written is removed that soon, and the disk must not be left with neither.
+        let urgency = replaced.iter().filter_map(|of| self.table.urgency_of(of)).fold(urgency, Urgency::min);
+        replaced.iter().for_each(|of| self.table.remove_within(of, urgency));
         self.table.put(&key, kept, urgency);
         order
     }

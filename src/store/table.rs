@@ -77,6 +77,11 @@ impl<V: Serialize + DeserializeOwned + Send + Sync + 'static> Table<V> {
         self.store.save(&format!("{}{key}", self.prefix), urgency, value);
     }
 
+    /// How soon an entry's last change is to be committed. `None` if it does not wait.
+    pub fn urgency_of(&self, key: &str) -> Option<Urgency> {
+        self.store.queue.urgency_of(&format!("{}{key}", self.prefix))
+    }
+
     /// The removal is on disk within a second.
     pub fn remove(&self, key: &str) {
         self.remove_within(key, Urgency::Second);

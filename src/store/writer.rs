@@ -108,6 +108,11 @@ impl Queue {
         withheld.into_iter().for_each(|(name, document)| self.push(&name, Urgency::Second, Some(document)));
     }
 
+    /// `None` unless the document waits to be committed.
+    pub fn urgency_of(&self, name: &str) -> Option<Urgency> {
+        self.state.lock().schedule.changes.get(name).map(|(urgency, _)| *urgency)
+    }
+
     /// Makes everything that waits due now.
     pub fn hurry(&self) {
         self.state.lock().schedule.advance_all_to(Instant::now());

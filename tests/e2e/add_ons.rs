@@ -105,6 +105,51 @@ async fn multus_sets_a_pods_network_status_offline_and_the_cloud_gets_it_at_the_
 }
 
 #[tokio::test]
+async fn a_right_that_could_not_be_asked_for_is_asked_again() {
+    let lab = Lab::start().await;
+    lab.grant(ACCOUNTS, "get,update", "nodes,nodes/status").await;
+    let (mut hub, token, status) = (lab.unhurried_hub().await, lab.token("writer").await, at(OWN_NODE, "status"));
+    let (writer, direct) = (hub.client.bearer(&token), Client::tls(lab.cloud.address, None).bearer(&token));
+    let role = "/apis/rbac.authorization.k8s.io/v1/clusterroles/system:basic-user";
+    let rules = lab.admin.get(role).await.ok()["rules"].take();
+    let but_reviews = rules.as_array().unwrap().iter().filter(|rule| rule["apiGroups"][0] != "authorization.k8s.io");
+    let mut read = Value::Null;
+    for (rules, code) in [(json!(Vec::from_iter(but_reviews)), 403), (rules.clone(), 400)] {
+        lab.admin.patch(role, &json!({"rules": rules})).await.ok();
+        until_eq("the role has changed", code, async || {
+            direct.post("/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", &json!({"spec": 1})).await.code
+        })
+        .await;
+        read = writer.get(OWN_NODE).await.ok();
+        hub.client.get("/version").await.ok();
+    }
+    until_asked(&lab, &hub, 4).await;
+    hub.client.inform(NODES_OF_N1).await;
+
+    hub.cut(Cut::Refused).await;
+    read["metadata"]["annotations"] = json!({"mine": "1"});
+    writer.put(&status, &read).await.ok();
+    assert_eq!(annotations(&hub.client, OWN_NODE).await, json!({"mine": "1"}));
+}
+
+#[tokio::test]
+async fn a_pod_that_a_plugin_has_read_and_at_once_written_is_held_after_a_power_cut() {
+    let lab = Lab::start().await;
+    lab.grant(ACCOUNTS, "get,update", "pods,pods/status").await;
+    let (mut hub, own_pod) = (lab.unhurried_hub().await, at(PODS, "p"));
+    lab.admin.create(PODS, &pod("p", "n1")).await;
+    let plugin = hub.client.bearer(&lab.token("plugin").await).accept("application/json, */*");
+    let mut read = plugin.get(&own_pod).await.ok();
+    read["metadata"]["annotations"] = json!({"network": "1"});
+    plugin.put(&at(&own_pod, "status"), &read).await.ok();
+    hub.until_status("/cache/unsaved", 0).await;
+    hub.kill();
+    hub.link.cut(Cut::Refused).await;
+    hub.start().await;
+    assert_eq!(plugin.get(&own_pod).await.outcome(), (200, "cache"));
+}
+
+#[tokio::test]
 async fn flannel_records_a_new_address_offline_and_nothing_that_is_kubelets() {
     let lab = lab_with_client_go().await;
     lab.grant(ACCOUNTS, "get,list,watch", "nodes").await;
