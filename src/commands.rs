@@ -2,6 +2,7 @@
 
 mod cache;
 mod client;
+mod cni;
 mod doctor;
 mod given_servers;
 pub mod install;

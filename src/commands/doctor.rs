@@ -1,6 +1,7 @@
 //! `poolhub doctor`: would every pod restart if the node rebooted offline now? Judged from the disk,
 //! since that is all that a reboot leaves, and from what kubelet and its runtime have.
 
+mod clock;
 mod held;
 mod images;
 mod needs;
@@ -15,6 +16,7 @@ use serde_json::Value;
 
 use super::{
     Outcome,
+    cni::CniPlugins,
     given_servers::GivenServers,
     kubelet::KubeletSettings,
     stored::{Snapshot, own_pods},
@@ -68,6 +70,7 @@ struct Surroundings<'a> {
     /// Or why they are not known.
     images: Result<Images, String>,
     given_servers: GivenServers,
+    cni: CniPlugins,
     /// Where the hub listens for pods.
     hub: Option<IpAddr>,
 }
@@ -91,7 +94,11 @@ impl<'a> Surroundings<'a> {
             }
             None => Err("no process is called kubelet".into()),
         };
-        Self { status, site_registries, node, kubelet, images, given_servers, hub }
+        let cni = match &kubelet {
+            Some(kubelet) => CniPlugins::find(kubelet).await,
+            None => CniPlugins::default(),
+        };
+        Self { status, site_registries, node, kubelet, images, given_servers, cni, hub }
     }
 
     fn uses_present_images(&self) -> bool {
@@ -170,8 +177,14 @@ async fn examine_store(
     pods.retain(is_meant_to_run);
     let surroundings = Surroundings::survey(status, site_registries, object, &pods).await;
     if surroundings.kubelet.is_some() && !is_enabled("systemd-timesyncd") && !is_enabled("fake-hwclock") {
-        node.warnings.push(NO_CLOCK_KEEPER.into());
+        if clock::boots_in_the_past() {
+            node.missing.push(Obstacle::ClockSetBack);
+        } else {
+            node.warnings.push(NO_CLOCK_KEEPER.into());
+        }
     }
+    let untried = |plugin| format!("whether the CNI plugin {plugin} works offline is not known");
+    node.warnings.extend(surroundings.cni.unknown().map(untried));
     match &surroundings.images {
         Ok(images) => node.missing.extend(images.missing_sandbox.clone().map(Obstacle::NoImage)),
         Err(cause) => node.warnings.push(format!("images and kubelet's settings are not checked: {cause}")),

@@ -87,17 +87,21 @@ pub async fn run(direction: Direction, setup: Setup) -> Outcome {
     let ports = check(&node)?;
     let plan = plan(&node);
     // After an uninstall the store may be gone.
-    let pods = (direction == Direction::Uninstall).then(|| RunningPods::survey(&node));
+    let is_surveyed_first = direction == Direction::Uninstall || node.setup.dry_run;
+    let mut pods = if is_surveyed_first { RunningPods::survey(&node).await } else { None };
     if node.setup.dry_run {
         for (component, actions) in &plan {
             show(component, actions.iter().filter(|action| action.is_shown()).map(|action| format!("would {action}")));
         }
-        RunningPods::survey(&node).iter().for_each(RunningPods::report);
+        pods.iter().for_each(RunningPods::report);
         say("Nothing was changed.");
         return Ok(());
     }
     Box::pin(apply(&node, &plan, ports)).await?;
-    if let Some(pods) = pods.unwrap_or_else(|| RunningPods::survey(&node)) {
+    if !is_surveyed_first {
+        pods = RunningPods::survey(&node).await;
+    }
+    if let Some(pods) = pods {
         pods.report();
         Box::pin(pods.offer_restart(&node)).await?;
     }

@@ -1,6 +1,9 @@
 //! The few calls that commands make to the container runtime. Names and tags are those of the CRI's `api.proto`.
 
-use std::{path::Path, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use futures_util::future::try_join_all;
@@ -60,15 +63,24 @@ impl Runtime {
         Ok(references.map(|reference| Ok(proto::text(reference?)?.into())).collect::<Result<_, Malformed>>()?)
     }
 
-    /// The image of every pod's sandbox, if the runtime tells it, as containerd 1 does.
-    pub async fn sandbox_image(&self) -> Result<Option<String>, Error> {
+    /// One entry of the runtime's verbose status, or null. They differ from one runtime to the next.
+    async fn info(&self, key: &str) -> Result<Value, Error> {
         let mut verbose = Vec::new();
         proto::put_number(&mut verbose, 1, 1);
         let reply = self.call("RuntimeService/Status", &verbose, Duration::ZERO).await?;
         let mut entries = proto::repeated(&reply, 2).flatten();
-        let config = entries.find(|entry| proto::text_at(entry, &[1]) == Ok("config")).unwrap_or_default();
-        let config: Value = serde_json::from_slice(proto::bytes_at(config, &[2])?).unwrap_or_default();
-        Ok(config["sandboxImage"].as_str().filter(|image| !image.is_empty()).map(String::from))
+        let entry = entries.find(|entry| proto::text_at(entry, &[1]) == Ok(key)).unwrap_or_default();
+        Ok(serde_json::from_slice(proto::bytes_at(entry, &[2])?).unwrap_or_default())
+    }
+
+    /// The image of every pod's sandbox, if the runtime tells it, as containerd 1 does.
+    pub async fn sandbox_image(&self) -> Result<Option<String>, Error> {
+        Ok(self.info("config").await?["sandboxImage"].as_str().filter(|image| !image.is_empty()).map(String::from))
+    }
+
+    /// Where the CNI plugins' settings are, if the runtime tells it, as containerd does.
+    pub async fn cni_directory(&self) -> Result<Option<PathBuf>, Error> {
+        Ok(self.info("cniconfig").await?["PluginConfDir"].as_str().map(PathBuf::from))
     }
 
     /// Stops a pod's containers and then its sandbox. kubelet starts it again, init containers and all.

@@ -24,7 +24,8 @@ impl Wanted {
 /// The stored answers, as one kind of reader would be given them.
 #[derive(Clone, Copy)]
 pub struct OfflineData<'a> {
-    held: &'a [StoredAnswer],
+    /// All of them, whoever their reader is.
+    pub held: &'a [StoredAnswer],
     with_replies: bool,
     /// Otherwise it is what any other caller could read.
     is_the_nodes: bool,

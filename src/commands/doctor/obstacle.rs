@@ -17,6 +17,12 @@ const VERIFY: &str = "Give the pod the imagePullSecrets with which its image was
                       imagePullCredentialsVerificationPolicy to NeverVerify.";
 const NO_CERTIFICATE: &str = "Give a pod that must start offline its certificate in a Secret.";
 const NO_ELECTION: &str = "Turn off the leader election of a pod that must work offline, and run one replica of it.";
+const LOCAL_ADDRESSES: &str = "Give the network host-local addresses, which each node allocates itself; with Calico, \
+                               set usePodCidr. Cilium has no such setting.";
+const PLUGIN_SERVER: &str =
+    "If a CNI plugin has not read a pod even after a restart, its kubeconfig names another server than the hub.";
+const KEEP_TIME: &str =
+    "Enable systemd-timesyncd or fake-hwclock. Each moves the clock forward at boot, with no network.";
 const NO_SHUTDOWN: &str = "Set kubelet's shutdownGracePeriod to 0s, so that a shutdown ends no pod in the cloud.";
 
 /// One finding that makes the doctor say no. In JSON it is its message.
@@ -50,6 +56,13 @@ pub enum Obstacle {
     /// With the address that the pod has in the hub's place.
     #[error("it goes past the hub to {0:?}, so nothing that it reads from the API is held")]
     PastTheHub(String),
+    #[error("its network comes from the CNI plugin {0}, which cannot work without the cloud")]
+    NetworkNeedsTheCloud(String),
+    /// With the plugin's user.
+    #[error("its CNI plugin ({0}) has never read it through the hub")]
+    UnreadByPlugin(String),
+    #[error("its hardware clock is missing or far behind, and kubelet runs no pod after a boot in the past")]
+    ClockSetBack,
     #[error("the hub would not start: {0}")]
     BadSetting(String),
     #[error("with --working-mode=cloud nothing is kept")]
@@ -76,6 +89,9 @@ impl Obstacle {
             Self::LostInShutdown => &[NO_SHUTDOWN],
             Self::ResourceClaimNotHeld(_) => &[RESTART],
             Self::PastTheHub(_) => &[RESTART, REDIRECT],
+            Self::NetworkNeedsTheCloud(_) => &[LOCAL_ADDRESSES],
+            Self::UnreadByPlugin(_) => &[RESTART, PLUGIN_SERVER],
+            Self::ClockSetBack => &[KEEP_TIME],
             _ => &[],
         }
     }

@@ -14,11 +14,15 @@ use crate::{
         Object, elements, kubelet_minor,
         pod::{account_of, is_mirror_pod, namespace_and_name},
     },
-    commands::given_servers::can_call_the_api,
+    commands::{
+        cni::{CniPlugins, uses_cni},
+        given_servers::can_call_the_api,
+    },
     offline::{devices_of, is_lost_in_an_online_shutdown},
 };
 
 const RESOURCE_CLAIM: Wanted = Wanted("ResourceClaim", "resource.k8s.io", "resourceclaims");
+const ATTACHMENT: Wanted = Wanted("NetworkAttachmentDefinition", "k8s.cni.cncf.io", "network-attachment-definitions");
 /// The taint that the cloud gives a node from which it does not hear.
 const UNREACHABLE: &str = "node.kubernetes.io/unreachable";
 
@@ -47,6 +51,10 @@ pub fn examine(pod: &Value, data: OfflineData, surroundings: &Surroundings) -> F
     }
     for image in needs::images(pod) {
         let obstacle = examination.check_image(&image).err();
+        examination.findings.missing.extend(obstacle);
+    }
+    if uses_cni(pod) {
+        let obstacle = examination.check_network().err();
         examination.findings.missing.extend(obstacle);
     }
     examination.check_own_requests();
@@ -128,6 +136,23 @@ impl Examination<'_> {
         Ok(())
     }
 
+    fn check_network(&self) -> Result<(), Obstacle> {
+        let works_offline = |plugins: &CniPlugins| match plugins.needing_the_cloud() {
+            Some(plugin) => Err(Obstacle::NetworkNeedsTheCloud(plugin.into())),
+            None => Ok(()),
+        };
+        let cni = &self.surroundings.cni;
+        works_offline(cni)?;
+        if let Some(user) = cni.reader_without(self.pod, self.data.held) {
+            return Err(Obstacle::UnreadByPlugin(user.into()));
+        }
+        for (namespace, name) in cni.attachments_of(self.pod) {
+            let definition = self.data.for_pods().require(ATTACHMENT, &namespace, &name)?;
+            works_offline(&CniPlugins::of_attachment(&definition.to_json().unwrap_or_default()))?;
+        }
+        Ok(())
+    }
+
     fn check_life_cycle(&mut self) {
         let (pod, surroundings) = (self.pod, self.surroundings);
         let is_graceful = surroundings.kubelet.as_ref().is_some_and(|kubelet| kubelet.shuts_down_gracefully());
@@ -182,6 +207,7 @@ mod tests {
             kubelet: None,
             images: Err(String::new()),
             given_servers: Default::default(),
+            cni: Default::default(),
             hub: None,
         };
         let resources = json!({"limits": {"vendor.test/gpu": "1"}});

@@ -1,6 +1,6 @@
 //! Which running pods must be restarted to follow a change, and their restart.
 
-use std::{io::IsTerminal, net::IpAddr, time::Duration};
+use std::{collections::BTreeSet, io::IsTerminal, net::IpAddr, time::Duration};
 
 use serde_json::Value;
 
@@ -8,6 +8,7 @@ use super::{Direction, InstallError, Survey, waiting};
 use crate::{
     api::pod::{account_of, has_resource_claims, key_of},
     commands::{
+        cni::CniPlugins,
         given_servers::{GivenServers, can_call_the_api},
         kubelet::KubeletSettings,
         runtime::Runtime,
@@ -22,6 +23,8 @@ pub struct RunningPods {
     hub: IpAddr,
     installs: bool,
     given: GivenServers,
+    /// The keys of those that a CNI plugin must read through the hub.
+    unread: BTreeSet<String>,
     /// `None` if the node's pods are not known.
     behind: Option<Vec<Value>>,
 }
@@ -51,25 +54,35 @@ fn operator_agrees() -> bool {
 
 impl RunningPods {
     /// `None` if pods are not pointed at the hub.
-    pub fn survey(node: &Survey) -> Option<Self> {
+    pub async fn survey(node: &Survey) -> Option<Self> {
         let config = node.config.as_ref().filter(|_| node.kubelet.is_some() && !node.is_reset)?;
         let hub = Some(config.pods.as_ref()?.ip).filter(|ip| !ip.is_loopback())?;
-        let stored = || Some(own_pods(&Snapshot::read(config.store.as_ref()?, false).ok()?.held)?.1);
+        let snapshot = config.store.as_ref().and_then(|store| Snapshot::read(store, false).ok());
+        let held = snapshot.map(|snapshot| snapshot.held).unwrap_or_default();
         let (given, installs) = (GivenServers::read(), node.direction == Direction::Install);
-        let mut behind = node.pods.clone().or_else(stored);
+        let mut behind = node.pods.clone().or_else(|| Some(own_pods(&held)?.1));
+        let cni = match KubeletSettings::find().filter(|_| installs) {
+            Some(kubelet) => CniPlugins::find(&kubelet).await,
+            None => CniPlugins::default(),
+        };
+        let running = behind.iter().flatten().filter(|pod| pod["status"]["phase"] == "Running");
+        let unread = BTreeSet::from_iter(running.filter(|pod| cni.reader_without(pod, &held).is_some()).map(key_of));
         if let Some(pods) = &mut behind {
             let claims = |pod: &Value| installs && has_resource_claims(pod) && pod["status"]["phase"] == "Running";
-            pods.retain(|pod| (can_call_the_api(pod) || claims(pod)) && !follows(&given, pod, hub, installs));
-            // A driver must use the hub before it reads a pod's ResourceClaim.
-            pods.sort_by_key(|pod| (has_resource_claims(pod), key_of(pod)));
+            let is_unread = |pod: &Value| unread.contains(&key_of(pod));
+            let asks = |pod: &Value| can_call_the_api(pod) || claims(pod);
+            pods.retain(|pod| is_unread(pod) || (asks(pod) && !follows(&given, pod, hub, installs)));
+            // A CNI plugin must use the hub before it reads a pod, and so must a driver before it reads a ResourceClaim.
+            pods.sort_by_key(|pod| (has_resource_claims(pod), is_unread(pod), key_of(pod)));
         }
-        Some(Self { hub, installs, given, behind })
+        Some(Self { hub, installs, given, unread, behind })
     }
 
     /// The account `default` has no rights unless someone grants them, and few of its pods call the API.
     fn must_restart(&self, pod: &Value) -> bool {
         let has_another = self.given.of(pod).any(|host| host.parse() != Ok(self.hub));
-        has_another && ((account_of(pod) != "default" && can_call_the_api(pod)) || has_resource_claims(pod))
+        let asks = (account_of(pod) != "default" && can_call_the_api(pod)) || has_resource_claims(pod);
+        (has_another && asks) || self.unread.contains(&key_of(pod))
     }
 
     /// Tells the operator which pods to restart.
