@@ -6,8 +6,6 @@ mod cni;
 mod doctor;
 mod given_servers;
 pub mod install;
-mod kubelet;
-mod runtime;
 mod status;
 mod stored;
 pub mod text;

@@ -3,6 +3,8 @@
 mod autonomy;
 mod events;
 mod heartbeat;
+pub mod kubelet;
+pub mod runtime;
 mod settings;
 
 pub use autonomy::AutonomyCondition;

@@ -8,14 +8,11 @@ use std::{
 
 use serde_json::Value;
 
-use super::{
-    kubelet::KubeletSettings,
-    runtime::Runtime,
-    stored::{Content, StoredAnswer},
-};
+use super::stored::{Content, StoredAnswer};
 use crate::{
     api::{Resource, elements, pod::namespace_and_name},
     identity::{ClusterAccess, claims_of},
+    node::{kubelet::KubeletSettings, runtime::Runtime},
 };
 
 const DEFAULT_DIRECTORY: &str = "/etc/cni/net.d";

@@ -18,7 +18,6 @@ use super::{
     Outcome,
     cni::CniPlugins,
     given_servers::GivenServers,
-    kubelet::KubeletSettings,
     stored::{Snapshot, own_pods},
     text::{self, count, say, span},
 };
@@ -27,7 +26,7 @@ use crate::{
     api::{kubelet_minor, pod::containers},
     config::installed,
     filter,
-    node::NODE_GRACE,
+    node::{NODE_GRACE, kubelet::KubeletSettings},
     store::StoreConfig,
     sys::problems::Problems,
 };

@@ -9,8 +9,8 @@ use serde_json::Value;
 
 use crate::{
     api::{Object, elements},
-    commands::{kubelet::KubeletSettings, runtime::Runtime},
     identity::sha256_hex,
+    node::{kubelet::KubeletSettings, runtime::Runtime},
     upstream::Error,
 };
 

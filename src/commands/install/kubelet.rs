@@ -12,9 +12,9 @@ use super::{
     unit::{MARK, UNITS},
 };
 use crate::{
-    commands::kubelet::{processes, values_of, words_of},
     config::installed::Variables,
     identity::ClusterAccess,
+    node::kubelet::{processes, values_of, words_of},
 };
 
 const KUBECONFIG: &str = "/etc/poolhub/kubelet.kubeconfig";

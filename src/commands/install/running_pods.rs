@@ -10,11 +10,10 @@ use crate::{
     commands::{
         cni::CniPlugins,
         given_servers::{GivenServers, can_call_the_api},
-        kubelet::KubeletSettings,
-        runtime::Runtime,
         stored::{Snapshot, own_pods},
         text::{print, say},
     },
+    node::{kubelet::KubeletSettings, runtime::Runtime},
     sys::problems::Problems,
 };
 
