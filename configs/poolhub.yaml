@@ -8,11 +8,9 @@ kubeconfig: /etc/kubernetes/kubelet.conf
 #lb-mode: priority
 
 # To join a pool, apply rbac.yaml, label each of the site's Nodes
-# node-restriction.kubernetes.io/pool=site-a, and set these on every one of them.
-#nodepool-name: site-a
-#enable-coordinator: true
-#coordinator-server-addr: https://192.168.1.10:10270
+# node-restriction.kubernetes.io/pool=site-a, and set this on every one of them.
+#pool: auto
 
-# And these on the node that has that address.
-#serve-coordinator: true
-#node-ip: 192.168.1.10
+# Leases that live on site, and what people there may do with this node's pods.
+#site-leases: [shop/checkout-*]
+#site-access: logs

@@ -2,9 +2,10 @@
 
 use lab::{
     Lab,
+    candidate::{Candidate, until_one_leads},
     hub::{Hub, until_settled},
     link::Cut,
-    objects::{ALL_SERVICES, SERVICES, service},
+    objects::{ALL_SERVICES, AUTHORITY_LABEL, SERVICES, service},
 };
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -44,13 +45,16 @@ async fn create(lab: &Lab, name: &str) {
 }
 
 async fn play(keep: bool) {
-    scene("Starting etcd, kube-apiserver and three hubs; n3 also runs the coordinator");
+    scene("Starting etcd, kube-apiserver and three hubs with --pool=auto");
     let lab = Lab::start().await;
-    let mut hubs = lab.pool(3).await;
-    for hub in hubs.iter_mut().rev() {
-        hub.flags.push("--pool-relay=all".into());
+    let mut hubs = lab.auto_pool(&["--site-leases=default/app"]).await;
+    lab.admin.label("/api/v1/nodes/n3", AUTHORITY_LABEL, "authority").await;
+    for hub in &mut hubs {
         hub.start().await;
     }
+    println!("   A client-go program runs on n1 and n2. It elects its leader on a site Lease, which n3 serves.");
+    let token = Candidate::token(&lab).await;
+    let mut replicas = [0, 1].map(|index| Candidate::start(&lab, &hubs[index], &token, 8));
 
     scene("The hubs elect a leader. It alone watches Services over the WAN");
     let leader = until_settled(&hubs.each_ref()).await;
@@ -73,6 +77,9 @@ async fn play(keep: bool) {
     println!("   The same watch gets it, through the coordinator: {}", watch.story().last().unwrap());
 
     scene("The whole site is cut off");
+    let of_n3 = hubs[2].client.inform(ALL_SERVICES).await;
+    let elected = until_one_leads(&replicas).await;
+    println!("   The program's replica on {} leads.", hubs[elected].name);
     kubectl(&hubs[follower], "get services").await;
     for hub in &mut hubs {
         hub.link.cut(Cut::Refused).await;
@@ -84,12 +91,26 @@ async fn play(keep: bool) {
     show(&hubs).await;
     create(&lab, "queue").await;
 
-    scene(&format!("{} is killed, and starts again with nothing but its disk", hubs[follower].name));
-    hubs[follower].kill();
-    hubs[follower].start().await;
-    kubectl(&hubs[follower], "get services").await;
+    replicas[elected].until_renewed(1).await;
+    println!("   The replica on {} goes on renewing its Lease, on site.", hubs[elected].name);
+
+    scene(&format!("{} dies, with the program's leader", hubs[elected].name));
+    hubs[elected].kill();
+    replicas[elected].kill();
+    let died = std::time::Instant::now();
+    let successor = until_one_leads(&replicas).await;
+    println!("   The replica on {} leads after {:.1?}; the Lease lasts 8 s.", hubs[successor].name, died.elapsed());
+    hubs[2].until_status(&format!("/site/{elected}/state"), "hubSilent").await;
+    println!("   n3$ poolhub status");
+    let screen = hubs[2].run(&["status"]).await.unwrap();
+    let of_the_pool = screen.lines().skip_while(|line| !line.starts_with("Pool"));
+    of_the_pool.take_while(|line| !line.starts_with("Clients")).for_each(|line| println!("      {line}"));
+
+    scene(&format!("{} starts again with nothing but its disk", hubs[elected].name));
+    hubs[elected].start().await;
+    kubectl(&hubs[elected], "get services").await;
     println!("   What it has never seen is an error, not an empty list:");
-    kubectl(&hubs[follower], "get configmaps").await;
+    kubectl(&hubs[elected], "get configmaps").await;
 
     scene("The links heal");
     hubs.iter_mut().for_each(|hub| hub.link.heal());
@@ -98,8 +119,8 @@ async fn play(keep: bool) {
     }
     until_settled(&hubs.each_ref()).await;
     show(&hubs).await;
-    watch.until_equal_to(&lab.admin).await;
-    println!("   The watch was never opened again, and has caught up: {}", watch.story().last().unwrap());
+    of_n3.until_equal_to(&lab.admin).await;
+    println!("   A watch that was open on n3 all the while has caught up: {}", of_n3.story().last().unwrap());
     kubectl(&hubs[follower], "get services").await;
 
     if keep {

@@ -57,7 +57,6 @@ pub struct Manifests {
 /// The parts of a running hub that the management port reports on and acts through.
 pub struct Hub {
     pub node: String,
-    pub pool: String,
     pub cloud: Arc<Link>,
     pub cache: Arc<Cache>,
     pub offline: Offline,

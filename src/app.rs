@@ -1,5 +1,6 @@
 //! Wires the parts together, runs them, and drains.
 
+mod doctor;
 mod reload;
 mod systemd;
 
@@ -26,7 +27,7 @@ use crate::{
     filter::Filters,
     identity::PoolTrust,
     listener,
-    node::{AutonomyCondition, EventRecorder, KubeletHeartbeat, LiveSettings},
+    node::{AutonomyCondition, EventRecorder, KubeletHeartbeat, KubeletTokens, LiveSettings},
     offline::Offline,
     pods::Pods,
     pool::{self, Coordinator},
@@ -97,7 +98,7 @@ async fn serve(config: Config, store: &Store) -> Result<(), Problems> {
         timing: config.timing,
     };
     let cloud = Link::start(link.clone(), &round_trips, &core);
-    let (node, pool) = (config.proxy.node.clone(), config.pool.name.clone());
+    let (node, is_a_member) = (config.proxy.node.clone(), config.pool.joins());
     let enrolment = Arc::new(Enrolment {
         node: node.clone(),
         mode: config.token_mode,
@@ -114,17 +115,20 @@ async fn serve(config: Config, store: &Store) -> Result<(), Problems> {
     let sharing = config.cache.sharing.clone();
     let is_cloud_mode = config.cache.only_shared;
     let cache = Cache::load(&node, config.cache, &cloud, store, &core);
-    let live_settings = LiveSettings::start(sharing, &cache, store, &core);
+    let live_settings = LiveSettings::start(sharing, config.pool.site_leases.clone(), &cache, store, &core);
     let offline = Offline::start(&cache, store, &core);
     let kubelet = Arc::new(KubeletHeartbeat::new(&cache));
-    let events = Arc::new(EventRecorder::new(&node, &cloud, &offline.spool));
+    let events = Arc::new(EventRecorder::new(&node, &cloud, &offline.spool, &offline.recent_events));
+    let kubelet_tokens = Arc::<KubeletTokens>::default();
     let filters = Filters::start(config.filters, &cache, &live_settings, &offline.readmission, store, &core);
     let wiring = pool::Wiring {
         cloud: Arc::clone(&cloud),
         cloud_config: link,
         store: store.clone(),
         cache: Arc::clone(&cache),
-        corrections: Arc::clone(&offline.corrections),
+        offline: offline.clone(),
+        kubelet_tokens: Arc::clone(&kubelet_tokens),
+        site_leases: live_settings.watch_site_leases(),
         events: Arc::clone(&events),
         kubelet: Arc::clone(&kubelet),
         filters: Arc::clone(&filters),
@@ -147,6 +151,8 @@ async fn serve(config: Config, store: &Store) -> Result<(), Problems> {
         live_settings: Arc::clone(&live_settings),
         kubelet: Arc::clone(&kubelet),
         filters: Arc::clone(&filters),
+        kubelet_tokens,
+        site_leases: Arc::clone(&coordinator.site_leases),
         local_callers: Arc::clone(&local_callers),
     };
     let proxy = Proxy::new(config.proxy, wiring, store, &clients);
@@ -155,7 +161,6 @@ async fn serve(config: Config, store: &Store) -> Result<(), Problems> {
     let pending = Mutex::new([FIRST_HEALTH_CHECK].into());
     let admin = Arc::new(Hub {
         node,
-        pool,
         cloud,
         cache,
         offline,
@@ -183,6 +188,9 @@ async fn serve(config: Config, store: &Store) -> Result<(), Problems> {
     notify(NotifyState::Ready);
     clients.spawn(systemd::keep_status(Arc::clone(&admin)));
     clients.spawn(systemd::feed_watchdog(Arc::clone(&admin), config.proxy_address.unwrap_or(config.admin_address)));
+    if is_a_member && !is_cloud_mode {
+        clients.spawn(doctor::keep_verdict(Arc::clone(&admin), doctor::arguments(config.admin_address, &config.texts)));
+    }
     let starting = Arc::clone(&admin);
     core.spawn(async move {
         starting.cloud.judged_up().await;

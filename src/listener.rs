@@ -1,10 +1,17 @@
 //! The accept loop that every port shares: limits, TLS, and draining.
 
 mod inherited;
+mod passing;
 mod permits;
 mod write_timeout;
 
-use std::{convert::Infallible, io, net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    io,
+    net::SocketAddr,
+    sync::{Arc, atomic::AtomicU32},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use futures_util::{FutureExt, future::BoxFuture};
@@ -34,6 +41,7 @@ use crate::{
     sys::tasks::Tasks,
 };
 pub use inherited::{inherit, turn_away_others};
+pub use passing::{splice, until_stopping};
 use permits::ConnectionPermit;
 pub use permits::open_connections;
 use write_timeout::WriteTimeout;
@@ -52,6 +60,8 @@ pub struct Peer {
     pub local: SocketAddr,
     pub secure: bool,
     pub certificate: Option<CertificateDer<'static>>,
+    /// Changes whenever anything arrives on the connection, a ping too.
+    pub reads: Arc<AtomicU32>,
 }
 
 /// What serves the requests of one port.
@@ -129,12 +139,17 @@ async fn accept<H: Handler>(
     stopping: CancellationToken,
 ) -> io::Result<()> {
     stream.set_nodelay(true)?;
-    let mut peer =
-        Peer { remote: stream.peer_addr()?, local: stream.local_addr()?, secure: tls.is_some(), certificate: None };
+    let mut peer = Peer {
+        remote: stream.peer_addr()?,
+        local: stream.local_addr()?,
+        secure: tls.is_some(),
+        certificate: None,
+        reads: Arc::default(),
+    };
     if is_reserved && !handler.is_node(&handler.identify(&peer)).await {
         return Ok(());
     }
-    let stream = WriteTimeout::new(stream);
+    let stream = WriteTimeout::new(stream, Arc::clone(&peer.reads));
     let Some(tls) = tls else {
         return Box::pin(speak(stream, false, &peer, handler, stopping)).await.map_err(io::Error::other);
     };

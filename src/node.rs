@@ -4,10 +4,12 @@ mod autonomy;
 mod events;
 mod heartbeat;
 pub mod kubelet;
+mod kubelet_tokens;
 pub mod runtime;
 mod settings;
 
 pub use autonomy::AutonomyCondition;
 pub use events::{EventRecorder, EventType};
 pub use heartbeat::{KubeletHeartbeat, NODE_GRACE};
+pub use kubelet_tokens::KubeletTokens;
 pub use settings::LiveSettings;

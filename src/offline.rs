@@ -6,6 +6,7 @@ mod corrections;
 mod misses;
 mod overlay;
 mod readmission;
+mod recent_events;
 mod redelivery;
 mod reviews;
 mod sender;
@@ -22,6 +23,7 @@ pub use corrections::Corrections;
 pub use misses::{MissReport, Misses};
 pub use overlay::Overlay;
 pub use readmission::{Readmission, devices_of};
+pub use recent_events::RecentEvents;
 pub use reviews::{Question, Reviews};
 pub use shutdown::is_lost_in_an_online_shutdown;
 pub use spool::Spool;
@@ -37,6 +39,7 @@ pub struct Offline {
     pub tokens: Arc<Tokens>,
     pub reviews: Arc<Reviews>,
     pub spool: Arc<Spool>,
+    pub recent_events: Arc<RecentEvents>,
 }
 
 impl Offline {
@@ -52,6 +55,7 @@ impl Offline {
             tokens: Tokens::start(cache, store),
             reviews: Reviews::start(cache, store),
             spool: Spool::start(cache, store, tasks),
+            recent_events: Arc::default(),
         }
     }
 }

@@ -19,6 +19,7 @@ mod refusal;
 mod refused_offline;
 mod renewal;
 mod route;
+mod site_leases;
 mod websocket;
 mod write;
 
@@ -35,8 +36,9 @@ use crate::{
     identity::{AuthorizationCache, Callers, LocalCallers, Origin},
     listener::{Handler, Peer},
     meter::{self, Meter},
-    node::{KubeletHeartbeat, LiveSettings},
+    node::{KubeletHeartbeat, KubeletTokens, LiveSettings},
     offline::{CloudUses, Misses, Offline},
+    pool::SiteLeases,
     store::Store,
     sys::tasks::Tasks,
     upstream::{self, Link},
@@ -53,6 +55,8 @@ pub struct Wiring {
     pub offline: Offline,
     pub live_settings: Arc<LiveSettings>,
     pub kubelet: Arc<KubeletHeartbeat>,
+    pub kubelet_tokens: Arc<KubeletTokens>,
+    pub site_leases: Arc<SiteLeases>,
     pub filters: Arc<Filters>,
     pub local_callers: Arc<LocalCallers>,
 }
@@ -65,6 +69,8 @@ pub struct Proxy {
     offline: Offline,
     live_settings: Arc<LiveSettings>,
     kubelet: Arc<KubeletHeartbeat>,
+    kubelet_tokens: Arc<KubeletTokens>,
+    site_leases: Arc<SiteLeases>,
     admission: Arc<Admission>,
     filters: Arc<Filters>,
     local_callers: Arc<LocalCallers>,
@@ -96,7 +102,17 @@ impl From<upstream::Error> for Status {
 
 impl Proxy {
     pub fn new(config: ProxyConfig, wiring: Wiring, store: &Store, tasks: &Tasks) -> Arc<Self> {
-        let Wiring { cloud, cache, offline, live_settings, kubelet, filters, local_callers } = wiring;
+        let Wiring {
+            cloud,
+            cache,
+            offline,
+            live_settings,
+            kubelet,
+            kubelet_tokens,
+            site_leases,
+            filters,
+            local_callers,
+        } = wiring;
         let callers = Arc::new(Callers::load(store, Arc::clone(&cloud)));
         let authorizations = Arc::new(AuthorizationCache::load(store, Arc::clone(&cloud)));
         let proxy = Arc::new(Self {
@@ -109,6 +125,8 @@ impl Proxy {
             offline,
             live_settings,
             kubelet,
+            kubelet_tokens,
+            site_leases,
             filters,
             local_callers,
             callers,

@@ -180,6 +180,11 @@ impl Store {
         self.queue.hurry();
     }
 
+    /// Commits everything pending, and waits for that. While the disk fails, the wait has no end.
+    pub async fn flush(&self) {
+        self.queue.flush().await;
+    }
+
     /// Empties every table. The next commit moves what is stored to `other-cluster`.
     pub fn start_afresh(&self) {
         self.queue.start_afresh();

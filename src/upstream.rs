@@ -6,11 +6,11 @@ pub mod grpc;
 mod health;
 mod origin;
 mod packets;
-mod plain;
 mod relay;
 mod reply;
 mod server;
 mod server_set;
+mod single;
 mod timing;
 mod watchdog;
 mod window;
@@ -37,11 +37,11 @@ use crate::{
 pub use connection::STREAM_WINDOW;
 pub use dial::{Address, AddressError, Dialer, Dialled, Direct, HttpProxy, Io, Tls};
 pub use health::Reachability;
-pub use plain::ask_plainly;
 pub use relay::Tunnels;
 pub use reply::Reply;
 use server::Server;
 use server_set::{Relay, ServerSet};
+pub use single::{ask_plainly, secure, send_on};
 pub use timing::Timing;
 
 const USER_AGENT: &str = concat!("poolhub/", env!("CARGO_PKG_VERSION"));

@@ -1,6 +1,7 @@
 //! What `scripts/bench` runs. It measures and prints; it asserts no figure.
 
 mod idle;
+mod members;
 mod pool;
 mod report;
 mod stress;
@@ -24,6 +25,7 @@ async fn main() {
     match &*which {
         "node" => workload::run(yurthub, earlier).await,
         "idle" => idle::run(yurthub, earlier).await,
+        "members" => members::run(earlier).await,
         "pool" => pool::run().await,
         "overload" => stress::overload().await,
         "soak" => stress::soak().await,

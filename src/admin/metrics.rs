@@ -170,6 +170,13 @@ fn upstream(hub: &Hub, out: &mut Scrape) {
         last_latencies(&server.requests, "apiserver_latency", out);
     }
     let sharer = hub.cache.sharer();
+    for family in hub.coordinator.report().iter().flat_map(|server| server.latencies.collect()) {
+        for times in family.get_metric() {
+            let verb = times.get_label().iter().find(|label| label.name() == "verb").map_or("", |label| label.value());
+            let count = times.get_histogram().get_sample_count() as f64;
+            out.counter("poolhub_coordinator_requests_total", "Requests that the coordinator has answered.", &[("verb", verb)], count);
+        }
+    }
     for server in servers.into_iter().chain(hub.coordinator.report()) {
         for (labels, series) in server.requests.series().iter().filter(|(labels, _)| labels.client == *sharer) {
             let (name, help) = ("node_yurthub_target_for_multiplexer_requests_collector", "Where pool-scoped resources are being read.");

@@ -11,7 +11,7 @@ use crate::{
     enrol::CredentialReport,
     offline::{CloudUse, MissReport},
     pods::PodsReport,
-    pool::{Membership, Peer, RelayReport, Role},
+    pool::{MemberReport, Membership, Peer, RelayReport, Role, SiteLeasesReport},
     sys::retries::RetryReport,
     upstream::Via,
 };
@@ -40,6 +40,12 @@ pub struct StatusReport {
     /// Absent outside a pool.
     pub relay: Option<RelayReport>,
     pub peers: Vec<Peer>,
+    /// Every member, this node too.
+    pub site: Vec<MemberReport>,
+    /// What keeps the pool from forming, or from being whole.
+    pub pool_problems: Vec<String>,
+    /// Absent if there are none.
+    pub site_leases: Option<SiteLeasesReport>,
     pub coordinator: CoordinatorReport,
     pub coordinator_conditions: CoordinatorConditions,
     pub pool_scoped_source: String,
@@ -104,6 +110,9 @@ pub struct ServerHealth {
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct CoordinatorReport {
+    /// With `--pool=auto`: the member whose coordinator is in use.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
     pub healthy: bool,
     pub ready: bool,
 }

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     offline::CloudUse,
-    pool::Role,
+    pool::{PoolStatus, Role},
     store::StoreKey,
     sys::{logs, retries},
     upstream::Via,
@@ -25,9 +25,10 @@ pub fn status(hub: &Hub) -> StatusReport {
     let pool = hub.coordinator.status();
     let healthy = pool.is_healthy();
     let source_age = hub.cache.source_age();
+    let (site, pool_problems) = hub.coordinator.survey(hub.started.elapsed());
     StatusReport {
         node: hub.node.clone(),
-        pool: hub.pool.clone(),
+        pool: pool.name.unwrap_or_default(),
         mode: if hub.store_config.is_some() { Mode::Edge } else { Mode::Cloud },
         pending: hub.pending().into_iter().map(String::from).collect(),
         role: pool.role,
@@ -42,7 +43,10 @@ pub fn status(hub: &Hub) -> StatusReport {
         cloud: cloud(hub),
         relay: hub.coordinator.relay_status(&hub.cloud),
         peers: hub.coordinator.peers(),
-        coordinator: CoordinatorReport { healthy, ready: pool.ready },
+        site,
+        pool_problems,
+        site_leases: hub.coordinator.site_leases.report(),
+        coordinator: CoordinatorReport { node: pool.coordinator, healthy, ready: pool.ready },
         coordinator_conditions: CoordinatorConditions { healthy, synced: pool.synced, uploaded: pool.uploaded },
         pool_scoped_source: hub.cache.pool_scoped_source().name().into(),
         source_seconds: source_age.as_secs(),
@@ -70,12 +74,18 @@ fn cloud(hub: &Hub) -> CloudReport {
     CloudReport { healthy: via != Via::None, via, servers: servers.collect() }
 }
 
-/// Without those of pods that have left this node.
+/// Without those of pods that have left this node, and the Leases that have since become the site's.
 fn cloud_uses(hub: &Hub) -> Vec<CloudUse> {
     let pods = hub.cache.entry(&hub.cache.own_pods()).and_then(|pods| pods.collection.source_list());
-    hub.proxy
-        .cloud_uses
-        .of_pods(|uid| uid.is_empty() || pods.iter().flat_map(|pods| &pods.items).any(|pod| pod.uid() == uid))
+    let is_here = |uid: &str| uid.is_empty() || pods.iter().flat_map(|pods| &pods.items).any(|pod| pod.uid() == uid);
+    let patterns = hub.coordinator.site_leases.patterns();
+    let is_on_site = |key: &str| {
+        key.split_once('/')
+            .is_some_and(|(namespace, name)| patterns.iter().any(|pattern| pattern.covers(namespace, name)))
+    };
+    let mut uses = hub.proxy.cloud_uses.of_pods(is_here);
+    uses.retain(|each| !(each.is_lease && is_on_site(&each.request)));
+    uses
 }
 
 fn cache(hub: &Hub) -> CacheReport {
@@ -116,7 +126,7 @@ fn wan(hub: &Hub) -> WanReport {
 
 /// The line that `systemctl status` shows.
 pub fn summary(hub: &Hub) -> String {
-    let (pending, role) = (hub.pending(), hub.coordinator.status().role);
+    let (pending, PoolStatus { role, name, .. }) = (hub.pending(), hub.coordinator.status());
     let mut parts = vec![String::from(match hub.cloud.state().via {
         _ if !pending.is_empty() => return format!("Waiting for {}", pending.join(", ")),
         Via::Direct => "Online",
@@ -124,7 +134,7 @@ pub fn summary(hub: &Hub) -> String {
         Via::None => "Offline",
     })];
     parts.push(format!("Services from the {}", hub.cache.pool_scoped_source().name()));
-    parts.extend((role != Role::Init).then(|| format!("{role:?} in {}", hub.pool)));
+    parts.extend((role != Role::Init).then(|| format!("{role:?} in {}", name.unwrap_or_default())));
     parts.extend(hub.store.watch_health().borrow().problem.as_ref().map(|cause| format!("disk failing: {cause}")));
     parts.extend((!retries::report().is_empty()).then(|| "something is being retried".into()));
     let reloaded = hub.reloaded.lock();

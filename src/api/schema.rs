@@ -300,6 +300,38 @@ const OBJECT_REFERENCE: Message = message! {
     7 "fieldPath" Text, NonZero;
 };
 
+/// An Event of the core group, as far as kubectl shows it.
+pub const CORE_EVENT: Message = message! {
+    1 "metadata" Nested(METADATA), Present;
+    2 "involvedObject" Nested(OBJECT_REFERENCE), Present;
+    3 "reason" Text, NonZero;
+    4 "message" Text, NonZero;
+    5 "source" Nested(message! { 1 "component" Text, NonZero; 2 "host" Text, NonZero; }), Present;
+    6 "firstTimestamp" Time, NonZero;
+    7 "lastTimestamp" Time, NonZero;
+    8 "count" Int, NonZero;
+    9 "type" Text, NonZero;
+    10 "eventTime" MicroTime, NonZero;
+    11 "series" Nested(EVENT_SERIES), Present;
+    14 "reportingComponent" Text, NonZero;
+    15 "reportingInstance" Text, NonZero;
+};
+
+/// The same for an Event of `events.k8s.io`.
+pub const EVENT: Message = message! {
+    1 "metadata" Nested(METADATA), Present;
+    2 "eventTime" MicroTime, NonZero;
+    3 "series" Nested(EVENT_SERIES), Present;
+    4 "reportingController" Text, NonZero;
+    5 "reportingInstance" Text, NonZero;
+    7 "reason" Text, NonZero;
+    8 "regarding" Nested(OBJECT_REFERENCE), Present;
+    10 "note" Text, NonZero;
+    11 "type" Text, NonZero;
+};
+
+const EVENT_SERIES: Message = message! { 1 "count" Int, NonZero; 2 "lastObservedTime" MicroTime, NonZero; };
+
 const LEASE: Message = message! {
     1 "metadata" Nested(METADATA), Present;
     2 "spec" Nested(message! {

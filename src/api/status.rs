@@ -34,6 +34,11 @@ impl Status {
         Self::new(StatusCode::BAD_REQUEST, "BadRequest", message)
     }
 
+    /// A 401.
+    pub fn unauthorized() -> Self {
+        Self::new(StatusCode::UNAUTHORIZED, "Unauthorized", "Unauthorized")
+    }
+
     /// A 403.
     pub fn forbidden(message: impl Into<String>) -> Self {
         Self::new(StatusCode::FORBIDDEN, "Forbidden", message)
@@ -51,7 +56,11 @@ impl Status {
 
     /// A 405.
     pub fn method_not_allowed() -> Self {
-        let message = "the server does not allow this method on the requested resource";
+        Self::not_offered("the server does not allow this method on the requested resource")
+    }
+
+    /// A 405 that says why.
+    pub fn not_offered(message: impl Into<String>) -> Self {
         Self::new(StatusCode::METHOD_NOT_ALLOWED, "MethodNotAllowed", message)
     }
 
@@ -69,6 +78,11 @@ impl Status {
     pub fn conflict(resource: &Resource, name: &str) -> Self {
         let what = "has been modified; apply your changes to the latest version and try again";
         Self::about(StatusCode::CONFLICT, "Conflict", resource, name, what)
+    }
+
+    /// A 412, for a request that is meant for an earlier state of its server.
+    pub fn outdated(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::PRECONDITION_FAILED, "", message)
     }
 
     /// A 410, upon which an informer lists again.

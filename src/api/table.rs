@@ -1,5 +1,6 @@
 //! The columns that the API server prints for some kinds.
 
+mod events;
 mod workloads;
 
 use std::collections::BTreeSet;
@@ -61,6 +62,7 @@ const CSI_NODE: &[Column] = &[NAME, Column { name: "Drivers", priority: 0, cell:
 fn of(kind: &Kind) -> &'static [Column] {
     match (&*kind.api_version, &*kind.name) {
         ("v1", "Service") => SERVICE,
+        ("v1", "Event") => events::EVENT,
         ("v1", "Node") => workloads::NODE,
         ("v1", "Pod") => workloads::POD,
         ("discovery.k8s.io/v1", "EndpointSlice") => ENDPOINT_SLICE,

@@ -18,14 +18,14 @@ use crate::{
     admin::{Mode, StatusReport},
     enrol::CredentialState,
     pods::IssuedBy,
-    pool::{Peer, Role},
+    pool::{MemberReport, Presence, Role},
     sys::logs::printable,
     upstream::Via,
 };
 
 const REFRESH: Duration = Duration::from_secs(2);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
-/// Of peers and of callers. `-o json` has them all.
+/// Of refusals, retries and callers. `-o json` has them all.
 const MOST_ROWS: usize = 5;
 
 /// Prints the status once, or with `watch` until standard output closes.
@@ -67,7 +67,8 @@ fn screen(status: &StatusReport, now: Timestamp) -> Vec<String> {
         ("Source", source(status)),
         ("Cloud", cloud(status)),
         ("Pool", pool(status)),
-        ("Peers", peers(status)),
+        ("Members", members(status)),
+        ("Site Leases", site_leases(status)),
         ("Clients", clients(status)),
         ("Certificates", certificates(status, now)),
         ("Cache", cache(status)),
@@ -135,26 +136,52 @@ fn pool(status: &StatusReport) -> Vec<String> {
     let [healthy, synced, uploaded] =
         [conditions.healthy, conditions.synced, conditions.uploaded].map(|is_met| if is_met { "yes" } else { "NO" });
     let ready = if status.coordinator.ready { "ready" } else { "NOT READY" };
-    vec![
-        format!("{:?} in {} ({members}); {leader} leads", status.role, status.pool),
-        format!("coordinator {ready}: healthy {healthy}, synced {synced}, uploaded {uploaded}"),
-    ]
+    let pool = if status.pool.is_empty() { "no named pool" } else { &status.pool };
+    let on = status.coordinator.node.as_ref().map(|node| format!(" on {node}")).unwrap_or_default();
+    let mut lines = vec![
+        format!("{:?} in {pool} ({members}); {leader} leads", status.role),
+        format!("coordinator{on} {ready}: healthy {healthy}, synced {synced}, uploaded {uploaded}"),
+    ];
+    lines.extend(status.pool_problems.iter().map(|problem| format!("PROBLEM: {problem}")));
+    lines
 }
 
-fn peers(status: &StatusReport) -> Vec<String> {
-    let row = |Peer { node, advertisement, leased, dead }: &Peer| {
-        let state = match advertisement.uplink {
-            _ if *dead => "DEAD",
-            _ if !leased => "NOT HEARD FROM",
-            _ if advertisement.kubelet_silent => "KUBELET SILENT",
-            true => "online",
-            false => "NO UPLINK",
+fn members(status: &StatusReport) -> Vec<String> {
+    let row = |member: &MemberReport| {
+        let has_lost_kubelet =
+            status.peers.iter().any(|peer| peer.node == member.node && peer.advertisement.kubelet_silent);
+        let since = member.seconds.map(|seconds| format!(" for {}", span(seconds))).unwrap_or_default();
+        let state = match member.state {
+            Presence::Alive if has_lost_kubelet => "KUBELET SILENT".into(),
+            Presence::Alive => format!("alive{since}"),
+            Presence::HubSilent => format!("HUB SILENT{since}"),
+            Presence::Dead => format!("DEAD{since}"),
+            Presence::Unknown => "NOT HEARD FROM".into(),
         };
-        [node.clone(), advertisement.address.to_string(), state.into()]
+        let either =
+            |known: Option<bool>, yes: &str, no: &str| known.map(|is_so| if is_so { yes } else { no }.to_owned());
+        let cells = [
+            Some(member.node.clone()),
+            member.address.map(|ip| ip.to_string()),
+            Some(state),
+            either(member.uplink, "online", "NO UPLINK"),
+            member.role.map(|role| format!("{role:?}")),
+            member.version.clone(),
+            either(member.doctor, "doctor: yes", "DOCTOR: NO"),
+        ];
+        cells.map(|cell| cell.unwrap_or_else(|| "-".into()))
     };
-    let mut rows = Vec::from_iter(status.peers.iter().map(row));
-    rows.sort_by_key(|[.., state]| state == "online");
-    first_rows(table(&rows))
+    table(&Vec::from_iter(status.site.iter().map(row)))
+}
+
+fn site_leases(status: &StatusReport) -> Vec<String> {
+    let Some(leases) = &status.site_leases else { return Vec::new() };
+    let patterns = Vec::from_iter(leases.patterns.iter().map(ToString::to_string)).join(", ");
+    let state = match (&leases.problem, &leases.authority) {
+        (None, Some(authority)) => format!("served by {authority}"),
+        (problem, _) => format!("NOT SERVED: {}", problem.as_deref().unwrap_or_default()),
+    };
+    vec![patterns, state]
 }
 
 fn clients(status: &StatusReport) -> Vec<String> {

@@ -19,10 +19,10 @@ pub const COMMON: [&str; 12] = [
     "server-addr",
     "join-token",
     "discovery-token-ca-cert-hash",
-    "nodepool-name",
-    "enable-coordinator",
-    "coordinator-server-addr",
-    "serve-coordinator",
+    "pool",
+    "site-leases",
+    "site-access",
+    "node-ip",
     "disk-cache-path",
 ];
 

@@ -19,7 +19,7 @@ use crate::{
     filter::FilterConfig,
     identity::{LocalCallers, NodeCredential, PoolTrust},
     pods::PodsConfig,
-    pool::{Class, PoolConfig},
+    pool::PoolConfig,
     proxy::ProxyConfig,
     store::StoreConfig,
     sys::logs::LogConfig,
@@ -63,8 +63,10 @@ impl Config {
 
     /// Other hubs turn elsewhere when these refuse, so they close with the hub.
     pub fn pool_listeners(&self) -> Vec<SocketAddr> {
-        let relays = !self.pool.coordinators.is_empty() && self.pool.relay != Class::Off;
-        self.coordinator_address.into_iter().chain(relays.then_some(self.pool.peer_address)).collect()
+        self.coordinator_address
+            .into_iter()
+            .chain(self.pool.listens_for_peers().then_some(self.pool.peer_address))
+            .collect()
     }
 }
 
@@ -87,6 +89,9 @@ pub fn resolve(settings: &mut Settings, environment: Environment, is_only_coordi
     }
 
     let mut pool: PoolFlags = settings.parse();
+    if is_only_coordinator && pool.is_auto {
+        settings.problem("pool", "auto is for a hub. A coordinator that runs alone needs --nodepool-name");
+    }
     pool.serve_coordinator |= is_only_coordinator;
     pool.enable_coordinator &= !is_only_coordinator;
     if pool.is_in_a_pool() && token_mode.is_none() && credential.is_some() && certified.as_ref() != Some(&node) {

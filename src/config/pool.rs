@@ -3,6 +3,7 @@
 use std::{
     net::{IpAddr, Ipv4Addr, SocketAddr},
     path::Path,
+    str::FromStr,
     time::Duration,
 };
 
@@ -10,9 +11,10 @@ use clap::Args;
 
 use super::{etcd::EtcdFlags, settings::Settings};
 use crate::{
-    api::{Resource, Scope},
+    api::{LeasePattern, Resource, Scope},
     enrol::Layout,
-    pool::{Class, ElectionTiming, LeaseName, MemberSource, PoolConfig},
+    filter::POOL_LABELS,
+    pool::{Class, ElectionTiming, LeaseName, MemberSource, PoolConfig, SiteAccess},
     sys::netlink,
     upstream::{Address, Timing},
     values::{self, Parsed, ValueError},
@@ -22,6 +24,15 @@ use crate::{
 #[derive(Args)]
 #[command(next_help_heading = "Pool")]
 pub struct PoolFlags {
+    /// auto: a label on the Node names its pool, and the members find each other. manual: the flags below do
+    #[arg(long = "pool", value_name = "MODE", default_value = "manual", value_parser = values::one_of(&[("auto", true), ("manual", false)]))]
+    pub is_auto: IsAuto,
+    /// Leases that live on site and never in the cloud; * in the pattern stands for any text
+    #[arg(long, value_name = "NAMESPACE/PATTERN", value_parser = LeasePattern::from_str)]
+    site_leases: Vec<LeasePattern>,
+    /// What the pool's other nodes may do with this node's pods: view, logs or exec
+    #[arg(long, value_name = "LEVEL", default_value = "view", value_parser = values::one_of(&SiteAccess::NAMES))]
+    site_access: SiteAccess,
     /// The pool that this node belongs to
     #[arg(long, value_name = "NAME", value_parser = label_value)]
     nodepool_name: Option<String>,
@@ -88,6 +99,8 @@ pub struct ElectionFlags {
 }
 
 type OnlyLeases = ();
+/// Under its own name, clap would make a switch of it.
+type IsAuto = bool;
 
 impl ElectionFlags {
     /// The rules are client-go's.
@@ -110,13 +123,35 @@ impl ElectionFlags {
 impl PoolFlags {
     /// Whether the hub joins a pool or serves one.
     pub fn is_in_a_pool(&self) -> bool {
-        self.serve_coordinator || self.enable_coordinator
+        self.is_auto || self.serve_coordinator || self.enable_coordinator
     }
 
-    /// Every address, if there is no default route yet: a node must start without a network.
+    /// Every address with `--pool=auto`, since the node's may change. So it is with no default route: a node must start
+    /// without a network.
     pub fn coordinator_address(&self) -> Option<SocketAddr> {
-        let ip = || self.node_ip.or_else(netlink::default_route_address).unwrap_or(Ipv4Addr::UNSPECIFIED.into());
-        self.serve_coordinator.then(|| (ip(), self.coordinator_port).into())
+        let routed = || netlink::default_route_address().filter(|_| !self.is_auto);
+        let ip = || self.node_ip.or_else(routed).unwrap_or(Ipv4Addr::UNSPECIFIED.into());
+        (self.serve_coordinator || self.is_auto).then(|| (ip(), self.coordinator_port).into())
+    }
+
+    fn check(&self, settings: &mut Settings) {
+        if self.is_auto {
+            for name in ["coordinator-server-addr", "pool-members"] {
+                if settings.given(name).is_some_and(|text| !text.is_empty()) {
+                    settings.problem(
+                        name,
+                        format!("--pool=auto finds these itself. Remove the setting, or give --{name}=''"),
+                    );
+                }
+            }
+            return;
+        }
+        if self.is_in_a_pool() && self.nodepool_name.is_none() && self.pool_members.is_empty() {
+            settings.problem("nodepool-name", "required for a pool, unless --pool-members is given");
+        }
+        if self.enable_coordinator && self.coordinator_server_addr.is_empty() {
+            settings.problem("coordinator-server-addr", "required with --enable-coordinator");
+        }
     }
 
     /// Also parses the flags for the election and for etcd.
@@ -128,20 +163,28 @@ impl PoolFlags {
         root: &Path,
         timing: Timing,
     ) -> PoolConfig {
-        if self.is_in_a_pool() && self.nodepool_name.is_none() && self.pool_members.is_empty() {
-            settings.problem("nodepool-name", "required for a pool, unless --pool-members is given");
+        self.check(settings);
+        let own = self.coordinator_address();
+        let etcd = settings.parse::<EtcdFlags>().resolve(settings, own.is_some());
+        let coordinators =
+            if self.enable_coordinator && !self.is_auto { self.coordinator_server_addr } else { Vec::new() };
+        if own.is_some() && etcd.is_none() && coordinators.len() > 1 && !self.site_leases.is_empty() {
+            let problem = "each of the coordinators would be an authority. Give them one etcd, or use --pool=auto";
+            settings.problem("site-leases", problem);
         }
-        if self.enable_coordinator && self.coordinator_server_addr.is_empty() {
-            settings.problem("coordinator-server-addr", "required with --enable-coordinator");
-        }
+        let member_sources = match self.is_auto {
+            true => POOL_LABELS.map(MemberSource::Label).into(),
+            false => MemberSource::all(self.enable_node_pool, self.enable_pool_service_topology),
+        };
         let election: ElectionFlags = settings.parse();
         let (advertised_ip, advertised_port) = self.peer_advertise_address.unzip();
         PoolConfig {
             node: node.into(),
             name: self.nodepool_name.unwrap_or_default(),
             members: self.pool_members,
-            member_sources: MemberSource::all(self.enable_node_pool, self.enable_pool_service_topology),
-            coordinators: if self.enable_coordinator { self.coordinator_server_addr } else { Vec::new() },
+            member_sources,
+            coordinators,
+            auto: own.filter(|_| self.is_auto),
             election: election.timing(settings),
             campaigns: election.leader_elect,
             lease: LeaseName {
@@ -150,12 +193,14 @@ impl PoolFlags {
             },
             namespace: namespace.into(),
             relay: self.pool_relay,
+            site_access: self.site_access,
+            site_leases: self.site_leases,
             peer_address: (self.node_ip.unwrap_or(Ipv4Addr::UNSPECIFIED.into()), self.multiplexer_port).into(),
             advertised: (
                 advertised_ip.or(self.node_ip.filter(|ip| !ip.is_unspecified())),
                 advertised_port.flatten().unwrap_or(self.multiplexer_port),
             ),
-            etcd: settings.parse::<EtcdFlags>().resolve(settings, self.serve_coordinator),
+            etcd,
             pki: Layout(root.into()).pki(),
             timing,
         }

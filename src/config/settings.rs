@@ -15,7 +15,8 @@ use serde_json::Value;
 use super::flag::{Flag, Kind, command_of, suggest};
 
 /// Their values add up. Of any other flag's, the last wins.
-const ADDITIVE: [&str; 5] = [
+const ADDITIVE: [&str; 6] = [
+    "site-leases",
     "pool-scope-resources",
     "never-cache",
     "disabled-resource-filters",

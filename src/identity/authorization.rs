@@ -23,6 +23,8 @@ const KEY_LIMIT: usize = 2048;
 /// How many seconds pass before a verdict is refreshed: one that allowed, and one that refused.
 const REFRESH_ALLOWED: i64 = 3600;
 const REFRESH_REFUSED: i64 = 24 * 3600;
+/// No request for a site Lease reaches the API server, so only a refresh shows that a right has changed.
+const REFRESH_OF_A_LEASE: i64 = 900;
 
 /// A verb on a scope, which the API server allows or refuses.
 #[derive(Clone, Copy)]
@@ -128,7 +130,11 @@ impl AuthorizationCache {
     pub fn is_due(&self, identity: &Identity, access_check: AccessCheck) -> bool {
         let key = access_check.key(identity);
         let is_recent = |given: Arc<Decision>| {
-            let period = if given.allowed { REFRESH_ALLOWED } else { REFRESH_REFUSED };
+            let period = match (access_check.scope.resource.is_leases(), given.allowed) {
+                (true, _) => REFRESH_OF_A_LEASE,
+                (false, true) => REFRESH_ALLOWED,
+                (false, false) => REFRESH_REFUSED,
+            };
             clock::seconds().abs_diff(given.on) < period.cast_unsigned()
         };
         !self.given.get(&key).is_some_and(is_recent) && !self.refreshing.lock().contains(&key)

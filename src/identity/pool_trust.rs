@@ -79,9 +79,14 @@ impl PoolTrust {
     pub fn admits(&self, node: &str) -> bool {
         let member = self.is_member(node);
         if !member {
-            self.strangers.notify_one();
+            self.doubt_members();
         }
         member
+    }
+
+    /// Makes the hub read the members again, as a stranger does.
+    pub fn doubt_members(&self) {
+        self.strangers.notify_one();
     }
 
     /// Waits until a node has been turned away. It may have joined since the members were read.
@@ -188,6 +193,11 @@ impl ServerCertVerifier for PoolTrust {
 impl ClientCertVerifier for PoolTrust {
     fn root_hint_subjects(&self) -> &[DistinguishedName] {
         &[]
+    }
+
+    /// A caller without a certificate is told so with a 403.
+    fn client_auth_mandatory(&self) -> bool {
+        false
     }
 
     fn verify_client_cert(

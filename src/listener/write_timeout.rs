@@ -3,6 +3,10 @@
 use std::{
     io,
     pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
     task::{Context, Poll, ready},
     time::Duration,
 };
@@ -20,17 +24,21 @@ pub struct WriteTimeout {
     stream: TcpStream,
     /// Runs while a write cannot go on.
     blocked: Option<Pin<Box<Sleep>>>,
+    reads: Arc<AtomicU32>,
 }
 
 impl WriteTimeout {
-    pub fn new(stream: TcpStream) -> Self {
-        Self { stream, blocked: None }
+    /// It counts its reads in `reads`.
+    pub fn new(stream: TcpStream, reads: Arc<AtomicU32>) -> Self {
+        Self { stream, blocked: None, reads }
     }
 }
 
 impl AsyncRead for WriteTimeout {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_read(cx, buf)
+        let read = ready!(Pin::new(&mut self.stream).poll_read(cx, buf));
+        self.reads.fetch_add(1, Relaxed);
+        Poll::Ready(read)
     }
 }
 

@@ -1,4 +1,4 @@
-//! Events of the hub's own, on its Node.
+//! Events of the hub's own, on its Node and its Pods.
 
 use std::sync::Arc;
 
@@ -7,12 +7,10 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use crate::{
-    api::{Encoding, transcode},
-    offline::Spool,
+    api::{Encoding, Object, Status, Target, transcode},
+    offline::{RecentEvents, Spool},
     upstream::{Call, Credential, Link},
 };
-
-const EVENTS: &str = "/api/v1/namespaces/default/events";
 
 /// An Event's `type`.
 #[derive(Debug, Clone, Copy)]
@@ -26,21 +24,46 @@ pub struct EventRecorder {
     node: String,
     cloud: Arc<Link>,
     spool: Arc<Spool>,
+    recent: Arc<RecentEvents>,
 }
 
 impl EventRecorder {
-    pub fn new(node: &str, cloud: &Link, spool: &Arc<Spool>) -> Self {
-        Self { node: node.into(), cloud: cloud.heartbeat(), spool: Arc::clone(spool) }
+    pub fn new(node: &str, cloud: &Link, spool: &Arc<Spool>, recent: &Arc<RecentEvents>) -> Self {
+        Self { node: node.into(), cloud: cloud.heartbeat(), spool: Arc::clone(spool), recent: Arc::clone(recent) }
     }
 
     /// An event that cannot be sent now is spooled.
     pub async fn record(&self, event_type: EventType, reason: &str, message: &str) {
-        let event = event(&self.node, event_type, reason, message).to_string();
-        let sent = self.cloud.call(&Credential::Node, Call::write(Method::POST, EVENTS, event.clone())).await;
+        let (uri, event) = (events_of("default"), event(&self.node, event_type, reason, message).to_string());
+        self.note(&uri, &event);
+        let sent = self.cloud.call(&Credential::Node, Call::write(Method::POST, &uri, event.clone())).await;
         if !sent.is_ok_and(|reply| reply.status.is_success()) {
-            let _ = self.spool.add(&Credential::Node, EVENTS.into(), Encoding::Json, event.into());
+            let _ = self.spool.add(&Credential::Node, uri, Encoding::Json, event.into());
         }
     }
+
+    /// Spools an Event on a Pod, so that it reaches the cloud now or later. It fails if the spool is full.
+    pub fn record_on_pod(&self, pod: &Object, reason: &str, message: &str) -> Result<(), Status> {
+        let mut event = event(&self.node, EventType::Normal, reason, message);
+        event["metadata"]["namespace"] = json!(pod.namespace());
+        event["involvedObject"] = json!({
+            "apiVersion": "v1", "kind": "Pod", "namespace": pod.namespace(), "name": pod.name(), "uid": pod.uid(),
+        });
+        let (uri, event) = (events_of(pod.namespace()), event.to_string());
+        self.spool.add(&Credential::Node, uri.clone(), Encoding::Json, event.clone().into())?;
+        self.note(&uri, &event);
+        Ok(())
+    }
+
+    fn note(&self, uri: &str, event: &str) {
+        if let Some(Ok(Some(target))) = uri.parse().ok().map(|uri| Target::parse(&Method::POST, &uri)) {
+            self.recent.note(&target, Encoding::Json.media_type(), event.as_bytes(), true);
+        }
+    }
+}
+
+fn events_of(namespace: &str) -> String {
+    format!("/api/v1/namespaces/{namespace}/events")
 }
 
 fn event(node: &str, event_type: EventType, reason: &str, message: &str) -> Value {
@@ -77,7 +100,7 @@ mod tests {
     async fn an_event_that_cannot_be_sent_is_spooled() {
         let Fixture { cache, cloud, store, tasks } = Fixture::new();
         let spool = Spool::start(&cache, &store, &tasks);
-        EventRecorder::new("n1", &cloud, &spool).record(EventType::Normal, "Reason", "text").await;
+        EventRecorder::new("n1", &cloud, &spool, &Arc::default()).record(EventType::Normal, "Reason", "text").await;
         assert_eq!(spool.count(), 1);
     }
 }

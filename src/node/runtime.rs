@@ -1,4 +1,4 @@
-//! The few calls that commands make to the container runtime. Names and tags are those of the CRI's `api.proto`.
+//! The few calls that poolhub makes to the container runtime. Names and tags are those of the CRI's `api.proto`.
 
 use std::{
     path::{Path, PathBuf},
@@ -39,7 +39,7 @@ fn ids_in(reply: &[u8]) -> Result<Vec<Vec<u8>>, Malformed> {
 pub struct Runtime(http2::SendRequest<Full<Bytes>>);
 
 impl Runtime {
-    /// The connection lasts as long as the command.
+    /// The connection ends when this is dropped.
     pub async fn connect(socket: &Path) -> Result<Self, Error> {
         let stream = TokioIo::new(UnixStream::connect(socket).await?);
         let handshake = timeout(ANSWER_LIMIT, http2::handshake(TokioExecutor::new(), stream)).await;
@@ -83,20 +83,27 @@ impl Runtime {
         Ok(self.info("cniconfig").await?["PluginConfDir"].as_str().map(PathBuf::from))
     }
 
-    /// Stops a pod's containers and then its sandbox. kubelet starts it again, init containers and all.
-    pub async fn stop_pod(&self, uid: &str, grace: Duration) -> Result<(), Error> {
+    /// `selector` is the tag of the label selector in that method's filter.
+    async fn list_of_pod(&self, method: &str, selector: u64, uid: &str) -> Result<Vec<Vec<u8>>, Error> {
         let label = [message_with(&[1], b"io.kubernetes.pod.uid"), message_with(&[2], uid.as_bytes())].concat();
-        let list = async |method, selector| {
-            Ok::<_, Error>(ids_in(&self.call(method, &message_with(&[1, selector], &label), Duration::ZERO).await?)?)
-        };
-        let sandboxes = list("RuntimeService/ListPodSandbox", 3).await?;
-        let containers = list("RuntimeService/ListContainers", 4).await?;
+        Ok(ids_in(&self.call(method, &message_with(&[1, selector], &label), Duration::ZERO).await?)?)
+    }
+
+    /// Stops a pod's containers. kubelet starts them again in the same sandbox.
+    pub async fn stop_containers(&self, uid: &str, grace: Duration) -> Result<(), Error> {
+        let containers = self.list_of_pod("RuntimeService/ListContainers", 4, uid).await?;
         let stop = async |container: &Vec<u8>| {
             let mut request = message_with(&[1], container);
             proto::put_number(&mut request, 2, grace.as_secs());
             self.call("RuntimeService/StopContainer", &request, grace).await
         };
-        try_join_all(containers.iter().map(stop)).await?;
+        try_join_all(containers.iter().map(stop)).await.map(drop)
+    }
+
+    /// Stops a pod's containers and then its sandbox. kubelet starts it again, init containers and all.
+    pub async fn stop_pod(&self, uid: &str, grace: Duration) -> Result<(), Error> {
+        let sandboxes = self.list_of_pod("RuntimeService/ListPodSandbox", 3, uid).await?;
+        self.stop_containers(uid, grace).await?;
         for sandbox in sandboxes {
             self.call("RuntimeService/StopPodSandbox", &message_with(&[1], &sandbox), Duration::ZERO).await?;
         }

@@ -1,4 +1,4 @@
-//! Follows the live settings in `yurt-hub-cfg`: what is never cached, and what is pool-scoped.
+//! Follows the live settings in `yurt-hub-cfg`: what is never cached, what is pool-scoped, and which Leases live on site.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
 use crate::{
-    api::{Resource, Scope},
+    api::{LeasePattern, Resource, Scope},
     cache::{Cache, FeedGuard, Observer, Rule, SETTINGS_CONFIG_MAP as CONFIG_MAP, Sharing},
     store::{Store, Table, Urgency},
     sys::tasks::{Tasks, send_if_changed},
@@ -22,6 +22,9 @@ use crate::{
 
 const POOL_SCOPED_KEY: &str = "pool_scope_resources";
 const RULES_KEY: &str = "never_cache";
+const SITE_LEASES_KEY: &str = "site_leases";
+/// A hub tells its peers all of its patterns.
+const PATTERN_LIMIT: usize = 64;
 /// The documents to which rules apply.
 const RULED: &[&str] = &["collection/", "reply/", "token/"];
 
@@ -31,6 +34,8 @@ pub struct LiveSettings {
     store: Store,
     configured: Mutex<Sharing>,
     data: watch::Sender<BTreeMap<String, String>>,
+    configured_leases: Vec<LeasePattern>,
+    site_leases: watch::Sender<Vec<LeasePattern>>,
     /// The live rules as they were last read. `None` until they have been.
     last_rules: Mutex<Option<String>>,
     stored: Table<String>,
@@ -40,13 +45,21 @@ pub struct LiveSettings {
 
 impl LiveSettings {
     /// The stored rules are in force when this returns.
-    pub fn start(configured: Sharing, cache: &Arc<Cache>, store: &Store, tasks: &Tasks) -> Arc<Self> {
+    pub fn start(
+        configured: Sharing,
+        configured_leases: Vec<LeasePattern>,
+        cache: &Arc<Cache>,
+        store: &Store,
+        tasks: &Tasks,
+    ) -> Arc<Self> {
         let stored = Table::<String>::load(store, "settings");
         let settings = Arc::new(Self {
             cache: Arc::clone(cache),
             store: store.clone(),
             configured: Mutex::new(configured),
             data: watch::Sender::default(),
+            configured_leases,
+            site_leases: watch::Sender::default(),
             last_rules: Mutex::new(stored.get(RULES_KEY).as_deref().cloned()),
             stored,
             rules_awaited: CancellationToken::new(),
@@ -73,6 +86,11 @@ impl LiveSettings {
     /// The data of `yurt-hub-cfg`.
     pub fn watch(&self) -> watch::Receiver<BTreeMap<String, String>> {
         self.data.subscribe()
+    }
+
+    /// The patterns of the site Leases, configured and live.
+    pub fn watch_site_leases(&self) -> watch::Receiver<Vec<LeasePattern>> {
+        self.site_leases.subscribe()
     }
 
     fn are_rules_known(&self) -> bool {
@@ -142,6 +160,7 @@ impl LiveSettings {
         let data: BTreeMap<String, String> = serde_json::from_value(settings["data"].clone()).unwrap_or_default();
         send_if_changed(&self.data, data.clone());
         self.apply_pool_scoped(data.get(POOL_SCOPED_KEY).map_or("", String::as_str));
+        self.apply_site_leases(is_known.then(|| data.get(SITE_LEASES_KEY).map_or("", String::as_str)));
         if is_known {
             let rules = data.get(RULES_KEY).map_or("", String::as_str);
             self.apply_rules(rules);
@@ -151,6 +170,27 @@ impl LiveSettings {
             let last = self.last_rules.lock().clone();
             self.apply_rules(&last.unwrap_or_default());
         }
+    }
+
+    /// Losing sight of the ConfigMap moves no Lease back to the cloud.
+    fn apply_site_leases(&self, live: Option<&str>) {
+        let last = self.stored.get(SITE_LEASES_KEY).unwrap_or_default();
+        let live = live.unwrap_or(&last);
+        if live != *last {
+            self.stored.put(SITE_LEASES_KEY, live.into(), Urgency::Second);
+        }
+        let parse = |text: &str| {
+            text.parse()
+                .inspect_err(|error| warn!(pattern = text, %error, "ignoring a site Lease in {CONFIG_MAP}"))
+                .ok()
+        };
+        let live = live.split([',', '\n']).filter(|text| !text.trim().is_empty()).filter_map(parse);
+        let mut all = Vec::from_iter(self.configured_leases.iter().cloned().chain(live));
+        if all.len() > PATTERN_LIMIT {
+            warn!("ignoring all but the first {PATTERN_LIMIT} patterns of site Leases");
+            all.truncate(PATTERN_LIMIT);
+        }
+        send_if_changed(&self.site_leases, all);
     }
 
     fn apply_pool_scoped(&self, live: &str) {
@@ -210,7 +250,7 @@ mod tests {
 
     fn start(fixture: &Fixture) -> Arc<LiveSettings> {
         let configured = Sharing { pool_scoped: vec![Resource::services()], never_cache: Vec::new() };
-        LiveSettings::start(configured, &fixture.cache, &fixture.store, &fixture.tasks)
+        LiveSettings::start(configured, Vec::new(), &fixture.cache, &fixture.store, &fixture.tasks)
     }
 
     fn receive(fixture: &Fixture, settings: &LiveSettings, version: u64, data: Value) {

@@ -14,9 +14,9 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 use tracing::warn;
 
-use super::sender::Sender;
+use super::{RecentEvents, sender::Sender};
 use crate::{
-    api::{Encoding, Status},
+    api::{Encoding, Status, Target},
     cache::Cache,
     store::{Store, Table, Urgency, base64_bytes},
     sys::{retries::Retry, tasks::Tasks},
@@ -40,6 +40,12 @@ struct Spooled {
     /// The media type of a patch, if this is one. `uri` is then the event's own.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     patch_type: Option<String>,
+}
+
+impl Spooled {
+    fn content_type(&self) -> &str {
+        self.patch_type.as_deref().unwrap_or(self.encoding.media_type())
+    }
 }
 
 /// Whether this many events of this size fit into a fraction of the spool.
@@ -88,6 +94,16 @@ impl Spool {
     /// How many Events wait.
     pub fn count(&self) -> usize {
         self.events.count()
+    }
+
+    /// Tells `recent` of the Events that wait, which after a restart it does not know.
+    pub fn recall_into(&self, recent: &RecentEvents) {
+        for (_, event) in self.events.scan("") {
+            let Some(Ok(Some(target))) = event.uri.parse().ok().map(|uri| Target::parse(&Method::POST, &uri)) else {
+                continue;
+            };
+            recent.note(&target, event.content_type(), &event.body, event.sender == Sender::Node);
+        }
     }
 
     /// Spools the create of an Event. The error is the sender's answer.
@@ -156,7 +172,7 @@ impl Spool {
                 return;
             }
             let method = if event.patch_type.is_some() { Method::PATCH } else { Method::POST };
-            let content_type = event.patch_type.as_deref().unwrap_or(event.encoding.media_type());
+            let content_type = event.content_type();
             let sent =
                 cloud.call(&credential, Call { content_type, ..Call::write(method, &event.uri, event.body.clone()) });
             if let Ok(reply) = sent.await.inspect_err(|error| retry.failed(DELIVER, error)) {

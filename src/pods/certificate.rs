@@ -204,7 +204,12 @@ async fn keep_requested(pods: &Pods, cluster_ips: &[IpAddr], written: &Notify) {
                 written.notify_one();
             }
             Err(failure) => {
-                retry.failed("get a serving certificate from the cluster", &failure);
+                // An outage is reported elsewhere, and the wait for an approval that follows it may never end.
+                if pods.cloud.judged_down().await {
+                    retry.clear();
+                } else {
+                    retry.failed("get a serving certificate from the cluster", &failure);
+                }
                 note(failure.to_string());
                 let pause = if matches!(failure, Failure::Denied(_)) { LONGEST_PAUSE } else { backoff.next_pause() };
                 sleep(pause).await;

@@ -1,19 +1,30 @@
 //! The built-in coordinator: the Kubernetes API for Leases and for reading the pool's data, and the
 //! routes by which hubs write that data. Only members are served.
 
+mod authority;
 mod backend;
 mod data;
 mod discovery;
 mod embedded;
 mod etcd;
+mod followers;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod leases;
 mod readers;
+mod reads;
 mod state;
+mod storage;
+mod term;
+mod tidy;
+mod view;
 mod writes;
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::{Arc, atomic::AtomicU32},
+    time::Duration,
+};
 
 use http::{HeaderValue, Method, Request, Response, StatusCode, request::Parts};
 use hyper::body::Incoming;
@@ -21,43 +32,50 @@ use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::json;
 use tokio::sync::watch;
-use tokio_util::sync::CancellationToken;
 
 use super::{
     PoolStatus,
-    protocol::{self, CORRECTIONS_PATH, INSTANCE_HEADER, LeaseName, MIRROR_PATH, READER_PATH, STATE_PATH, UPLOAD_PATH},
+    direct::Passing,
+    hands::{self, PodUse},
+    member::Member,
+    protocol::{
+        self, CORRECTIONS_PATH, HELLO_PATH, Hello, INSTANCE_HEADER, MIRROR_PATH, READER_HEADER, READER_PATH,
+        SITE_LEASES_PATH, STATE_PATH, UPLOAD_PATH,
+    },
 };
 use crate::{
     api::{
-        Accept, Filter, Malformed, Object, Resource, Scope, Shape, Status, Target, Verb,
+        Accept, Malformed, Resource, Status, Target,
         response::{self, Body},
     },
-    cache::serve::{CollectionRead, FEED_PARAMETER, WatchLife},
+    cache::{Entry, Key},
     collection::Collection,
     identity::PoolTrust,
-    listener::{Handler, Peer},
-    store::Store,
+    listener::{Handler, Peer, read_whole},
     sys::tasks::Tasks,
 };
-use backend::{Backend, Change};
+pub use authority::{Authority, BYTE_LIMIT as SITE_LEASE_LIMIT};
 pub use etcd::EtcdConfig;
+pub use followers::Followers;
 pub use readers::{AUTHORITY_FILE, LONGEST_LIFE, ReaderCredential, Readers, SERVER_NAME};
 use state::State;
+pub use storage::Storage;
+pub use tidy::keep_tidy;
 
-const WATCH_TIMEOUT: Duration = Duration::from_secs(1800);
-/// A node that another server still hears from is a member there.
-const STILL_AROUND: Duration = Duration::from_secs(15);
-/// A hub asks for the state every 2 s. After this the others try to reach its node themselves.
-const SILENT_AFTER: Duration = Duration::from_secs(5);
-const REVIEW: Duration = Duration::from_secs(1);
+const READ_ONLY: &str =
+    "this kubeconfig is read-only, apart from logs, exec and the delete of a pod. Objects change in the cloud";
 
 /// Answers the requests of the coordinator's port.
 pub struct Server {
-    trust: PoolTrust,
-    readers: Arc<Readers>,
-    state: Arc<State>,
-    backend: Arc<dyn Backend>,
-    stopping: CancellationToken,
+    pub trust: PoolTrust,
+    pub readers: Arc<Readers>,
+    pub storage: Storage,
+    pub authority: Arc<Authority>,
+    pub status: watch::Receiver<PoolStatus>,
+    /// The hub that it runs in, if that uses a coordinator.
+    pub member: Option<Member>,
+    pub followers: Followers,
+    pub tasks: Tasks,
 }
 
 /// Who is at the other end of a connection.
@@ -68,6 +86,20 @@ pub struct CoordinatorClient {
     /// The expiry of a reader's certificate.
     reads_until: Option<Timestamp>,
     local: SocketAddr,
+    remote: IpAddr,
+    reads: Arc<AtomicU32>,
+}
+
+impl CoordinatorClient {
+    /// The one that its hub is configured with, or else the one that it comes from.
+    fn address(&self, head: &Parts) -> IpAddr {
+        parameter(head, "address").parse().unwrap_or(self.remote)
+    }
+
+    /// The node whose kubeconfig has made this request, here or at the member that passes it on.
+    fn reader<'a>(&'a self, head: &'a Parts) -> Option<&'a str> {
+        self.reads_until.map(|_| &*self.node).or_else(|| head.headers.get(READER_HEADER)?.to_str().ok())
+    }
 }
 
 impl Handler for Server {
@@ -77,96 +109,101 @@ impl Handler for Server {
         let certificate = peer.certificate.as_ref()?;
         let reader = Readers::sponsor_of(certificate).map(|(node, expiry)| (node, Some(expiry)));
         let (node, reads_until) = reader.or_else(|| Some((PoolTrust::node_of(certificate)?, None)))?;
-        Some(CoordinatorClient { node: node.into(), reads_until, local: peer.local })
+        let (local, remote) = (peer.local, peer.remote.ip().to_canonical());
+        Some(CoordinatorClient { node: node.into(), reads_until, local, remote, reads: Arc::clone(&peer.reads) })
     }
 
     async fn handle(self: Arc<Self>, client: Option<CoordinatorClient>, request: Request<Incoming>) -> Response<Body> {
         let (head, body) = request.into_parts();
+        let encoding = Accept::of(&head).status_encoding();
         let answer = match client.filter(|client| self.trust.admits(&client.node)) {
             None => Err(Status::forbidden("this node is not a member of the pool")),
             Some(CoordinatorClient { reads_until: Some(expiry), .. }) if expiry < Timestamp::now() => {
                 Err(Status::forbidden("this kubeconfig has expired; run poolhub kubeconfig again"))
             }
-            Some(CoordinatorClient { reads_until: Some(_), .. })
-                if head.method != Method::GET || head.uri.path() == STATE_PATH =>
-            {
-                Err(Status::forbidden("this kubeconfig is read-only"))
-            }
-            Some(client) => self.route(&client, &head, body).await,
+            Some(client) => Box::pin(self.serve(&client, head, body)).await,
         };
-        let mut response = answer.unwrap_or_else(|status| status.response(Accept::of(&head).status_encoding()));
-        self.backend
-            .instance()
-            .into_iter()
-            .for_each(|instance| drop(response.headers_mut().insert(INSTANCE_HEADER, HeaderValue::from(instance))));
+        let mut response = answer.unwrap_or_else(|status| status.response(encoding));
+        if let Some(instance) = self.storage.backend.instance() {
+            response.headers_mut().insert(INSTANCE_HEADER, HeaderValue::from(instance));
+        }
         response
     }
 }
 
 impl Server {
-    /// With `etcd` its data is kept there, and otherwise in `store`.
-    pub fn new(
-        election: &LeaseName,
-        etcd: Option<EtcdConfig>,
-        trust: PoolTrust,
-        readers: Arc<Readers>,
-        store: &Store,
-        tasks: &Tasks,
-        stopping: CancellationToken,
-    ) -> Self {
-        let state = Arc::new(State::new(Object::key_of(&election.namespace, &election.name)));
-        let backend: Arc<dyn Backend> = match etcd {
-            Some(config) => etcd::Etcd::start(config, &state, tasks),
-            None => Arc::new(embedded::Embedded::load(&state, store)),
+    /// Passes on what another server must answer.
+    async fn serve(
+        self: &Arc<Self>,
+        client: &CoordinatorClient,
+        head: Parts,
+        body: Incoming,
+    ) -> Result<Response<Body>, Status> {
+        let target = Target::parse(&head.method, &head.uri)?;
+        let pod_use = target.as_ref().and_then(|target| Some((PodUse::of(&head.method, target)?, target)));
+        let is_reader = client.reads_until.is_some();
+        if let Some(target) = target.as_ref().filter(|target| pod_use.is_none() && !target.subresource.is_empty()) {
+            return Err(Status::not_offered(format!("{:.60} is not offered on site", target.subresource)));
+        }
+        if is_reader && pod_use.is_none() && (head.method != Method::GET || head.uri.path().starts_with("/poolhub/")) {
+            return Err(Status::forbidden(READ_ONLY));
+        }
+        let passing = async |head: Parts, body| {
+            let reader = client.reader(&head).unwrap_or(&client.node).into();
+            Ok::<_, Status>(Passing { head, body: read_whole(body, hands::BODY_LIMIT).await?, reader })
         };
-        Self { trust, readers, state, backend, stopping }
-    }
-
-    /// Expires peer Leases, shows silent nodes as dead, and forgets those that have left.
-    pub async fn keep_tidy(self: Arc<Self>, status: watch::Receiver<PoolStatus>) {
-        let State { leases, data } = &*self.state;
-        loop {
-            let peers = leases.peers();
-            data.judge_nodes(|node| peers.get(node).is_some_and(|peer| peer.kubelet_silent));
-            // Only on the cloud's present word: a server that knows less must not wipe what others hold.
-            let is_sure = status.borrow().membership.is_current();
-            let has_left =
-                |node: &str| is_sure && !self.trust.is_member(node) && !data.was_heard_within(node, STILL_AROUND);
-            if !leases.lapsed_peers(has_left).is_empty() && self.backend.catch_up().await.is_ok() {
-                for (guard, removal) in
-                    Vec::from_iter(leases.lapsed_peers(has_left).iter().map(|key| leases.removal(key)))
-                {
-                    let _ = self.backend.commit(vec![guard], removal).await;
-                }
+        match (self.member.as_ref().filter(|member| is_reader && member.finder.is_some()), pod_use) {
+            (Some(member), _) => view::pass_to_coordinator(self, member, passing(head, body).await?).await,
+            (None, Some((pod_use, target))) => {
+                view::pass_to_pods_node(self, pod_use, target, passing(head, body).await?).await
             }
-            for node in data.nodes().into_iter().filter(|node| has_left(node)) {
-                let _ = self.backend.commit(Vec::new(), Change::Forget { node }).await;
-            }
-            tokio::time::sleep(REVIEW).await;
+            (None, None) => self.route(client, target, &head, body).await,
         }
     }
 
-    async fn route(&self, client: &CoordinatorClient, head: &Parts, body: Incoming) -> Result<Response<Body>, Status> {
-        let (accept, node, State { leases, data }) = (Accept::of(head), &*client.node, &*self.state);
+    async fn route(
+        self: &Arc<Self>,
+        client: &CoordinatorClient,
+        target: Option<Target>,
+        head: &Parts,
+        body: Incoming,
+    ) -> Result<Response<Body>, Status> {
+        let (accept, node, State { leases, data }) = (Accept::of(head), &*client.node, &*self.storage.state);
+        if head.uri.path().starts_with(SITE_LEASES_PATH) {
+            let status = self.status.borrow().clone();
+            return self.authority.handle(node, &status, head, read_whole(body, SITE_LEASE_LIMIT).await?).await;
+        }
         if head.method == Method::GET {
-            self.backend.catch_up().await?;
+            self.storage.backend.catch_up().await?;
         }
-        match (Target::parse(&head.method, &head.uri)?, &head.method, head.uri.path()) {
-            (Some(target), ..) if !target.subresource.is_empty() => Err(Status::no_such_path()),
+        let is_for_a_reader = client.reader(head).is_some();
+        match (target, &head.method, head.uri.path()) {
             (Some(target), &Method::GET, _) if target.resource == Resource::leases() => {
                 self.read(leases.collection(), &target, &accept)
             }
+            (Some(target), &Method::GET, _) if target.resource == view::events() => {
+                view::read_events(self, &target, &accept).await
+            }
             (Some(target), &Method::GET, _) => {
-                let unknown =
-                    || Status::unavailable(format!("the coordinator does not hold {}", target.resource.qualified()));
-                self.read(&*data.collection(&target.resource).ok_or_else(unknown)?, &target, &accept)
+                match (self.hubs_copy(&target.resource), data.collection(&target.resource)) {
+                    (Some(entry), _) if is_for_a_reader => self.read(&entry.collection, &target, &accept),
+                    (_, Some(collection)) => self.read(&collection, &target, &accept),
+                    _ if is_for_a_reader && target.resource.is("", "secrets") => {
+                        Err(Status::forbidden("no Secret is ever offered on site"))
+                    }
+                    _ => Err(Status::unavailable(format!(
+                        "the coordinator does not hold {}",
+                        target.resource.qualified()
+                    ))),
+                }
             }
             (Some(target), ..) if target.resource == Resource::leases() => {
-                writes::write_lease(self, node, &target, head, body).await
+                let body = read_whole(body, writes::LEASE_LIMIT).await?;
+                writes::write_lease(&self.storage, node, &target, head, &body, |_, _| Ok(())).await
             }
             (Some(_), ..) => Err(Status::method_not_allowed()),
             (None, _, MIRROR_PATH | UPLOAD_PATH | CORRECTIONS_PATH) => {
-                writes::write_data(self, node, head, body).await.map(|()| response::json(&json!({})))
+                writes::write_data(&self.storage, node, head, body).await.map(|()| response::json(&json!({})))
             }
             (None, &Method::POST, READER_PATH) => {
                 let life = Duration::from_secs(
@@ -175,75 +212,52 @@ impl Server {
                 let pass = self.readers.issue(node, life, format!("https://{}", client.local));
                 as_json(&pass.map_err(|error| Status::unavailable(error.to_string()))?)
             }
-            (None, &Method::GET, STATE_PATH) => as_json(&self.report(node, head)),
+            (None, &Method::GET, STATE_PATH) => followers::answer(Arc::clone(self), client, head),
+            (None, &Method::GET, HELLO_PATH) => as_json(&self.hello(client, head)),
             (None, &Method::GET, "/readyz" | "/livez" | "/healthz") => {
                 Ok(response::whole(StatusCode::OK, "text/plain", "ok"))
             }
-            (None, &Method::GET, path) => discovery::describe(path, &data.served())
+            (None, &Method::GET, path) => discovery::describe(path, &self.served())
                 .map(|found| response::json(&found))
                 .ok_or_else(Status::no_such_path),
             (None, ..) => Err(Status::method_not_allowed()),
         }
     }
 
-    fn report(&self, node: &str, head: &Parts) -> protocol::State {
-        let State { leases, data } = &*self.state;
-        data.hear(node);
-        let [online, probes] = ["online", "probes"].map(|name| parameter(head, name) == "true");
-        let (corrections_digest, peers) = (data.corrections_digest(node, online, probes), leases.peers());
-        let (peers_digest, (age, synced)) = (digest(&peers), leases.sync());
-        protocol::State {
-            corrections: (parameter(head, "digest") != corrections_digest.to_string())
-                .then(|| data.corrections_for(node, online, probes)),
-            corrections_digest,
-            peers: (parameter(head, "peers") != peers_digest.to_string()).then_some(peers),
-            peers_digest,
-            versions: data.versions(),
-            lacks_uploads: !data.has_uploads(node),
-            sync_age_ms: age.map(|age| age.as_millis().try_into().unwrap_or(u64::MAX)),
-            synced,
-            silent: probes
-                .then(|| data.nodes().into_iter().filter(|node| !data.was_heard_within(node, SILENT_AFTER)).collect()),
+    fn hello(&self, client: &CoordinatorClient, head: &Parts) -> Hello {
+        let (run, coordinates) =
+            (parameter(head, "run").parse().unwrap_or(0), parameter(head, "coordinates") == "true");
+        let finder = self.member.as_ref().and_then(|member| member.finder.as_ref());
+        let addresses =
+            finder.map(|finder| finder.handle_greeting(&client.node, client.address(head), run, coordinates));
+        Hello { run: protocol::run_id(), is_auto: finder.is_some(), addresses: addresses.unwrap_or_default() }
+    }
+
+    /// A pool-scoped collection as the coordinator's own hub serves it: with the site's endpoints, and even with no leader.
+    fn hubs_copy(&self, resource: &Resource) -> Option<Arc<Entry>> {
+        let cache = &self.member.as_ref()?.cache;
+        let entry = cache.policy.pool_scoped().contains(resource).then(|| cache.entry(&Key::shared(resource)))??;
+        entry.collection.version().is_some().then_some(entry)
+    }
+
+    /// Each readable resource, its kind, and whether it is namespaced.
+    fn served(&self) -> Vec<(Resource, String, bool)> {
+        let mut served = self.storage.state.data.served();
+        for resource in self.member.iter().flat_map(|member| member.cache.policy.pool_scoped().to_vec()) {
+            let entry = self.hubs_copy(&resource).filter(|_| !served.iter().any(|(held, ..)| *held == resource));
+            served.extend(entry.and_then(|entry| discovery::entry_of(resource, &entry.collection)));
         }
+        served.push((view::events(), "Event".into(), true));
+        served
     }
 
     fn read(&self, collection: &Collection, target: &Target, accept: &Accept) -> Result<Response<Body>, Status> {
-        let format = collection.format().ok_or_else(|| Status::unavailable("the coordinator has no data yet"))?;
-        let form = collection.negotiate(&Filter::default(), accept).ok_or_else(Status::not_acceptable)?;
-        if target.verb == Verb::Get {
-            let object =
-                collection.get(&target.key()).ok_or_else(|| Status::not_found(&target.resource, &target.name))?;
-            return Ok(response::whole(StatusCode::OK, form.encoding().media_type(), form.present(&format, &object)?));
-        }
-        let filter = Scope::all(target.resource.clone()).narrow_to(&target.scope()?, Shape::Whole);
-        let filter =
-            filter.ok_or_else(|| Status::bad_request("the coordinator cannot evaluate this field selector"))?;
-        let (mut options, is_feed) = (target.read_options()?, target.parameter(FEED_PARAMETER).is_some());
-        if target.verb == Verb::Watch {
-            let life = WatchLife {
-                default_timeout: WATCH_TIMEOUT,
-                stopping: self.stopping.clone(),
-                recheck: self.trust.next_removal(),
-                invalidated_up_to: 0,
-                is_feed,
-                feed_guard: None,
-                missed: None,
-            };
-            return CollectionRead { collection, filter, form, options: &options, client_view: None, account: None }
-                .watch(life);
-        }
-        // Pages would expire under churn, and the site's network needs none.
-        options.limit = None;
-        CollectionRead { collection, filter, form, options: &options, client_view: None, account: None }.list()
+        reads::read(collection, target, accept, self.tasks.stopping().clone(), self.trust.next_removal())
     }
 }
 
 fn as_json(value: &impl Serialize) -> Result<Response<Body>, Status> {
-    Ok(response::json(&serde_json::to_value(value).map_err(Malformed::from)?))
-}
-
-fn digest(value: &impl Serialize) -> u32 {
-    crc32fast::hash(&serde_json::to_vec(value).unwrap_or_default())
+    Ok(response::whole(StatusCode::OK, "application/json", serde_json::to_vec(value).map_err(Malformed::from)?))
 }
 
 fn parameter(head: &Parts, name: &str) -> String {

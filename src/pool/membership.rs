@@ -10,13 +10,13 @@ use tokio::{
 };
 use tracing::{info, warn};
 
-use super::{PoolConfig, PoolStatus};
+use super::{PoolConfig, PoolStatus, protocol::AUTHORITY_LABEL};
 use crate::{
-    api::{Encoding, Object, Resource, Scope, Shape},
+    api::{Encoding, LeasePattern, Object, Resource, Scope, Shape},
     cache::{Cache, FeedGuard, Key, Source},
     filter::{Filters, POOL_LABELS},
     identity::PoolTrust,
-    sys::backoff::Backoff,
+    sys::{backoff::Backoff, tasks::send_if_changed},
     upstream::Link,
 };
 
@@ -65,6 +65,13 @@ impl MemberSource {
         })
     }
 
+    /// The members that are labelled as the authority for site Leases.
+    fn authorities(self, cache: &Cache, pool: &str) -> Vec<String> {
+        let list = self.key(pool).and_then(|key| cache.entry(&key)?.collection.list());
+        let labelled = list.iter().flat_map(|list| &list.items).filter(|item| item.label(AUTHORITY_LABEL).is_some());
+        labelled.map(|node| node.name().into()).collect()
+    }
+
     /// `None` if it is unknown or does not describe the pool.
     fn held(self, cache: &Cache, pool: &str) -> Option<BTreeSet<String>> {
         let items = cache.entry(&self.key(pool)?)?.collection.list()?.items;
@@ -83,9 +90,14 @@ impl MemberSource {
 
 /// Where the members come from, for the status.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
 pub struct Membership {
     source: Option<String>,
     state: MembershipState,
+    /// The source does not name this node.
+    lacks_own_node: bool,
+    /// The cloud does not let this node read the last source.
+    is_refused: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -108,7 +120,22 @@ impl Membership {
 
     /// Whether the members are what their source says now.
     pub fn is_current(&self) -> bool {
-        self.state == MembershipState::Current && self.source.is_some()
+        self.state == MembershipState::Current
+    }
+
+    /// A label, or the kind that lists the members.
+    pub fn source(&self) -> Option<&str> {
+        self.source.as_deref()
+    }
+
+    /// Whether the others do not count this node as a member.
+    pub fn lacks_own_node(&self) -> bool {
+        self.lacks_own_node
+    }
+
+    /// Whether this node may not list Nodes.
+    pub fn is_refused(&self) -> bool {
+        self.is_refused
     }
 }
 
@@ -120,9 +147,9 @@ pub struct Members {
     pub filters: Arc<Filters>,
     pub trust: PoolTrust,
     pub status: watch::Sender<PoolStatus>,
-    /// Whether this hub has a pool to trust, and whether it is a coordinator of it.
-    pub trusts: bool,
+    /// Whether this hub runs a coordinator.
     pub serves: bool,
+    pub site_leases: watch::Receiver<Vec<LeasePattern>>,
     /// Set once members are known, or the cloud has been asked.
     pub asked: watch::Sender<bool>,
 }
@@ -131,7 +158,12 @@ impl Members {
     /// Runs for as long as the hub does.
     pub async fn run(self) {
         if !self.config.members.is_empty() {
-            let membership = Membership { source: Some("--pool-members".into()), state: MembershipState::Current };
+            let membership = Membership {
+                source: Some("--pool-members".into()),
+                state: MembershipState::Current,
+                ..Membership::default()
+            };
+            self.status.send_modify(|status| status.name = Some(self.config.name.clone()));
             let (members, mut wanted) = (self.config.members.iter().cloned().collect(), self.filters.wanted_pool());
             loop {
                 self.publish(Some(&members), membership.clone());
@@ -139,19 +171,83 @@ impl Members {
                 let Ok(()) = wanted.changed().await else { return };
             }
         }
-        let mut wanted = self.filters.wanted_pool();
+        let name = watch::Sender::new(None);
+        tokio::join!(self.follow_name(&name), self.follow_pools(name.subscribe()));
+    }
+
+    /// Whether this hub must know its pool even if no filter does.
+    fn trusts(&self) -> bool {
+        self.serves || self.config.joins() || !self.site_leases.borrow().is_empty()
+    }
+
+    /// The name is that of the flags. Without one, it is read from the Node once something needs it.
+    async fn follow_name(&self, name: &watch::Sender<Option<String>>) {
+        if !self.config.name.is_empty() {
+            return drop(name.send_replace(Some(self.config.name.clone())));
+        }
+        if self.config.auto.is_none() {
+            let _ = self.site_leases.clone().wait_for(|patterns| !patterns.is_empty()).await;
+        }
+        let nodes = self.cache.pin(self.cache.own_node()).await;
         loop {
-            let for_filters = wanted.borrow_and_update().clone();
-            let watches = self.serves || for_filters.is_some();
+            let changed = nodes.next_change();
+            let pool = |node: Object| POOL_LABELS.iter().find_map(|label| node.label(label)).unwrap_or_default().into();
+            send_if_changed(name, nodes.collection.get(&self.config.node).map(pool));
+            changed.await;
+        }
+    }
+
+    /// The pool whose members are needed, and whether they are to be watched.
+    fn wanted(&self, name: Option<&str>) -> (Option<String>, bool) {
+        let for_filters = self.filters.wanted_pool().borrow().clone();
+        let coordinates = if self.config.auto.is_some() { self.status.borrow().coordinates } else { self.serves };
+        let watches = coordinates || for_filters.is_some();
+        (if self.trusts() { name.filter(|name| !name.is_empty()).map(String::from) } else { for_filters }, watches)
+    }
+
+    async fn follow_pools(&self, mut names: watch::Receiver<Option<String>>) {
+        let (mut for_filters, mut status, mut patterns) =
+            (self.filters.wanted_pool(), self.status.subscribe(), self.site_leases.clone());
+        loop {
+            let name = names.borrow().clone();
+            // The old pool's members must not count for a moment as the new one's.
+            if self.status.borrow().name != name {
+                self.status.send_modify(|status| {
+                    (status.name, status.membership) = (name.clone(), Membership::default());
+                    status.authorities.clear();
+                });
+                if self.trusts() {
+                    info!(pool = name, "this node's pool changed");
+                    self.set_trusted(BTreeSet::new());
+                }
+            }
+            let wanted = self.wanted(name.as_deref());
             let follow = async {
-                match for_filters.or(self.trusts.then(|| self.config.name.clone())) {
-                    Some(pool) => self.follow(&pool, watches).await,
-                    None => std::future::pending().await,
+                match &wanted {
+                    (Some(pool), watches) => self.follow(pool, *watches).await,
+                    (None, _) => {
+                        if self.trusts() {
+                            self.set_trusted(BTreeSet::new());
+                            self.asked.send_replace(name.is_some());
+                        }
+                        std::future::pending().await
+                    }
+                }
+            };
+            let until_another_is_wanted = async {
+                while *names.borrow_and_update() == name && self.wanted(name.as_deref()) == wanted {
+                    tokio::select! {
+                        _ = names.changed() => {}
+                        // A filter that has begun to wait is answered by the next reading.
+                        _ = for_filters.changed() => break,
+                        _ = status.changed() => {}
+                        _ = patterns.changed() => {}
+                    }
                 }
             };
             tokio::select! {
                 () = follow => {}
-                _ = wanted.changed() => {}
+                () = until_another_is_wanted => {}
             }
         }
     }
@@ -241,7 +337,17 @@ impl Members {
         let is_current = member_source.and_then(entry).is_some_and(|entry| entry.source() != Source::Cache);
         let state = if is_current { MembershipState::Current } else { MembershipState::Remembered };
         let source = member_source.map(|member_source| member_source.name().into());
-        (is_known, self.publish(members.as_ref(), Membership { source, state }))
+        let lacks_own_node = members.as_ref().is_some_and(|members| !members.contains(&self.config.node));
+        let last = self.config.member_sources.last().and_then(|last| self.cache.entry(&last.key(pool)?));
+        let is_refused = !is_known && last.is_some_and(|entry| entry.is_refused());
+        let authorities = member_source.map(|source| source.authorities(&self.cache, pool)).unwrap_or_default();
+        let has_moved = self
+            .status
+            .send_if_modified(|status| std::mem::replace(&mut status.authorities, authorities) != status.authorities);
+        (
+            is_known,
+            self.publish(members.as_ref(), Membership { source, state, lacks_own_node, is_refused }) || has_moved,
+        )
     }
 
     /// With `None`, filters keep the members that they remember, and nobody else is trusted.

@@ -1,11 +1,16 @@
 //! What hubs and their coordinator say to each other. A pool may mix releases, so every spelling here stays.
 
-use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, SocketAddr},
+    sync::LazyLock,
+    time::Duration,
+};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::api::{Resource, endpoints::ReportsByPod};
+use crate::api::{LeasePattern, Resource, endpoints::ReportsByPod};
 
 /// Where a member asks for the coordinator's state.
 pub const STATE_PATH: &str = "/poolhub/v1/state";
@@ -17,6 +22,18 @@ pub const UPLOAD_PATH: &str = "/poolhub/v1/upload";
 pub const CORRECTIONS_PATH: &str = "/poolhub/v1/corrections";
 /// Where a member asks for a reader's certificate.
 pub const READER_PATH: &str = "/poolhub/v1/reader";
+/// Where a member greets another's coordinator, to learn whether it answers.
+pub const HELLO_PATH: &str = "/poolhub/v1/hello";
+/// Where a member asks for the authority's term, and joins it. The Kubernetes paths of site Leases are below it.
+pub const SITE_LEASES_PATH: &str = "/poolhub/v1/site-leases";
+/// On the port for peers: the Events that a hub has lately passed on.
+pub const EVENTS_PATH: &str = "/poolhub/v1/events";
+/// On a request that is passed on: the node that asked for its client's kubeconfig.
+pub const READER_HEADER: &str = "x-poolhub-reader";
+/// On a request for a site Lease: the term that its hub has joined.
+pub const TERM_HEADER: &str = "x-poolhub-term";
+/// And for how many milliseconds no hub has changed its patterns.
+pub const SETTLED_HEADER: &str = "x-poolhub-settled";
 /// On every reply: which run of which coordinator gave it.
 pub const INSTANCE_HEADER: &str = "x-poolhub-instance";
 
@@ -31,6 +48,52 @@ pub const SYNC_RESOURCES: &str = "poolhub.io/resources";
 
 /// The namespace of the peer Leases, each named after its node.
 pub const PEER_NAMESPACE: &str = "poolhub-peers";
+
+/// On the Node whose coordinator serves the site Leases. No kubelet may set it.
+pub const AUTHORITY_LABEL: &str = "node-restriction.kubernetes.io/site-leases";
+/// Unless its Node names another.
+pub const KUBELET_PORT: u16 = 10250;
+
+/// Tells two values apart without sending either.
+pub fn digest(value: &impl Serialize) -> u32 {
+    crc32fast::hash(&serde_json::to_vec(value).unwrap_or_default())
+}
+
+/// Names this process. It is never 0.
+pub fn run_id() -> u64 {
+    static RUN: LazyLock<u64> = LazyLock::new(|| fastrand::u64(1..));
+    *RUN
+}
+
+/// The answer to a greeting.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Hello {
+    pub run: u64,
+    pub is_auto: bool,
+    /// Where the one who answers takes each member to be.
+    pub addresses: BTreeMap<String, Vec<IpAddr>>,
+}
+
+/// One process that acts as a member.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Machine {
+    pub run: u64,
+    pub address: IpAddr,
+}
+
+/// What an authority for site Leases says of its term.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TermReport {
+    pub id: String,
+    /// The node whose coordinator answers.
+    pub node: String,
+    /// Whether the term is in etcd.
+    pub is_shared: bool,
+    /// The members that have not joined, until the term is granted.
+    pub waiting_for: Option<Vec<String>>,
+}
 
 /// A Lease's namespace and name.
 #[derive(Debug, Clone)]
@@ -90,6 +153,15 @@ pub struct State {
     /// The nodes that have not asked for some seconds. Release 0.1.0 neither asks for them nor names them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub silent: Option<Vec<String>>,
+    /// For a hub that follows the state: the election's Lease, or an empty object if there is none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub election: Option<Value>,
+    /// Of the members, if the coordinator has the cloud's present word on them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub members_digest: Option<u32>,
+    /// The members of which several machines run.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub clones: BTreeMap<String, Vec<Machine>>,
 }
 
 /// What a hub says of itself when it asks for the state.
@@ -99,6 +171,8 @@ pub struct StateQuery {
     /// Of the corrections that it has.
     pub digest: Option<u32>,
     pub peers_digest: Option<u32>,
+    /// The one that it is configured to advertise.
+    pub address: Option<IpAddr>,
 }
 
 /// The URI of one of the coordinator's own routes, for a resource.
@@ -116,6 +190,43 @@ pub struct Advertisement {
     pub relay: Class,
     pub uplink: bool,
     pub kubelet_silent: bool,
+    #[serde(flatten)]
+    pub about: About,
+}
+
+/// What release 0.1.0 does not tell its peers.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct About {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub version: Option<String>,
+    /// Whether the node would come back from an offline reboot.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub doctor: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub site_access: Option<SiteAccess>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub site_leases: Vec<LeasePattern>,
+}
+
+/// What people on site may do with a node's pods. Each level includes those before it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum SiteAccess {
+    View,
+    Logs,
+    /// Also a restart.
+    Exec,
+}
+
+impl SiteAccess {
+    /// As the flag spells them, in the order of the variants.
+    pub const NAMES: [(&str, Self); 3] = [("view", Self::View), ("logs", Self::Logs), ("exec", Self::Exec)];
+
+    /// Its spelling in the flag.
+    pub fn name(self) -> &'static str {
+        Self::NAMES[self as usize].0
+    }
 }
 
 impl Advertisement {
@@ -127,6 +238,7 @@ impl Advertisement {
             relay: text("relay").and_then(Class::named).unwrap_or(Class::Off),
             uplink: text("uplink") == Some("true"),
             kubelet_silent: text("kubelet") == Some("silent"),
+            about: text("about").and_then(|about| serde_json::from_str(about).ok()).unwrap_or_default(),
         })
     }
 
@@ -135,6 +247,7 @@ impl Advertisement {
         json!({
             "poolhub.io/address": self.address, "poolhub.io/relay": self.relay, "poolhub.io/uplink": self.uplink.to_string(),
             "poolhub.io/kubelet": if self.kubelet_silent { "silent" } else { "ok" },
+            "poolhub.io/about": json!(self.about).to_string(),
         })
     }
 }
@@ -176,6 +289,14 @@ mod tests {
             "corrections": {"uid": {"ips": ["10.0.0.1"], "ready": true}}, "correctionsDigest": 2,
             "peers": {}, "peersDigest": 3, "lacksUploads": true,
         }));
+    }
+
+    #[test]
+    fn what_a_site_adds_is_sent_as_released() {
+        assert_spelled::<About>(json!({"version": "1", "doctor": true, "siteAccess": "logs", "siteLeases": ["a/b*"]}));
+        assert_spelled::<Hello>(json!({"run": 1, "isAuto": true, "addresses": {"n1": ["10.0.0.1"]}}));
+        assert_spelled::<Machine>(json!({"run": 1, "address": "10.0.0.1"}));
+        assert_spelled::<TermReport>(json!({"id": "1", "node": "n1", "isShared": false, "waitingFor": ["n2"]}));
     }
 
     #[test]

@@ -13,12 +13,12 @@ use http::{Request, StatusCode, header};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use tokio::{
-    net::TcpStream,
     sync::watch,
     time::{sleep, timeout},
 };
 
 use super::{
+    direct,
     member::peers::{Peer, Peers},
     protocol::Class,
 };
@@ -26,10 +26,11 @@ use crate::{
     api::response,
     identity::PoolTrust,
     node::{EventRecorder, EventType},
-    upstream::{Address, Dialer, Dialled, Error, Link, LinkState, Reply, Tls, Tunnels, Via},
+    upstream::{Address, Dialer, Dialled, Error, Link, LinkState, Reply, Tunnels, Via},
 };
 
-const PATH: &str = "/poolhub/v1/tunnel";
+/// On the port for peers.
+pub const PATH: &str = "/poolhub/v1/tunnel";
 const PROTOCOL: &str = "poolhub-tunnel";
 /// The class that is asked for; in the reply, the one that is granted.
 const CLASS_HEADER: &str = "x-poolhub-class";
@@ -73,31 +74,24 @@ impl TunnelDialer {
     }
 
     async fn open(&self, address: SocketAddr) -> Result<(Dialled, Class), Error> {
-        let failed = |error: hyper::Error| Error::from_cause(&error);
-        let stream = TcpStream::connect(address).await?;
-        stream.set_nodelay(true)?;
-        let tls = tokio_rustls::TlsConnector::from(Arc::new(self.trust.client_config(true)?));
-        let stream = tls.connect(address.ip().into(), stream).await?;
-        let (mut sender, connection) =
-            hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.map_err(failed)?;
         let request = Request::get(PATH)
-            .header(header::HOST, address.to_string())
             .header(header::CONNECTION, "upgrade")
             .header(header::UPGRADE, PROTOCOL)
             .header(CLASS_HEADER, self.class.name());
         let request = request.body(response::body("")).map_err(|error| Error::from_cause(&error))?;
-        let ask = async move {
-            let reply = sender.send_request(request).await.map_err(failed)?;
-            if reply.status() != StatusCode::SWITCHING_PROTOCOLS {
-                let refusal = Reply::read(reply.map(response::incoming), OPEN_LIMIT, || {}).await?;
-                return Err(Error::Failed(refusal.message()));
-            }
-            let text = |name| reply.headers().get(name).and_then(|value| value.to_str().ok());
-            let (class, server) = (text(CLASS_HEADER).and_then(Class::named), text(SERVER_HEADER).map(String::from));
-            let stream = Box::new(TokioIo::new(hyper::upgrade::on(reply).await.map_err(failed)?));
-            Ok((Dialled { stream, server, local: None }, class.unwrap_or(Class::Heartbeat).min(self.class)))
-        };
-        tokio::join!(ask, connection.with_upgrades()).0
+        let (_, reply) = direct::ask(&self.trust, address, request).await?;
+        if reply.status() != StatusCode::SWITCHING_PROTOCOLS {
+            return Err(Error::Failed(Reply::read(reply, OPEN_LIMIT, || {}).await?.message()));
+        }
+        let headers = reply.headers();
+        let text = move |name| headers.get(name).and_then(|value| value.to_str().ok());
+        let (class, server) = (text(CLASS_HEADER).and_then(Class::named), text(SERVER_HEADER).map(String::from));
+        let upgrade = hyper::upgrade::on(reply);
+        let stream = upgrade.await.map_err(|error| Error::from_cause(&error))?;
+        Ok((
+            Dialled { stream: Box::new(TokioIo::new(stream)), server, local: None },
+            class.unwrap_or(Class::Heartbeat).min(self.class),
+        ))
     }
 }
 

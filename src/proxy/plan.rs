@@ -7,7 +7,9 @@ use http::{Method, StatusCode, request::Parts};
 
 use super::headers;
 use crate::{
-    api::{ReadOptions, Resource, Scope, Status, Target, Verb, VersionMatch, is_built_in, review::is_review},
+    api::{
+        LeasePattern, ReadOptions, Resource, Scope, Status, Target, Verb, VersionMatch, is_built_in, review::is_review,
+    },
     cache::serve,
     identity::AccessCheck,
 };
@@ -111,6 +113,33 @@ pub fn plan(head: &Parts, target: Option<&Target>, as_node: Option<&str>) -> Pla
         Some(target) if target.parameter("dryRun").is_some() || target.verb == Verb::Other => Plan::Forward,
         Some(target) => Plan::Write(target.clone().into(), offline_write(target, as_node)),
     }
+}
+
+/// Which site Lease a request is for.
+#[derive(Debug, PartialEq)]
+pub enum SiteLease {
+    Named(String),
+    /// A create, in a namespace that has some.
+    NamedInBody,
+    /// Every Lease of a namespace, all of which are the site's.
+    All,
+}
+
+/// It comes before [`plan`]: the cloud never hears of a site Lease.
+pub fn site_lease(target: &Target, patterns: &[LeasePattern]) -> Option<SiteLease> {
+    let namespace = &target.namespace;
+    if !target.resource.is_leases() || !target.subresource.is_empty() {
+        return None;
+    }
+    if target.verb == Verb::Create {
+        return patterns.iter().any(|pattern| pattern.is_in(namespace)).then_some(SiteLease::NamedInBody);
+    }
+    let name = match target.verb {
+        Verb::List | Verb::Watch => target.scope().ok()?.name().unwrap_or_default().to_owned(),
+        _ => target.name.clone(),
+    };
+    let is_covered = patterns.iter().any(|pattern| pattern.covers(namespace, &name));
+    is_covered.then_some(if name.is_empty() { SiteLease::All } else { SiteLease::Named(name) })
 }
 
 /// Unlike health and metrics, these are still true when the API server is out of reach.

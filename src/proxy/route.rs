@@ -13,7 +13,7 @@ use super::{
     filtered, forward, headers,
     plan::{self, Plan},
     read::{self, Read},
-    refused_offline, websocket, write,
+    refused_offline, site_leases, websocket, write,
 };
 use crate::{
     api::{
@@ -106,6 +106,12 @@ async fn route(
     }
     let plan = plan::plan(&exchange.head, target.as_ref(), exchange.as_node());
     let Some(target) = target.filter(|_| !upgrades) else { return execute(exchange, plan, body).await };
+    if target.resource.is_leases() && target.namespace != plan::LEASE_NAMESPACE {
+        exchange.proxy.live_settings.wait_for_first_rules().await;
+        if let Some(lease) = plan::site_lease(&target, &exchange.proxy.site_leases.patterns()) {
+            return Box::pin(site_leases::serve(exchange, &target, lease, body)).await;
+        }
+    }
     if plan::is_heartbeat(&target, exchange.as_node()) {
         exchange.cloud = exchange.cloud.heartbeat();
     }

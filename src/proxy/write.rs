@@ -74,6 +74,11 @@ pub async fn write(
         body.size_hint().upper().map_or(OFFLINE_WRITE_LIMIT, |length| length.min(OFFLINE_WRITE_LIMIT as u64) as usize);
     let Ok(_charge) = reserve(exchange, length) else { return pass_through(exchange, body).await };
     let body = read_whole(body, OFFLINE_WRITE_LIMIT).await?;
+    if let Some(answer) =
+        (offline_write == OfflineWrite::Review).then(|| review_of_own_token(exchange, target, &body)).flatten()
+    {
+        return Ok(answer);
+    }
     let Some(writer) = access::caller(exchange).await? else {
         return pass_through(exchange, response::body(body)).await;
     };
@@ -91,10 +96,21 @@ pub async fn write(
             .map(|done| done.map(Answer::local))
             .transpose()
     };
-    if let Some(answer) = exchange.fall_back(plan::write_fallback(offline_write, outcome), own).await {
-        return answer;
+    let answer = match exchange.fall_back(plan::write_fallback(offline_write, outcome), own).await {
+        Some(answer) => answer?,
+        None => learn(exchange, Some(writer), target, Some((offline_write, body.clone())), sent?, asked).await?,
+    };
+    if target.resource.is_events() && answer.response.status().is_success() {
+        exchange.proxy.offline.recent_events.note(target, exchange.content_type(), &body, exchange.as_node().is_some());
     }
-    learn(exchange, Some(writer), target, Some((offline_write, body)), sent?, asked).await
+    Ok(answer)
+}
+
+/// The cloud knows nothing of a token that the hub has made up to call its kubelet.
+fn review_of_own_token(exchange: &Exchange, target: &Target, body: &Bytes) -> Option<Answer> {
+    let encoding = exchange.as_node().and(exchange.body_encoding().ok())?;
+    let reply = exchange.proxy.kubelet_tokens.review(&target.resource, encoding, body)?;
+    Some(Answer::local(response::whole(StatusCode::CREATED, encoding.media_type(), reply)))
 }
 
 /// Room for a body in its caller's share. The node needs none.

@@ -39,6 +39,8 @@ struct State {
     generation_on_disk: u64,
     /// How many changes the commit under way has.
     committing: usize,
+    /// How many rounds have taken their changes from the schedule.
+    rounds_begun: u64,
     closing: bool,
     /// While the disk fails, it is not tried before this.
     retry_at: Option<Instant>,
@@ -55,6 +57,8 @@ pub struct Queue {
     state: Mutex<State>,
     wake: Condvar,
     pub health: watch::Sender<Health>,
+    /// The last round whose commit has succeeded.
+    committed_round: watch::Sender<u64>,
 }
 
 /// Starts the thread. Without a `disk`, it goes on trying to open one.
@@ -117,6 +121,17 @@ impl Queue {
     pub fn hurry(&self) {
         self.state.lock().schedule.advance_all_to(Instant::now());
         self.wake.notify_one();
+    }
+
+    /// Waits until all that has been scheduled is on disk, or for ever while the disk fails.
+    pub async fn flush(&self) {
+        let round = {
+            let mut state = self.state.lock();
+            state.schedule.advance_all_to(Instant::now());
+            state.rounds_begun + u64::from(!state.schedule.changes.is_empty())
+        };
+        self.wake.notify_one();
+        let _ = self.committed_round.subscribe().wait_for(|committed| *committed >= round).await;
     }
 
     /// Forgets every document, and begins a new generation.
@@ -185,6 +200,7 @@ impl Queue {
                 Some(due) if due <= Instant::now() => {
                     let changes = state.schedule.take_due(Instant::now());
                     state.committing = changes.len();
+                    state.rounds_begun += 1;
                     return (changes, false);
                 }
                 Some(due) => drop(self.wake.wait_until(&mut state, due)),
@@ -299,6 +315,9 @@ impl Writer {
             _ => {}
         }
         state.committing = 0;
+        if problem.is_none() {
+            self.queue.committed_round.send_replace(state.rounds_begun);
+        }
         if problem.is_some() {
             state.retry_at = Some(Instant::now() + RETRY);
             state.schedule.retry(Instant::now(), changes);

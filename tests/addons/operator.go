@@ -22,6 +22,8 @@ func newWidget() *unstructured.Unstructured {
 func runOperator(address string, elects bool) {
 	ctrl.SetLogger(klog.Background())
 	options := ctrl.Options{Metrics: metrics.Options{BindAddress: "0"}, LeaderElection: elects, LeaderElectionID: "lab-operator"}
+	// A standby then reads what it will need, while the cloud can still answer.
+	options.Controller.EnableWarmup = &elects
 	manager := must(ctrl.NewManager(ctrl.GetConfigOrDie(), options))
 	var result atomic.Value
 	reconciler := func(ctx context.Context, request ctrl.Request) (ctrl.Result, error) {
@@ -35,7 +37,7 @@ func runOperator(address string, elects bool) {
 		result.Store(fmt.Sprint(settings.Data["key"], widget.Object["size"]))
 		return ctrl.Result{}, nil
 	}
-	check(ctrl.NewControllerManagedBy(manager).For(newWidget()).Complete(reconcile.Func(reconciler)))
+	check(ctrl.NewControllerManagedBy(manager).For(newWidget()).Owns(&corev1.ConfigMap{}).Complete(reconcile.Func(reconciler)))
 	report := func(reply http.ResponseWriter, _ *http.Request) { fmt.Fprint(reply, result.Load()) }
 	go func() { check(http.ListenAndServe(address, http.HandlerFunc(report))) }()
 	check(manager.Start(context.Background()))

@@ -60,11 +60,11 @@ async fn only_members_are_served_by_the_strongest_source_of_membership() {
 
     let elsewhere = tempfile::TempDir::new().unwrap();
     let strangers = [
-        None,
         Some(lab.path("admin.pem")),
         Some(lab.pki.user("posing", "system:node:listed", "others")),
         Some(Pki::new(elsewhere.path()).node("listed")),
     ];
+    assert_eq!(Client::tls((hub.ip, 10270).into(), None).bearer("x").get(LEASES).await.code, 403);
     for certificate in strangers {
         assert!(
             Client::tls((hub.ip, 10270).into(), certificate.as_deref()).bearer("x").try_get(LEASES).await.is_err(),

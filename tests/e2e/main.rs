@@ -2,6 +2,7 @@
 
 mod add_ons;
 mod apis;
+mod auto_pool;
 mod backends;
 mod bad_links;
 mod callers;
@@ -35,4 +36,5 @@ mod replays;
 mod resuming;
 mod retention;
 mod site;
+mod site_leases;
 mod upgrade;

@@ -69,6 +69,8 @@ func main() {
 		decode()
 	case "campaign":
 		campaign(os.Args[2], os.Args[3], os.Args[4], os.Args[5])
+	case "elect":
+		elect(os.Args[2], os.Args[3], os.Args[4], os.Args[5])
 	case "add-on":
 		addOn(os.Args[2], os.Args[3], os.Args[4], os.Args[5:])
 	case "in-cluster":

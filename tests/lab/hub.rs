@@ -70,6 +70,26 @@ impl Hub {
         self.flags.extend((ip == self.ip).then(|| "--serve-coordinator".into()));
     }
 
+    /// Gives it `--pool=auto` in the place of its pool's name, and these further flags.
+    pub fn find_its_pool(&mut self, flags: &[&str]) {
+        self.flags.retain(|flag| !flag.starts_with("--nodepool-name"));
+        self.flags.extend(["--pool=auto"].iter().chain(flags).map(|flag| flag.to_string()));
+    }
+
+    /// What one of the program's commands prints about this hub.
+    pub async fn run(&self, arguments: &[&str]) -> Result<String, String> {
+        let mut command = process::command(&self.binary);
+        command.args(arguments).arg(format!("--bind-address={}", self.ip));
+        process::output(command).await
+    }
+
+    /// Writes this hub's kubeconfig for the site, and returns its path.
+    pub async fn site_kubeconfig(&self) -> PathBuf {
+        let file = self.home.0.path().join(format!("{}.site.conf", self.name));
+        std::fs::write(&file, self.run(&["kubeconfig"]).await.unwrap()).unwrap();
+        file
+    }
+
     /// For a test that counts outages: a busy machine must not pass for one.
     pub fn patient(mut self) -> Self {
         self.flags.push("--heartbeat-timeout-seconds=4".into());

@@ -3,6 +3,7 @@
 //! Each lab has loopback addresses of its own, so labs run side by side on the usual ports.
 
 pub mod bootstrap;
+pub mod candidate;
 pub mod churn;
 pub mod client;
 pub mod clients;
@@ -259,6 +260,26 @@ impl Lab {
             hub.join(self.host(10 + host));
         }
         hubs
+    }
+
+    /// Three hubs of labelled nodes, not yet started, with `--pool=auto` and these further flags.
+    pub async fn auto_pool(&self, flags: &[&str]) -> [Hub; 3] {
+        let mut hubs = [1, 2, 3].map(|index| self.hub(index));
+        for hub in &mut hubs {
+            self.register(hub, Some(POOL)).await;
+            hub.find_its_pool(flags);
+        }
+        hubs
+    }
+
+    /// Creates the hub's Node, with its address as kubelet would report it.
+    pub async fn register(&self, hub: &Hub, pool: Option<&str>) {
+        let mut node = objects::node(&hub.name);
+        node["metadata"]["labels"] = serde_json::json!(pool.map(|pool| serde_json::json!({objects::POOL_LABEL: pool})));
+        node["status"] = serde_json::json!({
+            "addresses": [{"type": "InternalIP", "address": hub.ip}], "conditions": [{"type": "Ready", "status": "True"}],
+        });
+        self.admin.create("/api/v1/nodes", &node).await;
     }
 
     /// How many watches of a resource the API server has open, its own included.

@@ -16,6 +16,8 @@ pub const WIDGETS: &str = "/apis/example.test/v1/namespaces/default/widgets";
 pub const DEFINITIONS: &str = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions";
 pub const STREAMING: &str = "sendInitialEvents=true&resourceVersionMatch=NotOlderThan&allowWatchBookmarks=true";
 pub const PODS_OF_N1: &str = "/api/v1/pods?fieldSelector=spec.nodeName%3Dn1";
+pub const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/default/leases";
+pub const AUTHORITY_LABEL: &str = "node-restriction.kubernetes.io/site-leases";
 pub const POOL_LABEL: &str = "node-restriction.kubernetes.io/pool";
 
 pub fn at(collection: &str, name: &str) -> String {

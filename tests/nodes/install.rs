@@ -526,9 +526,9 @@ async fn as_a_static_pod_it_brings_the_node_back_offline() {
     node.survives_an_offline_reboot().await;
 }
 
-/// The commands of `docs/getting-started.md` that begin so, with the lab's addresses.
+/// The commands of `docs/getting-started.md` that begin so.
 fn from_the_manual(start: &str) -> Vec<String> {
-    let page = include_str!("../../docs/getting-started.md").replace("\\\n", "").replace("192.168.1.10", "10.77.0.11");
+    let page = include_str!("../../docs/getting-started.md").replace("\\\n", "");
     page.lines().filter(|line| line.starts_with(start)).map(String::from).collect()
 }
 
@@ -547,8 +547,8 @@ async fn getting_started_leads_to_a_pool_that_survives_a_cut() {
         node.until_running(&[&node.name]).await;
     }
     site.lab.kubectl(&Vec::from_iter(from_the_manual("kubectl label")[0].split(' ').skip(1))).await;
-    let installs = from_the_manual("poolhub install");
-    for (node, install) in nodes.iter().zip([&installs[0], &installs[1], &installs[1]]) {
+    let install = &from_the_manual("poolhub install")[0];
+    for node in &nodes {
         node.run(&format!("dpkg -i {}", package(node).await)).await;
         assert_has(&shown(node.run(install).await), &["poolhub is installed"]);
     }
@@ -570,7 +570,12 @@ async fn getting_started_leads_to_a_pool_that_survives_a_cut() {
     let issued = until("the coordinator answers", async || nodes[1].shell("poolhub kubeconfig").await.ok()).await;
     std::fs::write(&kubeconfig, issued).unwrap();
     let view = format!("{:?} --kubeconfig {kubeconfig:?} get nodes,pods -A -o name", process::program("kubectl"));
-    assert_has(&nodes[1].run(&view).await, &["node/n1", "node/n2", "node/n3", "pod/n1", "pod/n2", "pod/n3"]);
+    until_eq(
+        "the view has the whole site",
+        Ok("node/n1\nnode/n2\nnode/n3\npod/n1\npod/n2\npod/n3\n".to_owned()),
+        async || nodes[1].shell(&view).await,
+    )
+    .await;
 
     for node in &nodes {
         node.heal().await;

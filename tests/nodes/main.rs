@@ -4,6 +4,7 @@
 mod disks;
 mod endpoints;
 mod greedy;
+mod hands;
 mod install;
 mod main_job;
 mod pods;

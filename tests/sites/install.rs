@@ -114,7 +114,9 @@ async fn the_doctor_says_no_until_the_cni_plugin_has_read_each_pod_through_the_h
     until_eq("the doctor says yes", true, async || node.doctor().await["safe"] == true).await;
 
     // That leaves the hub as if the pod had not restarted.
-    node.shell("poolhub cache rm $(poolhub cache ls pods | awk '/pods.unread/ {print $1}')").await.unwrap();
+    node.shell("poolhub cache rm $(poolhub cache ls pods | awk '/default.multus.*default.unread/ {print $1}')")
+        .await
+        .unwrap();
     until_eq("the doctor says no for that pod alone", true, async || {
         let said = node.shell("poolhub doctor; true").await.unwrap();
         said.contains("FAIL  pod default/unread") && said.contains("No: 1 of 3 pods")

@@ -2,5 +2,6 @@
 
 mod doctor;
 mod install;
+mod leaders;
 mod manifests;
 mod outage;

@@ -215,7 +215,12 @@ pub async fn widgets(lab: &Lab) -> &'static str {
 
 /// On the node's network.
 pub async fn operator(lab: &Lab, name: &str, arguments: &str) -> Pod {
+    as_operator(lab, Pod::add_on(name, &format!("operator {arguments}"))).await
+}
+
+/// Gives a pod the network and the rights of an operator.
+pub async fn as_operator(lab: &Lab, pod: Pod) -> Pod {
     let rules =
         [("get,list,watch", "configmaps,widgets.example.test"), ("get,create,update", "leases.coordination.k8s.io")];
-    Pod::add_on(name, &format!("operator {arguments}")).with("hostNetwork", true).allowed(lab, &rules).await
+    pod.with("hostNetwork", true).allowed(lab, &rules).await
 }

@@ -21,7 +21,6 @@ use lab::{
     until, until_eq,
 };
 
-const POOL_FLAGS: &str = "--pool-members=n1,n2,n3 --enable-coordinator --coordinator-server-addr=10.77.0.13:10270";
 /// The two replicas of CoreDNS in the cloud.
 const OUTSIDE: [&str; 2] = ["10.77.0.98", "10.77.0.99"];
 const ON_EVERY_NODE: [&str; 5] = ["kube-proxy", "flannel", "storage", "device-plugin", "device-user"];
@@ -62,8 +61,7 @@ impl Run {
         go::add_ons();
         let site = Site::with_scheduler(&[]).await;
         let lab = &site.lab;
-        let mut nodes = [(1, ""), (2, ""), (3, "--serve-coordinator")]
-            .map(|(index, further)| site.node(index, Some(&format!("{POOL_FLAGS} {further}")), ""));
+        let mut nodes = [1, 2, 3].map(|index| site.node(index, Some("--pool=auto"), ""));
         for node in &mut nodes {
             node.set("HOST_KUBE_PROXY", "no");
             node.set("CNI", "none");
@@ -71,6 +69,9 @@ impl Run {
         }
         for node in &nodes {
             node.until_hub("/pods/pointedAtHub", true).await;
+            let path = format!("/api/v1/nodes/{}", node.name);
+            until_eq("the Node exists", 200, async || lab.admin.get(&path).await.code).await;
+            lab.admin.label(&path, POOL_LABEL, lab::POOL).await;
         }
         manifests::kube_proxy(lab).await;
         manifests::flannel(lab, &flannel).await;
@@ -250,6 +251,17 @@ impl Run {
                 .await;
         }
         figure(&format!("the endpoints of {} have left the others' Services", self.nodes[index].name), start.elapsed());
+        let other = &self.nodes[(index + 1) % self.nodes.len()];
+        let view = format!(
+            "{} kubeconfig >/run/site.conf && {:?} --kubeconfig /run/site.conf --cache-dir /run/kubectl get nodes,endpointslices",
+            other.hub_command(),
+            real_path("kubectl")
+        );
+        let own = web_address(other).await;
+        until("the site's view has the dead node, and the others' addresses", async || {
+            other.shell(&view).await.ok().filter(|view| view.matches("NotReady").count() == 1 && view.contains(&own))
+        })
+        .await;
         self.nodes[index].boot();
         self.until_working().await;
         // For two minutes the kernel sends a call to the dead address if it has the port of one that went there.

@@ -16,7 +16,7 @@ const PULL: &str = "While the node is online, pull each missing image with `cric
 const VERIFY: &str = "Give the pod the imagePullSecrets with which its image was pulled; or set kubelet's \
                       imagePullCredentialsVerificationPolicy to NeverVerify.";
 const NO_CERTIFICATE: &str = "Give a pod that must start offline its certificate in a Secret.";
-const NO_ELECTION: &str = "Turn off the leader election of a pod that must work offline, and run one replica of it.";
+const NO_ELECTION: &str = "If each site is to elect its own leader, name the Lease in --site-leases on every member.";
 const LOCAL_ADDRESSES: &str = "Give the network host-local addresses, which each node allocates itself; with Calico, \
                                set usePodCidr. Cilium has no such setting.";
 const PLUGIN_SERVER: &str =

@@ -13,14 +13,14 @@ impl Component for PoolMembership {
     fn check(&self, node: &Survey, checks: &mut Checks) {
         let Some(config) = &node.config else { return };
         if node.direction == Direction::Uninstall {
-            let serves = config.coordinator_address.filter(|_| node.is_hub_active);
+            let serves = config.coordinator_address.filter(|_| node.is_hub_active && config.pool.auto.is_none());
             checks
                 .notes
                 .extend(serves.map(|_| "hubs that use this node's coordinator will read from the cloud".into()));
             return;
         }
         config.pool_listeners().into_iter().for_each(|address| checks.reserve(node, address));
-        if !config.pool.coordinators.is_empty() && !node.may_list_slices {
+        if config.pool.joins() && !node.may_list_slices {
             checks
                 .problems
                 .push("a pool needs nodes to read EndpointSlices: kubectl apply -f configs/rbac.yaml".into());

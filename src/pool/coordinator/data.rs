@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
     sync::Arc,
     time::Duration,
 };
@@ -10,7 +11,7 @@ use parking_lot::Mutex;
 use serde_json::json;
 use tokio::time::Instant;
 
-use super::digest;
+use super::discovery;
 use crate::{
     api::{
         Encoding, Format, Kind, Object, Resource, Scope, Shape, Status,
@@ -19,6 +20,7 @@ use crate::{
         watch::Change,
     },
     collection::Collection,
+    pool::protocol::digest,
 };
 
 /// A hub is heard from every few seconds. After this its node counts as dead.
@@ -30,6 +32,8 @@ pub struct Data {
     /// What is served of the uploads, and the field that names an object's node.
     gathered: BTreeMap<Resource, (Arc<Collection>, &'static str)>,
     nodes: Mutex<BTreeMap<String, Node>>,
+    /// The members that do not answer, with their last addresses. Some have uploaded nothing to this coordinator.
+    absent: Mutex<BTreeMap<String, IpAddr>>,
 }
 
 #[derive(Default)]
@@ -75,13 +79,27 @@ impl Node {
     }
 }
 
-/// As the node lifecycle controller would mark it.
+/// All that is known of a member that was gone before this coordinator came into use.
+fn absent_node(name: &str, address: IpAddr) -> Option<Object> {
+    let message = "The node's hub has not reported to this coordinator.";
+    let ready = json!({"type": "Ready", "status": "Unknown", "reason": "NodeStatusUnknown", "message": message});
+    let status = json!({"conditions": [ready], "addresses": [{"type": "InternalIP", "address": address}]});
+    Object::from_json(&json!({"metadata": {"name": name, "resourceVersion": "1"}, "spec": {}, "status": status})).ok()
+}
+
+/// As the node lifecycle controller would mark it. Nor is a Pod said to run.
 fn unready(resource: &Resource, object: &Object, message: &str) -> Option<Object> {
     let mut json = object.to_json().ok()?;
     let conditions = json.pointer_mut("/status/conditions")?.as_array_mut()?;
     let ready = conditions.iter_mut().find(|condition| condition["type"] == "Ready")?;
     ready["status"] = json!(if *resource == Resource::nodes() { "Unknown" } else { "False" });
     (ready["reason"], ready["message"]) = (json!("NodeStatusUnknown"), json!(message));
+    if json["status"]["phase"] == "Running" {
+        (json["status"]["phase"], json["status"]["reason"]) = (json!("Unknown"), json!("NodeLost"));
+        let containers = json["status"].get_mut("containerStatuses").and_then(|statuses| statuses.as_array_mut());
+        let readiness = containers.into_iter().flatten().filter_map(|container| container.get_mut("ready"));
+        readiness.for_each(|ready| *ready = json!(false));
+    }
     Object::from_json(&json).ok()
 }
 
@@ -96,7 +114,12 @@ impl Data {
             (Resource::nodes(), gathered("Node", "metadata.name")),
             (Resource::pods(), gathered("Pod", "spec.nodeName")),
         ];
-        Self { mirrored: Mutex::default(), gathered: gathered.into(), nodes: Mutex::default() }
+        Self {
+            mirrored: Mutex::default(),
+            gathered: gathered.into(),
+            nodes: Mutex::default(),
+            absent: Mutex::default(),
+        }
     }
 
     /// Forgets everything.
@@ -136,12 +159,7 @@ impl Data {
     /// Each readable resource, its kind, and whether it is namespaced.
     pub fn served(&self) -> Vec<(Resource, String, bool)> {
         let resources = BTreeSet::from_iter(self.mirrored.lock().keys().chain(self.gathered.keys()).cloned());
-        let describe = |resource: Resource| {
-            let list = self.collection(&resource)?.list()?;
-            let namespaced =
-                list.items.first().map_or(resource != Resource::nodes(), |item| !item.namespace().is_empty());
-            Some((resource, list.format.kind.name, namespaced))
-        };
+        let describe = |resource: Resource| discovery::entry_of(resource.clone(), &*self.collection(&resource)?);
         resources.into_iter().filter_map(describe).collect()
     }
 
@@ -202,6 +220,10 @@ impl Data {
             (Vec::from_iter(nodes.values().filter_map(|node| node.shown(resource)).flatten()), BTreeSet::new());
         items.sort_by_key(|item| item.version());
         items.into_iter().for_each(|item| drop(gathered.replace(item.clone())));
+        if *resource == Resource::nodes() {
+            // One that is there already stays.
+            gathered.extend(self.absent.lock().iter().filter_map(|(name, address)| absent_node(name, *address)));
+        }
         let version = nodes.values().filter_map(|node| Some(node.uploads.get(resource)?.version)).max().unwrap_or(0);
         self.gathered.get(resource).inspect(|(collection, _)| collection.gather(gathered, version));
     }
@@ -244,11 +266,18 @@ impl Data {
         self.change_nodes(|nodes| drop(nodes.remove(node)));
     }
 
-    /// Shows as dead the nodes whose hubs are silent, or say that their kubelet is.
-    pub fn judge_nodes(&self, has_lost_kubelet: impl Fn(&str) -> bool) {
+    /// Shows these members as Nodes that are not ready, unless they have uploaded their own.
+    pub fn set_absent(&self, absent: BTreeMap<String, IpAddr>) {
+        if std::mem::replace(&mut *self.absent.lock(), absent.clone()) != absent {
+            self.gather(&self.nodes.lock(), &Resource::nodes());
+        }
+    }
+
+    /// Shows as dead the nodes whose hubs are silent, and those for which there is an `other_reason`.
+    pub fn judge_nodes(&self, other_reason: impl Fn(&str) -> Option<&'static str>) {
         let reason = |name: &str, node: &Node| match node.is_silent() {
             true => Some("The node's hub has stopped reporting to the pool's coordinator."),
-            false => has_lost_kubelet(name).then_some("kubelet has stopped renewing its Lease at the node's hub."),
+            false => other_reason(name),
         };
         let differs = |name: &str, node: &Node| reason(name, node) != node.dead.as_ref().map(|(reason, _)| *reason);
         if self.nodes.lock().iter().any(|(name, node)| differs(name, node)) {
@@ -312,7 +341,7 @@ mod tests {
         let ready = seen(true);
         data.correct("n2", report(false));
         let unready = seen(true);
-        data.judge_nodes(|_| true);
+        data.judge_nodes(|_| Some("dead"));
         assert_eq!(seen(false), unready);
 
         let steps = [without_pods, ready, unready, seen(true)];

@@ -4,7 +4,14 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use crate::api::Resource;
+use crate::{api::Resource, collection::Collection};
+
+/// The resource, its kind, and whether it is namespaced. `None` while the collection is unknown.
+pub fn entry_of(resource: Resource, collection: &Collection) -> Option<(Resource, String, bool)> {
+    let list = collection.list()?;
+    let namespaced = list.items.first().map_or(resource != Resource::nodes(), |item| !item.namespace().is_empty());
+    Some((resource, list.format.kind.name, namespaced))
+}
 
 /// `served` gives each read-only resource, its kind, and whether it is namespaced.
 pub fn describe(path: &str, served: &[(Resource, String, bool)]) -> Option<Value> {
@@ -24,7 +31,7 @@ pub fn describe(path: &str, served: &[(Resource, String, bool)]) -> Option<Value
     let path = path.trim_end_matches('/');
     let resources = Vec::from_iter(served.iter().filter(|(resource, ..)| resource.root() == path).map(|(resource, kind, namespaced)| {
         let verbs = if resource.is_leases() { &["create", "delete", "get", "list", "update", "watch"][..] } else { &["get", "list", "watch"] };
-        let short_names = [("pods", "po"), ("nodes", "no"), ("services", "svc")].into_iter().filter(|(plural, _)| resource.is("", plural));
+        let short_names = [("pods", "po"), ("nodes", "no"), ("services", "svc"), ("events", "ev")].into_iter().filter(|(plural, _)| resource.is("", plural));
         let short_names = Vec::from_iter(short_names.map(|(_, short)| short));
         json!({"name": resource.plural, "singularName": kind.to_lowercase(), "namespaced": namespaced, "kind": kind, "verbs": verbs, "shortNames": short_names})
     }));

@@ -26,7 +26,7 @@ pub fn run(data: &[u8]) {
             let _ = etcd::encode(change.clone());
             state.apply(change, revision, false);
         }
-        state.data.judge_nodes(|_| true);
+        state.data.judge_nodes(|_| Some("dead"));
     }
     let _ = (
         state.leases.sync(),

@@ -7,7 +7,10 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::backend::{Change, Guard};
+use super::{
+    authority::TERM_KEY,
+    backend::{Change, Guard},
+};
 use crate::{
     api::{Encoding, Format, Kind, Object, Resource, Status, Target, Verb, is_subdomain, list::List, transcode, watch},
     collection::Collection,
@@ -85,11 +88,38 @@ impl Leases {
 
     /// The sync Lease's age, if that is known, and the resources that it vouches for.
     pub fn sync(&self) -> (Option<Duration>, Vec<String>) {
-        let key = Object::key_of(SYNC_LEASE.namespace, SYNC_LEASE.name);
+        let key = sync_key();
         let lease = self.get(&key).unwrap_or_default();
         let resources = lease["metadata"]["annotations"][SYNC_RESOURCES].as_str().unwrap_or_default();
         let age = self.written.lock().get(&key).filter(|lease| !lease.restored).map(|lease| lease.at.elapsed());
         (age, resources.split_terminator(',').map(Into::into).collect())
+    }
+
+    /// Changes at each renewal of the sync Lease.
+    pub fn sync_version(&self) -> u64 {
+        self.version_of(&sync_key())
+    }
+
+    /// The election's Lease, or an empty object.
+    pub fn election(&self) -> Value {
+        self.get(&self.election).unwrap_or_else(|| json!({}))
+    }
+
+    /// For how long this server has had the Lease as it is.
+    pub fn age_of(&self, key: &str) -> Option<Duration> {
+        self.written.lock().get(key).map(|lease| lease.at.elapsed())
+    }
+
+    /// The keys of the election's Lease and the sync Lease, if they exist.
+    pub fn leaders_keys(&self) -> Vec<String> {
+        [self.election.clone(), sync_key()].into_iter().filter(|key| self.version_of(key) > 0).collect()
+    }
+
+    /// The keys of the Leases that are not the pool's own.
+    pub fn site_keys(&self) -> Vec<String> {
+        let pools = [&*self.election, &sync_key(), TERM_KEY];
+        let is_of_the_site = |key: &&String| Self::peer_named_by(key).is_none() && !pools.contains(&key.as_str());
+        self.written.lock().keys().filter(is_of_the_site).cloned().collect()
     }
 
     /// By node.
@@ -174,6 +204,10 @@ impl Leases {
             _ => self.written.lock().insert(key.into(), written),
         };
     }
+}
+
+fn sync_key() -> String {
+    Object::key_of(SYNC_LEASE.namespace, SYNC_LEASE.name)
 }
 
 fn random_uid() -> String {

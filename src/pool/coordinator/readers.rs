@@ -124,6 +124,10 @@ impl ClientCertVerifier for Readers {
         &[]
     }
 
+    fn client_auth_mandatory(&self) -> bool {
+        self.trust.client_auth_mandatory()
+    }
+
     fn verify_client_cert(
         &self,
         certificate: &CertificateDer,

@@ -4,10 +4,10 @@ use http::{Method, Response, StatusCode, request::Parts};
 use hyper::body::Incoming;
 
 use super::{
-    Server,
     backend::{Change, Guard},
     leases::Leases,
     parameter,
+    storage::Storage,
 };
 use crate::{
     api::{
@@ -17,31 +17,33 @@ use crate::{
         transcode, watch,
     },
     listener::read_whole,
-    pool::protocol::{CORRECTIONS_PATH, MIRROR_PATH, SYNC_LEASE, UPLOAD_PATH},
+    pool::protocol::{CORRECTIONS_PATH, MIRROR_PATH, Record, SYNC_LEASE, UPLOAD_PATH},
     upstream::Reply,
 };
 
-const LEASE_LIMIT: usize = 64 << 10;
+/// Of one Lease.
+pub const LEASE_LIMIT: usize = 64 << 10;
 const CORRECTIONS_LIMIT: usize = 1 << 20;
 const UPLOAD_LIMIT: usize = 32 << 20;
 const RESOURCE_LIMIT: usize = 64;
 
-fn check_leads(server: &Server, node: &str) -> Result<Guard, Status> {
+fn check_leads(storage: &Storage, node: &str) -> Result<Guard, Status> {
     let refusal = || Status::forbidden("only the holder of the election's Lease may write this");
-    server.state.leases.is_led_by(node).then(|| Guard::Leads(node.into())).ok_or_else(refusal)
+    storage.state.leases.is_led_by(node).then(|| Guard::Leads(node.into())).ok_or_else(refusal)
 }
 
-/// Creates, updates or deletes a Lease for `node`.
+/// Creates, updates or deletes a Lease for `node`. `check` may refuse the key and the record that would be stored.
 pub async fn write_lease(
-    server: &Server,
+    storage: &Storage,
     node: &str,
     target: &Target,
     head: &Parts,
-    body: Incoming,
+    body: &[u8],
+    check: impl FnOnce(&str, &Record) -> Result<(), Status>,
 ) -> Result<Response<Body>, Status> {
-    let (leases, body) = (&server.state.leases, read_whole(body, LEASE_LIMIT).await?);
+    let leases = &storage.state.leases;
     let lease = match (target.verb, target.name.is_empty(), target.namespace.is_empty()) {
-        (Verb::Create, true, false) | (Verb::Update, false, false) => Some(transcode::decode(encoding(head)?, &body)?),
+        (Verb::Create, true, false) | (Verb::Update, false, false) => Some(transcode::decode(encoding(head)?, body)?),
         (Verb::Delete, false, false) => None,
         _ => return Err(Status::method_not_allowed()),
     };
@@ -53,12 +55,13 @@ pub async fn write_lease(
     if Leases::peer_named_by(&key).is_some_and(|owner| owner != node) {
         return Err(Status::forbidden("only a node itself may write its peer Lease"));
     }
-    server.backend.catch_up().await?;
+    storage.backend.catch_up().await?;
     let is_sync = (&*target.namespace, &*name) == (SYNC_LEASE.namespace, SYNC_LEASE.name);
-    let mut guards = Vec::from_iter(is_sync.then(|| check_leads(server, node)).transpose()?);
+    let mut guards = Vec::from_iter(is_sync.then(|| check_leads(storage, node)).transpose()?);
     let (code, mut stands, (guard, change)) = match lease {
         Some(lease) => {
             let (lease, version) = leases.prepare(target, lease)?;
+            check(&key, &Record::of(&lease))?;
             let write =
                 (Guard::LeaseAt { key: key.clone(), version }, Change::Lease { key, lease: Some(lease.clone()) });
             (if version == 0 { StatusCode::CREATED } else { StatusCode::OK }, lease, write)
@@ -71,16 +74,16 @@ pub async fn write_lease(
     };
     guards.push(guard);
     let lost = if target.verb == Verb::Create { Status::already_exists } else { Status::conflict };
-    let revision = server.backend.commit(guards, change).await?.ok_or_else(|| lost(&target.resource, &name))?;
+    let revision = storage.backend.commit(guards, change).await?.ok_or_else(|| lost(&target.resource, &name))?;
     stands["metadata"]["resourceVersion"] = revision.to_string().into();
     response::object(code, &stands, &Accept::of(head))
 }
 
 /// Takes the leader's mirror, or a member's upload or corrections.
-pub async fn write_data(server: &Server, node: &str, head: &Parts, body: Incoming) -> Result<(), Status> {
-    let (data, resource) = (&server.state.data, || parameter(head, "resource").parse::<Resource>());
+pub async fn write_data(storage: &Storage, node: &str, head: &Parts, body: Incoming) -> Result<(), Status> {
+    let (data, resource) = (&storage.state.data, || parameter(head, "resource").parse::<Resource>());
     let change = match (&head.method, head.uri.path()) {
-        (_, MIRROR_PATH) => return write_mirror(server, node, resource()?, head, body).await,
+        (_, MIRROR_PATH) => return write_mirror(storage, node, resource()?, head, body).await,
         (&Method::PUT, UPLOAD_PATH) => {
             let (resource, list) = (resource()?, List::parse(encoding(head)?, &read_whole(body, UPLOAD_LIMIT).await?)?);
             data.check_upload(node, &resource, &list)?;
@@ -94,22 +97,27 @@ pub async fn write_data(server: &Server, node: &str, head: &Parts, body: Incomin
         _ => return Err(Status::method_not_allowed()),
     };
     data.hear(node);
-    server.backend.commit(Vec::new(), change).await?.map(drop).ok_or_else(|| Status::conflict(&Resource::nodes(), node))
+    storage
+        .backend
+        .commit(Vec::new(), change)
+        .await?
+        .map(drop)
+        .ok_or_else(|| Status::conflict(&Resource::nodes(), node))
 }
 
 async fn write_mirror(
-    server: &Server,
+    storage: &Storage,
     node: &str,
     resource: Resource,
     head: &Parts,
     body: Incoming,
 ) -> Result<(), Status> {
-    server.backend.catch_up().await?;
-    check_leads(server, node)?;
+    storage.backend.catch_up().await?;
+    check_leads(storage, node)?;
     let body = read_whole(body, Reply::LIMIT).await?;
     // Again, since the Lease may have passed on or run out while the body came.
-    let leads = check_leads(server, node)?;
-    let (data, out_of_step) = (&server.state.data, Status::conflict(&resource, "the mirror"));
+    let leads = check_leads(storage, node)?;
+    let (data, out_of_step) = (&storage.state.data, Status::conflict(&resource, "the mirror"));
     let version = data.version_of(&resource);
     let unchanged = Guard::MirrorAt { resource: resource.clone(), version };
     let change = match head.method {
@@ -158,7 +166,7 @@ async fn write_mirror(
         }
         _ => return Err(Status::method_not_allowed()),
     };
-    server.backend.commit(vec![leads, unchanged], change).await?.map(drop).ok_or(out_of_step)
+    storage.backend.commit(vec![leads, unchanged], change).await?.map(drop).ok_or(out_of_step)
 }
 
 fn encoding(head: &Parts) -> Result<Encoding, Status> {

@@ -32,19 +32,27 @@ pub async fn run(
     let mut elector = HubElector::new(&config.node, config.election, Instant::now());
     let (mut cloud, mut link) = (cloud.watch(), client.link.watch());
     let (mut lease, mut failure, mut stopped) = (Value::Null, None, false);
+    let (mut yields, mut is_in_step) = (false, false);
     loop {
         let now = Instant::now();
+        // Under the same name it would take the other machine's Lease for its own.
+        if std::mem::replace(&mut yields, status.borrow().yields_to_a_clone) != yields {
+            elector.rename(now, &if yields { format!("{} (clone)", config.node) } else { config.node.clone() });
+        }
         if stopping.is_cancelled() && !std::mem::replace(&mut stopped, true) {
             elector.handle_stop(now);
         }
         let uplink = *cloud.borrow_and_update();
-        elector.handle_eligible(now, config.campaigns && uplink.is_direct() && uplink.accepts_node);
+        elector.handle_eligible(now, config.campaigns && !yields && uplink.is_direct() && uplink.accepts_node);
         elector.handle_link(now, link.borrow_and_update().reachability);
         let action = elector.poll(now);
         publish(&mut elector, &status, now);
         let reply = match action {
             Action::Stopped => return,
-            Action::Read => client.read_lease(&config.lease).await,
+            Action::Read => match followed(&client, &lease).filter(|_| is_in_step) {
+                Some(reply) => Ok(reply),
+                None => client.read_lease(&config.lease).await,
+            },
             Action::Write(record) => {
                 client.write_lease(&config.lease, &record.version, Value::Null, spec(&record, &lease)).await
             }
@@ -67,11 +75,25 @@ pub async fn run(
                 lease = stands;
                 Outcome::Stands(Record::of(&lease))
             }
-            Ok(LeaseReply::Missing) => Outcome::Missing,
+            Ok(LeaseReply::Missing) => {
+                lease = Value::Null;
+                Outcome::Missing
+            }
             Ok(LeaseReply::Conflict) => Outcome::Conflict,
             Err(_) => Outcome::Failed,
         };
+        is_in_step = !matches!(outcome, Outcome::Conflict | Outcome::Failed);
         elector.handle_outcome(Instant::now(), outcome);
+    }
+}
+
+/// The Lease as the coordinator has last sent it, unless that is older than the `known` one.
+fn followed(client: &Client, known: &Value) -> Option<LeaseReply> {
+    let version = |lease| Record::of(lease).version.parse::<u64>().ok();
+    let sent = client.election.borrow().clone()?;
+    match version(&sent) {
+        None => Some(LeaseReply::Missing),
+        newest => (newest >= version(known)).then(|| LeaseReply::Stands(sent.clone())),
     }
 }
 

@@ -127,6 +127,12 @@ impl HubElector {
         self.judge(now);
     }
 
+    /// From now on this hub has another identity. What it held under the old one is a rival's.
+    pub fn rename(&mut self, now: Instant, identity: &str) {
+        (self.identity, self.leads_until) = (identity.into(), None);
+        self.judge(now);
+    }
+
     /// Whether the coordinator can be reached.
     pub fn handle_link(&mut self, now: Instant, link: Reachability) {
         if std::mem::replace(&mut self.link, link) != link {

@@ -1,7 +1,7 @@
-//! Finds the members that have died while the cloud cannot say so.
+//! Finds the members that have died.
 //!
 //! A silent hub is not a dead node, so a member is dead only if its kubelet's port does not answer
-//! either. Nothing is probed while the cloud's endpoints are served as they are.
+//! either. Nothing is probed while the coordinator hears from every hub.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -19,10 +19,12 @@ use tokio::{
 };
 use tracing::{info, warn};
 
-use super::peers::{Peer, Peers};
-use crate::{offline::Corrections, pool::PoolStatus};
+use super::peers::{Peer, Peers, Presence};
+use crate::{
+    offline::Corrections,
+    pool::{PoolStatus, protocol::KUBELET_PORT},
+};
 
-const KUBELET_PORT: u16 = 10250;
 const ROUND: Duration = Duration::from_secs(2);
 const ANSWER_WITHIN: Duration = Duration::from_secs(1);
 const ROUNDS_TO_DIE: u8 = 4;
@@ -37,74 +39,107 @@ enum Answer {
     Silence,
     /// The machine is up. That is no death, but neither is it a return: the node may be booting.
     Refused,
-    Accepted,
+    Kubelet,
+    Hub,
 }
 
-/// A state machine without I/O.
+/// What is believed of one member. A state machine without I/O.
 #[derive(Default)]
 struct Liveness {
-    dead: BTreeSet<String>,
-    /// How many rounds in a row have spoken against what is believed of a node.
-    doubts: BTreeMap<String, u8>,
+    presence: Presence,
+    /// For how many rounds in a row: nothing has answered; its hub has not; its hub or its kubelet has.
+    silent: u8,
+    without_hub: u8,
+    accepting: u8,
 }
 
 impl Liveness {
-    /// Takes each member's answer in a round. Returns those that have died or returned.
-    fn handle_round(&mut self, answers: &BTreeMap<String, Answer>) -> Vec<String> {
-        self.dead.retain(|node| answers.contains_key(node));
-        let contrary = |node: &String| if self.dead.contains(node) { Answer::Accepted } else { Answer::Silence };
-        let doubted = answers.iter().filter(|(node, answer)| **answer == contrary(node));
-        self.doubts = doubted.map(|(node, _)| (node.clone(), self.doubts.get(node).unwrap_or(&0) + 1)).collect();
-        let needed = |node: &String| if self.dead.contains(node) { ROUNDS_TO_RETURN } else { ROUNDS_TO_DIE };
-        let changed = self.doubts.extract_if(.., |node, rounds| *rounds >= needed(node));
-        let changed = BTreeSet::from_iter(changed.map(|(node, _)| node));
-        self.dead = &self.dead ^ &changed;
-        changed.into_iter().collect()
+    fn handle_round(&mut self, answer: Answer) {
+        let streak = |rounds: u8, goes_on| if goes_on { rounds.saturating_add(1) } else { 0 };
+        self.silent = streak(self.silent, answer == Answer::Silence);
+        self.without_hub = streak(self.without_hub, answer < Answer::Hub);
+        self.accepting = streak(self.accepting, answer >= Answer::Kubelet);
+        self.presence = match self.presence {
+            Presence::Dead if self.accepting < ROUNDS_TO_RETURN => Presence::Dead,
+            _ if self.silent >= ROUNDS_TO_DIE => Presence::Dead,
+            _ if answer == Answer::Hub => Presence::Alive,
+            Presence::Dead => Presence::HubSilent,
+            _ if self.without_hub >= ROUNDS_TO_DIE && self.silent == 0 => Presence::HubSilent,
+            unchanged => unchanged,
+        };
     }
 }
 
-/// Tells the corrections who is in the pool and who is dead, for as long as they need to know.
+/// Judges the members for the status. Around an outage it also tells the corrections who is in the pool and who is dead.
 pub async fn run(peers: Arc<Peers>, corrections: Arc<Corrections>, status: watch::Receiver<PoolStatus>) {
-    let mut is_needed = corrections.watch_active();
-    let publish = |dead: &BTreeSet<String>| {
-        let status = status.borrow().clone();
-        let members = if status.membership.is_known() { status.members } else { Vec::new() };
-        corrections.set_pool(members.into_iter().collect(), dead.clone());
-        peers.set_dead(dead.clone());
-    };
-    while is_needed.wait_for(|is_needed| *is_needed).await.is_ok() {
-        let (mut liveness, mut needed_at) = (Liveness::default(), Instant::now());
-        while needed_at.elapsed() < LINGER {
-            publish(&liveness.dead);
-            let probes = peers.all().into_iter().map(async |peer| (peer.node.clone(), probe(&peers, &peer).await));
-            let answers = BTreeMap::from_iter(tokio::join!(join_all(probes), sleep(ROUND)).0);
-            for node in liveness.handle_round(&answers) {
-                if answers[&node] == Answer::Accepted {
-                    info!(node, "a member of the pool answers again");
-                } else {
-                    warn!(node, "a member of the pool is dead: neither its hub nor its kubelet answers");
-                }
-            }
-            if *is_needed.borrow() {
-                needed_at = Instant::now();
-            }
+    let (mut is_needed, mut changes) = (corrections.watch_active(), peers.changes.subscribe());
+    let (mut members, mut needed_at) = (BTreeMap::<String, Liveness>::new(), None::<Instant>);
+    loop {
+        let was_outage = needed_at.is_some();
+        if *is_needed.borrow_and_update() {
+            needed_at = Some(Instant::now());
         }
-        publish(&BTreeSet::new());
+        needed_at.take_if(|at| at.elapsed() >= LINGER);
+        let is_outage = needed_at.is_some();
+        let tell_corrections = |members: &BTreeMap<String, Liveness>| {
+            if is_outage || was_outage {
+                let dead = members.iter().filter(|(_, member)| is_outage && member.presence == Presence::Dead);
+                let pool = status.borrow().members.iter().cloned().collect();
+                let pool = if status.borrow().membership.is_known() { pool } else { BTreeSet::new() };
+                corrections.set_pool(pool, dead.map(|(node, _)| node.clone()).collect());
+            }
+        };
+        tell_corrections(&members);
+        changes.mark_unchanged();
+        let is_trusted = |peer: &Peer| if is_outage { peers.is_heard(peer) } else { peers.is_vouched_for(peer) };
+        let all = peers.all();
+        let is_calm = !is_outage && all.iter().all(is_trusted);
+        let round = sleep(ROUND);
+        let probes = all.iter().map(async |peer| if is_trusted(peer) { Answer::Hub } else { probe(peer).await });
+        let answers = join_all(probes).await;
+        members.retain(|node, _| all.iter().any(|peer| peer.node == *node));
+        for (peer, answer) in all.iter().zip(answers) {
+            judge(&peer.node, members.entry(peer.node.clone()).or_default(), answer);
+        }
+        peers.set_presence(members.iter().map(|(node, member)| (node.clone(), member.presence)));
+        tell_corrections(&members);
+        if is_calm && members.values().all(|member| member.presence == Presence::Alive) {
+            let mut status = status.clone();
+            let known = status.borrow().members.clone();
+            tokio::select! {
+                _ = changes.changed() => {}
+                _ = is_needed.changed() => {}
+                _ = async { status.wait_for(|status| status.members != known).await.is_ok() } => {}
+            }
+        } else {
+            round.await;
+        }
     }
 }
 
-async fn probe(peers: &Peers, peer: &Peer) -> Answer {
+fn judge(node: &str, member: &mut Liveness, answer: Answer) {
+    let before = member.presence;
+    member.handle_round(answer);
+    match (before, member.presence) {
+        (Presence::Unknown, Presence::Alive) => {}
+        (before, now) if before == now => {}
+        (_, Presence::Dead) => warn!(node, "a member of the pool is dead: neither its hub nor its kubelet answers"),
+        (Presence::Dead, _) | (_, Presence::Alive) => info!(node, "a member of the pool answers again"),
+        _ => warn!(node, "a member's hub does not answer, though its machine does"),
+    }
+}
+
+async fn probe(peer: &Peer) -> Answer {
     let hub = peer.advertisement.address;
-    let of_hub = if peers.is_heard(peer) { Answer::Accepted } else { connect(hub).await };
-    if of_hub == Answer::Accepted {
-        return of_hub;
+    match connect(hub, Answer::Hub).await {
+        Answer::Hub => Answer::Hub,
+        of_hub => of_hub.max(connect((hub.ip(), KUBELET_PORT).into(), Answer::Kubelet).await),
     }
-    of_hub.max(connect((hub.ip(), KUBELET_PORT).into()).await)
 }
 
-async fn connect(address: SocketAddr) -> Answer {
+async fn connect(address: SocketAddr, if_accepted: Answer) -> Answer {
     match timeout(ANSWER_WITHIN, TcpStream::connect(address)).await {
-        Ok(Ok(_)) => Answer::Accepted,
+        Ok(Ok(_)) => if_accepted,
         Ok(Err(error)) if error.kind() == ErrorKind::ConnectionRefused => Answer::Refused,
         _ => Answer::Silence,
     }
@@ -114,33 +149,26 @@ async fn connect(address: SocketAddr) -> Answer {
 mod tests {
     use super::*;
 
-    /// A round is `+` if the node accepts and `r` if it refuses, and the verdict after it is `D` if the node is dead.
+    /// In a round the hub accepts (`+`), only kubelet does (`k`), the machine refuses (`r`), or nothing answers.
     fn verdicts(rounds: &str) -> String {
         let mut liveness = Liveness::default();
         let round = |round| {
-            let answer = match round {
-                '+' => Answer::Accepted,
+            liveness.handle_round(match round {
+                '+' => Answer::Hub,
+                'k' => Answer::Kubelet,
                 'r' => Answer::Refused,
                 _ => Answer::Silence,
-            };
-            liveness.handle_round(&[("n2".into(), answer), ("n3".into(), Answer::Accepted)].into());
-            assert!(!liveness.dead.contains("n3"));
-            if liveness.dead.contains("n2") { 'D' } else { '.' }
+            });
+            ['?', '.', 'h', 'D'][liveness.presence as usize]
         };
         rounds.chars().map(round).collect()
     }
 
     #[test]
     fn only_rounds_in_a_row_change_a_verdict() {
-        assert_eq!(verdicts("---+---+"), "........");
-        assert_eq!(verdicts("-----++++-+++++-"), "...DDDDDDDDDDD..");
-        assert_eq!(verdicts("rrrrr----rrrrrr"), "........DDDDDDD");
-    }
-
-    #[test]
-    fn a_node_that_leaves_the_pool_is_forgotten() {
-        let mut liveness = Liveness { dead: ["n2".into()].into(), ..Liveness::default() };
-        liveness.handle_round(&BTreeMap::new());
-        assert!(liveness.dead.is_empty());
+        assert_eq!(verdicts("---+---+"), "???.....");
+        assert_eq!(verdicts("-----++++-+++++-"), "???DDDDDDDDDDD..");
+        assert_eq!(verdicts("+rrrr----rrrrrr"), "....hhhhDDDDDDD");
+        assert_eq!(verdicts("+kkkk+----kkkkk+"), "....h....DDDDDh.");
     }
 }

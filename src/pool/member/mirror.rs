@@ -19,7 +19,7 @@ use crate::{
     collection::{BatchKind, Start, Subscription, Update},
     pool::{
         PoolStatus, Role,
-        protocol::{self, MIRROR_PATH, SYNC_LEASE, SYNC_RENEWAL, SYNC_RESOURCES, SYNC_STALE_AFTER, StateQuery},
+        protocol::{self, MIRROR_PATH, SYNC_LEASE, SYNC_RENEWAL, SYNC_RESOURCES, SYNC_STALE_AFTER},
     },
     sys::retries::Retry,
     upstream::{Call, Error},
@@ -104,7 +104,7 @@ async fn mirror(
     retry: &Retry,
 ) -> Result<Infallible, Error> {
     let (resource, collection) = (&feed_guard.key.scope.resource, &feed_guard.collection);
-    let mut theirs = client.state(&StateQuery::default()).await?.versions.get(&resource.to_string()).copied();
+    let mut theirs = client.state().await?.versions.get(&resource.to_string()).copied();
     // Ahead of this hub is normal for a moment. Ahead of the cloud means that etcd was restored.
     let rewind =
         theirs > collection.version() && cache.history.cloud_version().await?.is_some_and(|cloud| Some(cloud) < theirs);
@@ -204,7 +204,7 @@ async fn vouch(node: &str, client: &Client, feed_guards: &[FeedGuard], progress:
 
 async fn renew(node: &str, client: &Client, resources: &str) -> Result<(), Error> {
     let spec = json!({"holderIdentity": node, "leaseDurationSeconds": SYNC_STALE_AFTER.as_secs(), "renewTime": micro_time(Timestamp::now())});
-    client.renew_lease(&SYNC_LEASE, &json!({SYNC_RESOURCES: resources}), &spec).await
+    client.renew_lease(&SYNC_LEASE, &mut None, &json!({SYNC_RESOURCES: resources}), &spec).await
 }
 
 async fn drop_mirror(client: &Client, resource: &Resource) -> Result<(), Error> {
@@ -213,9 +213,7 @@ async fn drop_mirror(client: &Client, resource: &Resource) -> Result<(), Error> 
 
 /// Removes what an earlier leader mirrored and is not pool-scoped any more.
 async fn drop_stale(client: &Client, feed_guards: &[FeedGuard]) -> Result<(), Error> {
-    for resource in
-        client.state(&StateQuery::default()).await?.versions.keys().filter_map(|resource| resource.parse().ok())
-    {
+    for resource in client.state().await?.versions.keys().filter_map(|resource| resource.parse().ok()) {
         if !feed_guards.iter().any(|feed_guard| feed_guard.key.scope.resource == resource) {
             drop_mirror(client, &resource).await?;
         }

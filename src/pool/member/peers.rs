@@ -1,39 +1,21 @@
-//! Each hub advertises its address in a peer Lease, and remembers the others' on disk.
+//! What a hub knows of the others. It remembers their advertisements on disk.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
-    net::IpAddr,
+    collections::BTreeMap,
+    net::{IpAddr, SocketAddr},
     sync::Arc,
     time::Duration,
 };
 
-use http::Method;
-use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
-use tokio::{
-    sync::watch,
-    time::{Instant, timeout},
-};
-use tokio_util::sync::CancellationToken;
+use tokio::{sync::watch, time::Instant};
 
-use super::client::Client;
 use crate::{
-    api::{Resource, transcode::micro_time},
     identity::PoolTrust,
-    node::KubeletHeartbeat,
-    pool::protocol::{Advertisement, Class, LeaseName, PEER_NAMESPACE},
+    pool::protocol::Advertisement,
     store::{Store, Table, Urgency},
-    sys::{netlink, retries::Retry},
-    upstream::{Call, Link},
 };
-
-const RENEWAL: Duration = Duration::from_secs(10);
-const RETRY: Duration = Duration::from_secs(1);
-const DURATION_SECONDS: u64 = 40;
-/// How long the coordinator's word on who is silent holds. It is asked every 2 s.
-const HEARSAY_LIFE: Duration = Duration::from_secs(4);
 
 /// Another hub of the pool, as the status shows it.
 #[derive(Clone, Serialize, Deserialize)]
@@ -43,9 +25,31 @@ pub struct Peer {
     pub advertisement: Advertisement,
     /// Whether the coordinator had its Lease when last asked. If not, it is only remembered.
     pub leased: bool,
-    /// Whether neither its hub nor its kubelet answers. That is tried only around an outage.
+    /// Whether neither its hub nor its kubelet answers.
     #[serde(default)]
     pub dead: bool,
+}
+
+/// What this hub has found of a member.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Presence {
+    #[default]
+    Unknown,
+    Alive,
+    /// The machine answers, but its hub does not.
+    HubSilent,
+    Dead,
+}
+
+/// The coordinator's word on which hubs it hears from.
+#[derive(PartialEq)]
+pub enum Hearing {
+    /// This hub has no coordinator now.
+    Lost,
+    /// Release 0.1.0 says only whose peer Lease has not run out.
+    LeasesOnly,
+    AllBut(Vec<String>),
 }
 
 /// The other hubs: those that have a peer Lease now, and those that once had.
@@ -54,9 +58,10 @@ pub struct Peers {
     trust: PoolTrust,
     remembered: Table<Advertisement>,
     leased: watch::Sender<BTreeMap<String, Advertisement>>,
-    /// The hubs that the coordinator has not heard from lately, and when it said so.
-    silent: Mutex<Option<(Vec<String>, Instant)>>,
-    dead: Mutex<BTreeSet<String>>,
+    hearing: Mutex<Hearing>,
+    /// Each with when it was first found so.
+    presence: Mutex<BTreeMap<String, (Presence, Instant)>>,
+    own_address: Mutex<Option<IpAddr>>,
     pub changes: watch::Sender<()>,
 }
 
@@ -69,8 +74,9 @@ impl Peers {
             trust: trust.clone(),
             remembered,
             leased: watch::Sender::default(),
-            silent: Mutex::default(),
-            dead: Mutex::default(),
+            hearing: Mutex::new(Hearing::Lost),
+            presence: Mutex::default(),
+            own_address: Mutex::default(),
             changes: watch::Sender::default(),
         }
     }
@@ -83,8 +89,11 @@ impl Peers {
         for (node, new) in &leased {
             // If it has just joined, this makes the hub read the members while it still can.
             self.trust.admits(node);
-            if self.remembered.get(node).is_none_or(|old| (old.address, old.relay) != (new.address, new.relay)) {
-                self.remembered.put(node, new.clone(), Urgency::Second);
+            let needed = |of: &Advertisement| (of.address, of.relay, of.about.site_leases.clone());
+            match self.remembered.get(node) {
+                Some(old) if needed(&old) == needed(new) && old.about == new.about => {}
+                Some(old) if needed(&old) == needed(new) => self.remembered.put(node, new.clone(), Urgency::Hour),
+                _ => self.remembered.put(node, new.clone(), Urgency::Second),
             }
         }
         if self.leased.send_replace(leased.clone()) != leased {
@@ -92,84 +101,70 @@ impl Peers {
         }
     }
 
-    /// Takes the coordinator's word, if it gives one, on which hubs it has not heard from lately.
-    pub fn set_silent(&self, nodes: Option<Vec<String>>) {
-        *self.silent.lock() = nodes.map(|nodes| (nodes, Instant::now()));
+    /// It holds until the next.
+    pub fn set_hearing(&self, hearing: Hearing) {
+        let mut held = self.hearing.lock();
+        if std::mem::replace(&mut *held, hearing) != *held {
+            self.changes.send_replace(());
+        }
     }
 
-    /// Whether the coordinator has just said that it hears from this peer.
+    /// Whether the coordinator has heard from this peer in the last seconds.
     pub fn is_heard(&self, peer: &Peer) -> bool {
-        let silent = self.silent.lock();
-        peer.leased
-            && silent.as_ref().is_some_and(|(nodes, at)| at.elapsed() < HEARSAY_LIFE && !nodes.contains(&peer.node))
+        peer.leased && matches!(&*self.hearing.lock(), Hearing::AllBut(silent) if !silent.contains(&peer.node))
+    }
+
+    /// The same, or as much as the coordinator can say.
+    pub fn is_vouched_for(&self, peer: &Peer) -> bool {
+        self.is_heard(peer) || (peer.leased && *self.hearing.lock() == Hearing::LeasesOnly)
     }
 
     /// Takes the verdicts of the probes.
-    pub fn set_dead(&self, nodes: BTreeSet<String>) {
-        *self.dead.lock() = nodes;
+    pub fn set_presence(&self, verdicts: impl Iterator<Item = (String, Presence)>) {
+        let mut held = self.presence.lock();
+        let since = |(node, presence): (String, Presence)| {
+            let same = held.get(&node).copied().filter(|(old, _)| *old == presence);
+            (node, same.unwrap_or((presence, Instant::now())))
+        };
+        *held = verdicts.map(since).collect();
+    }
+
+    /// Each with what has been found of it, and for how long.
+    pub fn with_presence(&self) -> Vec<(Peer, Presence, Option<Duration>)> {
+        let described = |peer: Peer| {
+            let (presence, since) = self.presence.lock().get(&peer.node).copied().unzip();
+            (peer, presence.unwrap_or_default(), since.map(|since| since.elapsed()))
+        };
+        self.all().into_iter().map(described).collect()
+    }
+
+    /// What a member last advertised.
+    pub fn address_of(&self, node: &str) -> Option<SocketAddr> {
+        self.remembered.get(node).map(|advertisement| advertisement.address)
+    }
+
+    /// What this hub last advertised.
+    pub fn own_address(&self) -> Option<IpAddr> {
+        *self.own_address.lock()
+    }
+
+    /// Notes what this hub advertises.
+    pub fn set_own_address(&self, ip: Option<IpAddr>) {
+        *self.own_address.lock() = ip;
     }
 
     /// Those that are still members. One without a Lease is taken to have no uplink.
     pub fn all(&self) -> Vec<Peer> {
         let leased = self.leased.borrow();
         let peer = |(node, remembered): (String, Arc<Advertisement>)| Peer {
-            advertisement: leased.get(&node).cloned().unwrap_or(Advertisement { uplink: false, ..*remembered }),
+            advertisement: leased
+                .get(&node)
+                .cloned()
+                .unwrap_or(Advertisement { uplink: false, ..(*remembered).clone() }),
             leased: leased.contains_key(&node),
-            dead: self.dead.lock().contains(&node),
+            dead: self.presence.lock().get(&node).is_some_and(|(presence, _)| *presence == Presence::Dead),
             node,
         };
         self.remembered.scan("").into_iter().filter(|(node, _)| self.trust.is_member(node)).map(peer).collect()
-    }
-}
-
-/// Keeps this hub's peer Lease.
-pub struct Advertiser {
-    pub node: String,
-    /// Without an IP address, the one from which this node reaches the coordinator.
-    pub address: (Option<IpAddr>, u16),
-    pub relay: Class,
-    pub client: Client,
-    pub cloud: Arc<Link>,
-    pub kubelet: Arc<KubeletHeartbeat>,
-}
-
-impl Advertiser {
-    /// Renews the Lease until `stopping`, and then deletes it.
-    pub async fn run(self, stopping: CancellationToken) {
-        let lease = LeaseName { namespace: PEER_NAMESPACE, name: &*self.node };
-        stopping.run_until_cancelled(self.keep_renewed(&lease)).await;
-        if self.client.link.is_up() && self.client.instance.borrow().is_some() {
-            let path = Resource::leases().path_of(lease.namespace, lease.name);
-            let _ =
-                timeout(self.client.link.answer_deadline(), self.client.call(Call::write(Method::DELETE, &path, "")))
-                    .await;
-        }
-    }
-
-    async fn keep_renewed(&self, lease: &LeaseName<&str>) {
-        let (mut cloud, mut instance) = (self.cloud.watch(), self.client.instance.subscribe());
-        let retry = Retry::default();
-        while instance.wait_for(Option::is_some).await.is_ok() {
-            self.client.link.until_up().await;
-            let uplink = cloud.borrow_and_update().is_direct();
-            let on_site = self.client.link.local_address().filter(|ip| !ip.is_loopback());
-            let renewed = match self.address.0.or(on_site).or_else(netlink::default_route_address) {
-                Some(ip) => {
-                    let (address, kubelet_silent) = ((ip, self.address.1).into(), self.kubelet.is_silent());
-                    let advertisement = Advertisement { address, relay: self.relay, uplink, kubelet_silent };
-                    let spec = json!({"holderIdentity": self.node, "leaseDurationSeconds": DURATION_SECONDS, "renewTime": micro_time(Timestamp::now())});
-                    let renewal = self.client.renew_lease(lease, &advertisement.annotations(), &spec).await;
-                    retry.check("renew the peer Lease", renewal).is_some()
-                }
-                None => {
-                    retry.failed("renew the peer Lease", "this node has no address; set --peer-advertise-address");
-                    false
-                }
-            };
-            tokio::select! {
-                _ = timeout(if renewed { RENEWAL } else { RETRY }, cloud.changed()) => {}
-                _ = instance.changed() => {}
-            }
-        }
     }
 }

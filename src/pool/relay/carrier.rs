@@ -13,14 +13,13 @@ use tokio::{
 };
 use tracing::debug;
 
-use super::{CLASS_HEADER, PATH, PROTOCOL, SERVER_HEADER};
+use super::{CLASS_HEADER, PROTOCOL, SERVER_HEADER};
 use crate::{
     api::{
-        Encoding, Status,
+        Status,
         response::{self, Body},
     },
     identity::PoolTrust,
-    listener::{Handler, Peer},
     pool::protocol::Class,
     sys::tasks::Tasks,
     upstream::Link,
@@ -46,22 +45,6 @@ pub struct Carrier {
     members: Mutex<BTreeMap<String, Allowance>>,
 }
 
-impl Handler for Carrier {
-    type Client = Option<String>;
-
-    fn identify(&self, peer: &Peer) -> Option<String> {
-        peer.certificate.as_ref().and_then(PoolTrust::node_of)
-    }
-
-    async fn handle(self: Arc<Self>, node: Option<String>, request: Request<Incoming>) -> Response<Body> {
-        let carried = match node.filter(|node| self.trust.admits(node)) {
-            Some(node) => self.carry(node, request).await,
-            None => Err(Status::forbidden("this node is not a member of the pool")),
-        };
-        carried.unwrap_or_else(|status| status.response(Encoding::Json))
-    }
-}
-
 impl Carrier {
     pub fn new(class: Class, cloud: &Arc<Link>, trust: &PoolTrust, tasks: &Tasks) -> Self {
         Self { class, cloud: Arc::clone(cloud), trust: trust.clone(), tasks: tasks.clone(), members: Mutex::default() }
@@ -77,9 +60,10 @@ impl Carrier {
             .collect()
     }
 
-    async fn carry(&self, node: String, request: Request<Incoming>) -> Result<Response<Body>, Status> {
+    /// Opens a tunnel for a member.
+    pub async fn carry(&self, node: String, request: Request<Incoming>) -> Result<Response<Body>, Status> {
         let text = |name: &str| request.headers().get(name).and_then(|value| value.to_str().ok());
-        if request.uri().path() != PATH || text("upgrade") != Some(PROTOCOL) {
+        if text("upgrade") != Some(PROTOCOL) {
             return Err(Status::no_such_path());
         }
         let class = text(CLASS_HEADER).and_then(Class::named).unwrap_or(Class::Off).min(self.class);

@@ -150,3 +150,22 @@ fn when_the_hub_makes_a_write_itself() {
         assert_eq!(outcomes.map(|outcome| write_fallback(write, outcome)), expected, "{write:?}");
     }
 }
+
+#[test]
+fn a_request_is_for_a_site_lease_only_if_every_lease_that_it_names_is_one() {
+    let patterns = ["a/app-*", "b/*"].map(|pattern| pattern.parse().unwrap());
+    let named = |name: &str| Some(SiteLease::Named(name.into()));
+    for (request, expected) in [
+        ("GET /a/leases/app-1", named("app-1")),
+        ("PUT /a/leases/app-1", named("app-1")),
+        ("GET /a/leases?watch=true&fieldSelector=metadata.name%3Dapp-1", named("app-1")),
+        ("POST /a/leases", Some(SiteLease::NamedInBody)),
+        ("GET /b/leases?watch=true", Some(SiteLease::All)),
+        ("GET /a/leases/other", None),
+        ("GET /a/leases", None),
+        ("POST /c/leases", None),
+    ] {
+        let (_, target) = parse(&request.replace(" /", " /apis/coordination.k8s.io/v1/namespaces/"));
+        assert_eq!(site_lease(&target.unwrap(), &patterns), expected, "{request}");
+    }
+}
