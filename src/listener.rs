@@ -54,6 +54,10 @@ const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
 /// Longer than the 90 s for which Go keeps an idle connection, so that the client closes first.
 const IDLE_LIMIT: Duration = Duration::from_secs(120);
 
+/// Anyone on the site's network can make a connection without a certificate. So those are few and short.
+static BEING_REFUSED: tokio::sync::Semaphore = tokio::sync::Semaphore::const_new(8);
+const REFUSAL_LIMIT: Duration = Duration::from_secs(5);
+
 /// The other end of a connection.
 pub struct Peer {
     pub remote: SocketAddr,
@@ -70,6 +74,9 @@ pub trait Handler: Send + Sync + 'static {
     type Client: Clone + Send + Sync + 'static;
 
     fn identify(&self, peer: &Peer) -> Self::Client;
+
+    /// Whether a peer without a certificate gets nothing but a refusal.
+    const NEEDS_CERTIFICATE: bool = false;
 
     /// Whether it may connect when others have taken all the room.
     fn is_node(&self, _: &Self::Client) -> impl Future<Output = bool> + Send {
@@ -157,7 +164,12 @@ async fn accept<H: Handler>(
     let session = stream.get_ref().1;
     peer.certificate = session.peer_certificates().and_then(<[_]>::first).cloned();
     let http2 = session.alpn_protocol() == Some(b"h2");
-    Box::pin(speak(stream, http2, &peer, handler, stopping)).await.map_err(io::Error::other)
+    let speaking = Box::pin(speak(stream, http2, &peer, handler, stopping));
+    if H::NEEDS_CERTIFICATE && peer.certificate.is_none() {
+        let _permit = BEING_REFUSED.try_acquire().map_err(io::Error::other)?;
+        return timeout(REFUSAL_LIMIT, speaking).await?.map_err(io::Error::other);
+    }
+    speaking.await.map_err(io::Error::other)
 }
 
 async fn speak<H: Handler>(

@@ -14,8 +14,9 @@ use crate::{
     sys::{backoff::Backoff, retries::Retry},
 };
 
-/// After a start, and after a pod has come or gone. The pause then grows.
-const FIRST_PAUSE: Duration = Duration::from_secs(10);
+const AFTER_START: Duration = Duration::from_secs(10);
+/// After a pod has come or gone. While none does, a growing pause is added.
+const LEAST_PAUSE: Duration = Duration::from_secs(30);
 const LONGEST_PAUSE: Duration = Duration::from_secs(900);
 const RUN_LIMIT: Duration = Duration::from_secs(120);
 
@@ -34,9 +35,9 @@ pub fn arguments(admin: SocketAddr, texts: &BTreeMap<String, String>) -> Vec<Str
 pub async fn keep_verdict(hub: Arc<Hub>, arguments: Vec<String>) {
     let (pods, retry) = (hub.cache.pin(hub.cache.own_pods()).await, Retry::default());
     let uids = || pods.collection.list().map(|pods| Vec::from_iter(pods.items.iter().map(|pod| pod.uid().to_owned())));
-    let mut backoff = Backoff::new(FIRST_PAUSE, LONGEST_PAUSE);
+    let mut backoff = Backoff::new(LEAST_PAUSE, LONGEST_PAUSE);
+    sleep(AFTER_START).await;
     loop {
-        sleep(FIRST_PAUSE).await;
         let judged = uids();
         hub.coordinator.set_doctors_verdict(retry.check("run the doctor", ask(&arguments).await));
         let until_pods_differ = async {
@@ -47,6 +48,7 @@ pub async fn keep_verdict(hub: Arc<Hub>, arguments: Vec<String>) {
         if timeout(backoff.next_pause(), until_pods_differ).await.is_ok() {
             backoff.reset();
         }
+        sleep(LEAST_PAUSE).await;
     }
 }
 

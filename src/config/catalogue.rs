@@ -117,7 +117,7 @@ pub const COMMANDS: &[Spec] = &[
     },
     Spec {
         name: "kubeconfig",
-        about: "Print a read-only kubeconfig for the pool's coordinator",
+        about: "Print a kubeconfig with which kubectl sees the site, without the cloud",
         settings: &[FileFlag::augment_args, ManagementFlags::augment_args, KubeconfigFlags::augment_args],
         ..ASKS_THE_HUB
     },

@@ -24,7 +24,7 @@ use crate::{
 #[derive(Args)]
 #[command(next_help_heading = "Pool")]
 pub struct PoolFlags {
-    /// auto: a label on the Node names its pool, and the members find each other. manual: the flags below do
+    /// auto: a label on the Node names its pool, and the members find each other. manual: flags do
     #[arg(long = "pool", value_name = "MODE", default_value = "manual", value_parser = values::one_of(&[("auto", true), ("manual", false)]))]
     pub is_auto: IsAuto,
     /// Leases that live on site and never in the cloud; * in the pattern stands for any text

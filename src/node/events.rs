@@ -50,7 +50,7 @@ impl EventRecorder {
             "apiVersion": "v1", "kind": "Pod", "namespace": pod.namespace(), "name": pod.name(), "uid": pod.uid(),
         });
         let (uri, event) = (events_of(pod.namespace()), event.to_string());
-        self.spool.add(&Credential::Node, uri.clone(), Encoding::Json, event.clone().into())?;
+        self.spool.add_reserved(uri.clone(), event.clone().into())?;
         self.note(&uri, &event);
         Ok(())
     }
@@ -102,5 +102,12 @@ mod tests {
         let spool = Spool::start(&cache, &store, &tasks);
         EventRecorder::new("n1", &cloud, &spool, &Arc::default()).record(EventType::Normal, "Reason", "text").await;
         assert_eq!(spool.count(), 1);
+
+        while spool.add(&Credential::Node, events_of("a"), Encoding::Json, "x".repeat(40_000).into()).is_ok() {}
+        while spool.add(&Credential::Node, events_of("a"), Encoding::Json, "x".repeat(100).into()).is_ok() {}
+        let pod = Object::from_json(&json!({"metadata": {"namespace": "a", "name": "p"}})).unwrap();
+        assert!(
+            EventRecorder::new("n1", &cloud, &spool, &Arc::default()).record_on_pod(&pod, "SiteLogs", "text").is_ok()
+        );
     }
 }

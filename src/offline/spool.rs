@@ -25,9 +25,12 @@ use crate::{
 
 const COUNT_LIMIT: usize = 2000;
 const BYTE_LIMIT: usize = 4 << 20;
+/// Further room, for the Events that record a use of a pod on site. Without its Event a use is refused.
+const RESERVED_COUNT: usize = 1000;
 const RETRY: Duration = Duration::from_secs(5);
 /// An event that the API server fails this often must not hold up the rest.
 const ATTEMPTS: u32 = 12;
+const FULL: &str = "the API server is unreachable, and the spool of events is full";
 const DELIVER: &str = "deliver a spooled event";
 
 #[derive(Serialize, Deserialize)]
@@ -111,6 +114,15 @@ impl Spool {
         self.push(Spooled { uri, encoding, body, sender: Sender::of(credential), patch_type: None }, |_, _| false)
     }
 
+    /// As [`Self::add`], for a small Event of the hub's that others must not crowd out.
+    pub fn add_reserved(&self, uri: String, body: Bytes) -> Result<(), Status> {
+        if self.count() >= COUNT_LIMIT + RESERVED_COUNT {
+            return Err(Status::unavailable(FULL));
+        }
+        self.append(Spooled { uri, encoding: Encoding::Json, body, sender: Sender::Node, patch_type: None });
+        Ok(())
+    }
+
     /// A recorder patches an event's count each time that it recurs, so a patch replaces the earlier
     /// ones that set no other fields.
     pub fn add_patch(&self, credential: &Credential, uri: String, patch_type: &str, body: Bytes) -> Result<(), Status> {
@@ -133,15 +145,19 @@ impl Spool {
             || (fits(all().filter(|other| other.sender == event.sender), 4)
                 && fits(all().filter(|other| other.sender != Sender::Node), 2));
         if !fits(all(), 1) || !is_within_share {
-            return Err(Status::unavailable("the API server is unreachable, and the spool of events is full"));
+            return Err(Status::unavailable(FULL));
         }
-        let last = waiting.last().and_then(|(key, _)| u64::from_str_radix(key, 16).ok()).unwrap_or(0);
+        self.append(event);
+        replaced.iter().for_each(|(key, _)| self.events.remove(key));
+        Ok(())
+    }
+
+    fn append(&self, event: Spooled) {
+        let last = self.events.scan("").last().and_then(|(key, _)| u64::from_str_radix(key, 16).ok()).unwrap_or(0);
         let number = self.last.fetch_max(last, Relaxed).max(last).saturating_add(1);
         self.last.store(number, Relaxed);
-        replaced.iter().for_each(|(key, _)| self.events.remove(key));
         self.events.put(&format!("{number:016x}"), event, Urgency::Second);
         self.added.notify_one();
-        Ok(())
     }
 
     /// An event keeps its name, so one that is sent twice is created once.

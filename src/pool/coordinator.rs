@@ -95,15 +95,11 @@ impl CoordinatorClient {
     fn address(&self, head: &Parts) -> IpAddr {
         parameter(head, "address").parse().unwrap_or(self.remote)
     }
-
-    /// The node whose kubeconfig has made this request, here or at the member that passes it on.
-    fn reader<'a>(&'a self, head: &'a Parts) -> Option<&'a str> {
-        self.reads_until.map(|_| &*self.node).or_else(|| head.headers.get(READER_HEADER)?.to_str().ok())
-    }
 }
 
 impl Handler for Server {
     type Client = Option<CoordinatorClient>;
+    const NEEDS_CERTIFICATE: bool = true;
 
     fn identify(&self, peer: &Peer) -> Option<CoordinatorClient> {
         let certificate = peer.certificate.as_ref()?;
@@ -149,10 +145,12 @@ impl Server {
             return Err(Status::forbidden(READ_ONLY));
         }
         let passing = async |head: Parts, body| {
-            let reader = client.reader(&head).unwrap_or(&client.node).into();
+            let reader = client.node.to_string();
             Ok::<_, Status>(Passing { head, body: read_whole(body, hands::BODY_LIMIT).await?, reader })
         };
-        match (self.member.as_ref().filter(|member| is_reader && member.finder.is_some()), pod_use) {
+        // It goes on in this node's name, so the kubeconfig must be this node's.
+        let passes_on = |member: &&Member| is_reader && member.finder.is_some() && *client.node == *member.cache.node();
+        match (self.member.as_ref().filter(passes_on), pod_use) {
             (Some(member), _) => view::pass_to_coordinator(self, member, passing(head, body).await?).await,
             (None, Some((pod_use, target))) => {
                 view::pass_to_pods_node(self, pod_use, target, passing(head, body).await?).await
@@ -176,7 +174,7 @@ impl Server {
         if head.method == Method::GET {
             self.storage.backend.catch_up().await?;
         }
-        let is_for_a_reader = client.reader(head).is_some();
+        let is_for_a_reader = client.reads_until.is_some() || head.headers.contains_key(READER_HEADER);
         match (target, &head.method, head.uri.path()) {
             (Some(target), &Method::GET, _) if target.resource == Resource::leases() => {
                 self.read(leases.collection(), &target, &accept)

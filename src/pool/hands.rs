@@ -102,7 +102,7 @@ impl Hands {
         if head.method == Method::GET && head.uri.path() == EVENTS_PATH {
             return Ok(response::whole(StatusCode::OK, "application/json", self.recent_events.to_json()));
         }
-        let target = Target::parse(&head.method, &head.uri)?.ok_or_else(Status::no_such_path)?;
+        let target = Target::parse(&head.method, &head.uri).ok().flatten().ok_or_else(Status::no_such_path)?;
         let pod_use = PodUse::of(&head.method, &target).ok_or_else(Status::no_such_path)?;
         let named = head.headers.get(READER_HEADER).and_then(|reader| reader.to_str().ok());
         let reader = named.filter(|reader| is_subdomain(reader)).unwrap_or(member).to_owned();
@@ -139,8 +139,11 @@ impl Hands {
         let status =
             json!({"kind": "Status", "apiVersion": "v1", "metadata": {}, "status": "Success", "details": details});
         self.tasks.spawn_for_request(async move {
-            let grace = pod.to_json().unwrap_or_default()["spec"]["terminationGracePeriodSeconds"].as_u64();
-            if let Err(error) = runtime.stop_containers(pod.uid(), Duration::from_secs(grace.unwrap_or(30))).await {
+            let json = pod.to_json().unwrap_or_default();
+            let grace = json["spec"]["terminationGracePeriodSeconds"].as_u64();
+            // The runtime knows a static pod by another UID than that of its mirror.
+            let uid = json["metadata"]["annotations"]["kubernetes.io/config.mirror"].as_str().unwrap_or(pod.uid());
+            if let Err(error) = runtime.stop_containers(uid, Duration::from_secs(grace.unwrap_or(30))).await {
                 warn!(pod = pod.key(), %error, "cannot restart a pod's containers");
             }
             drop(permit);

@@ -90,13 +90,14 @@ impl MemberSource {
 
 /// Where the members come from, for the status.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
 pub struct Membership {
     source: Option<String>,
     state: MembershipState,
     /// The source does not name this node.
+    #[serde(skip)]
     lacks_own_node: bool,
     /// The cloud does not let this node read the last source.
+    #[serde(skip)]
     is_refused: bool,
 }
 

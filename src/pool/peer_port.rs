@@ -24,6 +24,7 @@ pub struct PeerPort {
 
 impl Handler for PeerPort {
     type Client = Option<String>;
+    const NEEDS_CERTIFICATE: bool = true;
 
     fn identify(&self, peer: &Peer) -> Option<String> {
         peer.certificate.as_ref().and_then(PoolTrust::node_of)

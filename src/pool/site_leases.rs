@@ -38,6 +38,8 @@ const REJOIN: Duration = Duration::from_secs(60);
 /// A change of holder waits for the authority's disk.
 const ANSWER_LIMIT: Duration = Duration::from_secs(8);
 const PINNED: &str = "pinned";
+/// How many of a pool's terms a hub remembers having joined.
+const HISTORY_LIMIT: usize = 64;
 
 /// The site Leases in the status.
 #[derive(Default, Serialize, Deserialize)]
@@ -71,7 +73,7 @@ impl Way {
         timeout(ANSWER_LIMIT, Box::pin(sent)).await.unwrap_or(Err(Error::Stalled))
     }
 
-    /// A GET asks for the term, and a POST joins it.
+    /// A GET asks for the term, a POST joins it, and a DELETE ends it.
     async fn ask_for_term(&self, node: &str, method: Method, id: &str) -> Result<TermReport, Refusal> {
         let asked = async {
             let request = Request::builder().method(method).uri(SITE_LEASES_PATH).header(TERM_HEADER, id);
@@ -105,6 +107,8 @@ pub struct SiteLeases {
     election: (String, String),
     patterns: watch::Receiver<Vec<LeasePattern>>,
     joined: watch::Sender<Result<Joined, Refusal>>,
+    /// Why the last attempt to join has failed. The term that was joined before it may still be in use.
+    failure: Mutex<Option<Refusal>>,
     outdated: Notify,
     /// The patterns of this hub and its peers, each list once; and since when they have been so.
     settled: Mutex<(BTreeSet<Vec<LeasePattern>>, Instant)>,
@@ -124,6 +128,7 @@ impl SiteLeases {
             election: (config.lease.namespace.clone(), config.lease.name.clone()),
             patterns,
             joined: watch::Sender::new(Err(Refusal::Starting)),
+            failure: Mutex::default(),
             outdated: Notify::new(),
             settled: Mutex::new((BTreeSet::new(), Instant::now())),
             member: Mutex::default(),
@@ -141,7 +146,8 @@ impl SiteLeases {
         let joined = self.joined.borrow().clone().map(|joined| joined.term);
         let peers = self.peers_patterns();
         let disagreement = patterns.iter().find_map(|own| choice::check_peers(&peers, |theirs| theirs == own).err());
-        let problem = joined.clone().and_then(|term| choice::check_granted(&term)).err().or(disagreement);
+        let problem = joined.clone().and_then(|term| choice::check_granted(&term)).err();
+        let problem = problem.or(self.failure.lock().clone()).or(disagreement);
         Some(SiteLeasesReport {
             patterns,
             authority: joined.ok().map(|term| term.node),
@@ -212,7 +218,8 @@ impl Joiner {
     /// Runs for as long as the hub does.
     pub async fn run(mut self) {
         let mut patterns = self.leases.patterns.clone();
-        let pinned = Table::load(&self.wiring.store, "site-leases");
+        let (pinned, history) =
+            (Table::load(&self.wiring.store, "site-leases"), Table::load(&self.wiring.store, "term"));
         self.leases.member.lock().clone_from(&self.member);
         let (labelled, mut to_labelled, retry) = (watch::Sender::default(), None, Retry::default());
         let setup = match &self.member {
@@ -227,13 +234,14 @@ impl Joiner {
             let joined = match &choice {
                 Ok(choice) => {
                     let way = self.way_to(choice, &labelled, &mut to_labelled);
-                    Box::pin(self.join(choice, way, &pinned)).await
+                    Box::pin(self.join(choice, way, &pinned, &history)).await
                 }
                 Err(refusal) => Err(refusal.clone()),
             };
             let is_granted = joined.clone().and_then(|joined| choice::check_granted(&joined.term).map(|()| joined.way));
             // An authority that does not answer is not thereby another one, and the link may be back before the next try.
             let is_kept = matches!(joined, Err(Refusal::Unanswered(_))) && self.leases.joined.borrow().is_ok();
+            *self.leases.failure.lock() = joined.as_ref().err().cloned();
             if !is_kept {
                 drop(self.leases.joined.send_replace(joined));
             }
@@ -246,7 +254,10 @@ impl Joiner {
                 () = async { if let Some(way) = &way { way.next_doubt().await } }, if way.is_some() => {}
                 () = self.leases.outdated.notified() => {}
                 () = self.follow_peers() => {}
-                _ = patterns.changed() => retry.clear(),
+                _ = patterns.changed() => {
+                    self.leases.settled_for();
+                    retry.clear();
+                }
                 _ = async { status.wait_for(differs).await.is_ok() } => drop(self.leases.joined.send_replace(Err(Refusal::Starting))),
             }
         }
@@ -286,7 +297,13 @@ impl Joiner {
     }
 
     /// The order matters: the term exists before this hub ends its own, and that is on disk before it joins.
-    async fn join(&self, choice: &Choice, way: Way, pinned: &Table<Pinned>) -> Result<Joined, Refusal> {
+    async fn join(
+        &self,
+        choice: &Choice,
+        way: Way,
+        pinned: &Table<Pinned>,
+        history: &Table<Vec<String>>,
+    ) -> Result<Joined, Refusal> {
         let node = &self.config.node;
         let term = way.ask_for_term(node, Method::GET, "").await?;
         let is_service = self.member.as_ref().is_some_and(|member| member.by_service.last.lock().is_some());
@@ -297,6 +314,18 @@ impl Joiner {
         let now = Pinned { term: term.id.clone(), node: term.node.clone(), coordinators };
         if term.is_shared && last.as_deref() != Some(&now) {
             pinned.put(PINNED, now, Urgency::Second);
+        }
+        let pool = format!("pool {}", self.status.borrow().name.as_deref().unwrap_or_default());
+        let earlier = history.get(&pool).unwrap_or_default();
+        // It may still be granted, on a disk that was out of use when this hub left it.
+        if earlier.last() != Some(&term.id) && earlier.contains(&term.id) {
+            way.ask_for_term(node, Method::DELETE, &term.id).await?;
+            return Err(Refusal::Starting);
+        }
+        if earlier.last() != Some(&term.id) {
+            let kept = &earlier[earlier.len().saturating_sub(HISTORY_LIMIT)..];
+            history.put(&pool, [kept, std::slice::from_ref(&term.id)].concat(), Urgency::Second);
+            let _ = timeout(ANSWER_LIMIT, self.wiring.store.flush()).await;
         }
         if let Some(own) = &self.own {
             own.resign_unless(&term.id).await.map_err(|status| Error::Failed(status.to_string()))?;

@@ -22,6 +22,8 @@ pub struct PoolStatus {
     /// With `--pool=auto`: the member whose coordinator is in use, and whether that is this very process.
     pub coordinator: Option<String>,
     pub coordinates: bool,
+    /// With `--pool=auto`: a member that has refused this node, while no other admits it.
+    pub turned_away_by: Option<String>,
     /// The members of which several machines run, with their addresses.
     pub clones: BTreeMap<String, Vec<IpAddr>>,
     /// Whether this is such a machine, and not the one that takes part in the election.

@@ -314,7 +314,7 @@ async fn help_completions_and_the_manual_page_know_every_command() {
     };
     for line in ["--help", "man", "completions bash", "completions zsh", "completions fish"] {
         let text = printed(line).await.unwrap().replace("\\-", "-");
-        assert_has(&text, &["uninstall", "doctor", "log-level", "nodepool-name"]);
+        assert_has(&text, &["uninstall", "doctor", "log-level", "site-leases"]);
     }
     let complete = "source <(\"$0\" completions bash); COMP_WORDS=(poolhub cache ve) COMP_CWORD=2; _poolhub poolhub ve cache; echo $COMPREPLY";
     let mut bash = process::command("bash");
@@ -411,7 +411,7 @@ async fn the_doctor_names_a_pods_lease_its_other_writes_and_its_eviction() {
     until_doctor(&hub, "/pods/0/missing", json!(["it uses the Lease default/leader, which gets a 503 offline"])).await;
     assert_has(
         &run(&hub, "doctor").await.1,
-        &["evicts it 5 min into an outage", "without tolerationSeconds", "leader election"],
+        &["evicts it 5 min into an outage", "without tolerationSeconds", "--site-leases"],
     );
 
     hub.client.bearer(&lab.token("plugin").await).create(CONFIG_MAPS, &config_map("block", "")).await;

@@ -161,7 +161,7 @@ async fn only_members_get_a_tunnel_and_peer_leases_end() {
     assert_eq!(asker("stranger").get("/poolhub/v1/tunnel").await.code, 403);
     assert_eq!(asker("n2").get(ALL_SERVICES).await.code, 404);
     assert_eq!(asker("n2").send("CONNECT", &lab.cloud.address.to_string(), "").await.code, 404);
-    assert!(Client::tls((a.ip, 10269).into(), None).bearer(&lab.token("app").await).try_get("/").await.is_err());
+    assert_eq!(Client::tls((a.ip, 10269).into(), None).bearer(&lab.token("app").await).get("/").await.code, 403);
 
     let member = Client::tls((a.ip, 10270).into(), Some(&lab.path("n1.pem")));
     b.stop().await;

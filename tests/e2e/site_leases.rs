@@ -139,6 +139,7 @@ async fn a_leader_lasts_through_a_cut_and_the_heal_and_a_standby_takes_over_offl
 
     hubs[2].kill();
     until_refused(&hubs[1 - leader].client.bearer(&token), "the authority does not answer").await;
+    hubs[1 - leader].until_status_has("/siteLeases/problem", "the authority does not answer").await;
 }
 
 #[tokio::test]
@@ -163,6 +164,50 @@ async fn a_set_up_that_could_give_two_authorities_is_refused() {
     lab.admin.delete("/api/v1/nodes/n3").await;
     first.restart().await;
     until_eq("one coordinator is enough", 404, async || app.get(&at(LEASES, "app")).await.code).await;
+}
+
+#[tokio::test]
+async fn neither_a_node_that_has_left_nor_an_earlier_authority_disturbs_the_present_one() {
+    let lab = Lab::start().await;
+    let (mut hubs, token) = (lab.auto_pool(&[PATTERN]).await, Candidate::token(&lab).await);
+    lab.grant("system:serviceaccounts:default", "delete", "leases.coordination.k8s.io").await;
+    let (apps, path) = (hubs.each_ref().map(|hub| hub.client.bearer(&token)), at(LEASES, "app"));
+    move_authority(&lab, "n1").await;
+    for hub in &mut hubs {
+        hub.start().await;
+    }
+    until_eq("it is created", 201, async || apps[0].post(LEASES, &lease("app", "by-label")).await.code).await;
+    let etcd = Cluster::start(&lab, false).await;
+    for hub in &mut hubs {
+        hub.flags.extend(etcd.flags(0));
+        hub.restart().await;
+    }
+    until_eq("it is created", 201, async || apps[1].post(LEASES, &lease("app", "on-etcd")).await.code).await;
+    for (options, code) in [(json!({"dryRun": ["All"]}), 400), (json!({"preconditions": {"uid": "other"}}), 409)] {
+        assert_eq!(apps[1].send("DELETE", &path, options.to_string()).await.code, code);
+    }
+
+    lab.kubectl(&["label", "node", "n3", &format!("{POOL_LABEL}-")]).await;
+    until_refused(&apps[2], "this etcd is another pool's").await;
+    until_eq("the Lease stands", "on-etcd", async || apps[1].get(&path).await.json()["spec"]["holderIdentity"].take())
+        .await;
+
+    // n1's disk still has the term that it had before the etcd.
+    hubs[0].flags.retain(|flag| !flag.starts_with("--coordinator-storage"));
+    hubs[0].restart().await;
+    until_refused(&apps[0], r#"waits for [\"n2\"]"#).await;
+
+    // n2 becomes the authority while n1 is down. n1 then boots without an uplink, and with its old members.
+    hubs[1].flags.retain(|flag| !flag.starts_with("--coordinator-storage"));
+    hubs[1].restart().await;
+    until_eq("n1 serves", 404, async || apps[0].get(&path).await.code).await;
+    hubs[0].link.cut(Cut::Refused).await;
+    hubs[0].stop().await;
+    lab.kubectl(&["label", "node", "n1", &format!("{POOL_LABEL}-")]).await;
+    move_authority(&lab, "n2").await;
+    until_eq("n2 serves", 201, async || apps[1].post(LEASES, &lease("app", "moved")).await.code).await;
+    hubs[0].start().await;
+    until_refused(&apps[0], "n2 does not count this node as a member").await;
 }
 
 /// Hubs are killed, paused and cut off, and with them the authority. A candidate on each contends all the while.

@@ -250,6 +250,7 @@ imageGCHighThresholdPercent: 100
 resolvConf: ""
 clusterDNS: [10.96.0.10]
 volumePluginDir: /var/lib/kubelet/plugins-volume
+${STATIC_PODS:+staticPodPath: $STATIC_PODS}
 CONFIG
 }
 

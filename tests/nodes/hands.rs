@@ -23,6 +23,8 @@ async fn kubectl_reads_logs_runs_a_shell_and_restarts_a_pod_on_any_node_offline(
     let admin = &site.lab.admin;
     let flags = ["--pool=auto", "--pool=auto --site-access=logs", "--pool=auto --site-access=exec"];
     let mut nodes = [1, 2, 3].map(|index| site.node(index, Some(flags[usize::from(index) - 1]), ""));
+    let static_pod = nodes[2].disk.join("static.json");
+    nodes[2].set("STATIC_PODS", static_pod.to_str().unwrap());
     nodes.iter_mut().for_each(Node::boot);
     admin.create(CONFIG_MAPS, &config_map("config", "config,")).await;
     admin.create(SECRETS, &json!({"metadata": {"name": "secret"}, "stringData": {"key": "secret"}})).await;
@@ -35,6 +37,11 @@ async fn kubectl_reads_logs_runs_a_shell_and_restarts_a_pod_on_any_node_offline(
         node.until_running(&[&node.name]).await;
         node.until_hub("/peers/1/leased", true).await;
     }
+    let container = json!({"name": "main", "image": "localhost/busybox:lab", "command": ["sleep", "9999"]});
+    let spec = json!({"terminationGracePeriodSeconds": 1, "containers": [container]});
+    let manifest = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "static"}, "spec": spec});
+    std::fs::write(static_pod, manifest.to_string()).unwrap();
+    until_eq("its mirror runs", "Running", async || nodes[2].pod("static-n3").await["status"]["phase"].take()).await;
     for node in &nodes {
         node.cut().await;
     }
@@ -68,6 +75,14 @@ async fn kubectl_reads_logs_runs_a_shell_and_restarts_a_pod_on_any_node_offline(
     until_printed("logs --previous n3", "serving\ntick").await;
     assert_has(&run("get events").await, &["SiteLogs", "SiteExec", "SiteRestart", "Started"]);
     assert_has(&run("describe pod n3").await, &["Someone on n2 restarted its containers, through n1"]);
+
+    let first = run("exec static-n3 -- cat /proc/1/stat").await;
+    assert_has(&run("delete pod static-n3").await, &["its containers are being restarted"]);
+    until("the static pod has restarted", async || {
+        let started_at = |stat: &str| stat.split(' ').nth(21).and_then(|ticks| ticks.parse::<u64>().ok());
+        (started_at(&run("exec static-n3 -- cat /proc/1/stat").await)? > started_at(&first)?).then_some(())
+    })
+    .await;
 
     // The same kubeconfig outlives the coordinator.
     n1.power_off();

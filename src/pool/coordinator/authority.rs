@@ -77,6 +77,12 @@ impl Authority {
         let header = |name| head.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
         let pool =
             status.name.as_deref().ok_or_else(|| Status::unavailable("the authority does not know its pool yet"))?;
+        // A node that has left its pool, and still has that pool's etcd, must not end the others' term.
+        if self.storage.is_shared && (pool.is_empty() || self.term().is_some_and(|term| term.pool != pool)) {
+            return Err(Status::unavailable(
+                "this etcd is another pool's. Each pool needs its own --coordinator-storage-prefix",
+            ));
+        }
         let term = self.term().filter(|term| term.pool == pool);
         let uri =
             head.uri.path_and_query().and_then(|uri| uri.as_str().strip_prefix(SITE_LEASES_PATH)).unwrap_or_default();
@@ -89,6 +95,11 @@ impl Authority {
                 .filter(|term| term.id == header(TERM_HEADER))
                 .ok_or_else(|| Status::outdated("that term has ended"))?,
         };
+        if uri.is_empty() && head.method == Method::DELETE {
+            info!(member, "ending a term of site Leases that a member has left before");
+            self.end_term().await?;
+            return self.report(term, status);
+        }
         if uri.is_empty() {
             return self.report(self.join(term, member, status).await?, status);
         }

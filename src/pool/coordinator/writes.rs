@@ -1,7 +1,9 @@
 //! Checks what members write, and hands it to the back end with the guards that fence it.
 
+use bytes::Bytes;
 use http::{Method, Response, StatusCode, request::Parts};
 use hyper::body::Incoming;
+use serde_json::Value;
 
 use super::{
     backend::{Change, Guard},
@@ -11,8 +13,9 @@ use super::{
 };
 use crate::{
     api::{
-        Accept, Encoding, Malformed, Object, Resource, Status, Target, Verb,
+        Accept, Encoding, Field, Malformed, Object, Part, Resource, Status, Target, Verb,
         list::List,
+        proto,
         response::{self, Body},
         transcode, watch,
     },
@@ -26,6 +29,7 @@ pub const LEASE_LIMIT: usize = 64 << 10;
 const CORRECTIONS_LIMIT: usize = 1 << 20;
 const UPLOAD_LIMIT: usize = 32 << 20;
 const RESOURCE_LIMIT: usize = 64;
+const NO_DRY_RUN: &str = "the coordinator does not support dryRun";
 
 fn check_leads(storage: &Storage, node: &str) -> Result<Guard, Status> {
     let refusal = || Status::forbidden("only the holder of the election's Lease may write this");
@@ -48,7 +52,7 @@ pub async fn write_lease(
         _ => return Err(Status::method_not_allowed()),
     };
     if target.parameter("dryRun").is_some() {
-        return Err(Status::bad_request("the coordinator does not support dryRun"));
+        return Err(Status::bad_request(NO_DRY_RUN));
     }
     let name = lease.as_ref().and_then(|lease| lease["metadata"]["name"].as_str()).unwrap_or(&target.name).to_owned();
     let key = Object::key_of(&target.namespace, &name);
@@ -66,17 +70,37 @@ pub async fn write_lease(
                 (Guard::LeaseAt { key: key.clone(), version }, Change::Lease { key, lease: Some(lease.clone()) });
             (if version == 0 { StatusCode::CREATED } else { StatusCode::OK }, lease, write)
         }
-        None => (
-            StatusCode::OK,
-            leases.get(&key).ok_or_else(|| Status::not_found(&target.resource, &name))?,
-            leases.removal(&key),
-        ),
+        None => {
+            let held = leases.get(&key).ok_or_else(|| Status::not_found(&target.resource, &name))?;
+            check_delete_options(target, head, body, &held)?;
+            (StatusCode::OK, held, leases.removal(&key))
+        }
     };
     guards.push(guard);
     let lost = if target.verb == Verb::Create { Status::already_exists } else { Status::conflict };
     let revision = storage.backend.commit(guards, change).await?.ok_or_else(|| lost(&target.resource, &name))?;
     stands["metadata"]["resourceVersion"] = revision.to_string().into();
     response::object(code, &stands, &Accept::of(head))
+}
+
+fn check_delete_options(target: &Target, head: &Parts, body: &[u8], held: &Value) -> Result<(), Status> {
+    let options = match body {
+        [] => return Ok(()),
+        _ if encoding(head)? == Encoding::Protobuf => proto::unwrap(body)?.1,
+        _ => body,
+    };
+    let options = Part::new(encoding(head)?, Bytes::copy_from_slice(options));
+    if !options.list(Field("dryRun", 5))?.is_empty() {
+        return Err(Status::bad_request(NO_DRY_RUN));
+    }
+    let preconditions = options.get(Field("preconditions", 2))?;
+    for field in [Field("uid", 1), Field("resourceVersion", 2)] {
+        let wanted = preconditions.text(field)?;
+        if !wanted.is_empty() && held["metadata"][field.0] != wanted {
+            return Err(Status::conflict(&target.resource, &target.name));
+        }
+    }
+    Ok(())
 }
 
 /// Takes the leader's mirror, or a member's upload or corrections.

@@ -74,6 +74,8 @@ pub struct Finder {
     chosen: watch::Sender<Option<Found>>,
     greeted: Notify,
     unanswered: Mutex<BTreeMap<String, String>>,
+    /// The members whose last answer to a greeting was that this node is none.
+    refusing: Mutex<BTreeSet<String>>,
 }
 
 impl Finder {
@@ -97,6 +99,7 @@ impl Finder {
             chosen: watch::Sender::default(),
             greeted: Notify::new(),
             unanswered: Mutex::default(),
+            refusing: Mutex::default(),
         }
     }
 
@@ -235,7 +238,17 @@ impl Finder {
                 self.unanswered.lock().insert(node.clone(), "its Node has no InternalIP, or has not been read".into());
             }
         }
+        self.note_refusals(&found);
         found
+    }
+
+    fn note_refusals(&self, found: &[Found]) {
+        let is_admitted = found.iter().any(|of| of.node != self.node)
+            || self.peers.all().iter().any(|peer| self.peers.is_vouched_for(peer));
+        self.refusing.lock().retain(|node| self.trust.is_member(node));
+        let by = self.refusing.lock().first().cloned().filter(|_| !is_admitted);
+        self.status
+            .send_if_modified(|status| std::mem::replace(&mut status.turned_away_by, by) != status.turned_away_by);
     }
 
     async fn greet_untried(&self, members: &[String], tried: &mut BTreeSet<SocketAddr>, found: &mut Vec<Found>) {
@@ -257,6 +270,11 @@ impl Finder {
         let request = request.body(response::body("")).map_err(|error| Error::from_cause(&error))?;
         let (node, reply) = direct::ask(&self.trust, address, request).await?;
         let reply = Reply::read_up_to(GREETING_BYTES, None, reply, GREETING_LIMIT, || {}).await?;
+        if reply.status == StatusCode::FORBIDDEN {
+            self.refusing.lock().insert(node.clone());
+        } else {
+            self.refusing.lock().remove(&node);
+        }
         let hello: Hello = match reply.status {
             StatusCode::OK => serde_json::from_slice(&reply.body).map_err(Malformed::from)?,
             // A coordinator of release 0.1.0.

@@ -51,6 +51,10 @@ pub enum Refusal {
     NoLabel,
     #[error("only one member may have the label {AUTHORITY_LABEL}, not {0:?}")]
     SeveralLabels(Vec<String>),
+    #[error("several machines have the name of {0}, and each would be an authority")]
+    Cloned(String),
+    #[error("{0} does not count this node as a member, so the pool may have another authority by now")]
+    TurnedAway(String),
     #[error("each of this hub's coordinators would be an authority, since that of {0} uses no etcd")]
     NotShared(String),
     #[error("the coordinators of {0} and {1} do not share one etcd. If {0} is gone for good, take it out of the pool")]
@@ -91,6 +95,8 @@ pub fn choose(setup: Setup, node: &str, status: &PoolStatus) -> Result<Choice, R
         (Setup::Fixed | Setup::Auto { shares_etcd: true }, _) => Ok(Choice::Coordinator),
         _ if !status.membership.is_known() => Ok(Choice::Member(node.into())),
         (_, []) => Err(Refusal::NoLabel),
+        (_, [one]) if status.clones.contains_key(one) => Err(Refusal::Cloned(one.clone())),
+        _ if let Some(member) = &status.turned_away_by => Err(Refusal::TurnedAway(member.clone())),
         (_, [one]) => Ok(Choice::Member(one.clone())),
         (_, several) => Err(Refusal::SeveralLabels(several.to_vec())),
     }
@@ -174,6 +180,22 @@ mod tests {
             };
             assert_eq!(choose(setup, "n1", &status), expected, "{pool:?} {members} {authorities}");
         }
+    }
+
+    #[test]
+    fn an_authority_that_may_be_one_of_two_is_refused() {
+        let membership = serde_json::from_value(json!({"source": "label", "state": "remembered"})).unwrap();
+        let status = PoolStatus { authorities: names("n1"), membership, ..PoolStatus::default() };
+        let choice = |status| choose(Setup::Auto { shares_etcd: false }, "n1", &status);
+        assert_eq!(
+            choice(PoolStatus { clones: [("n2".into(), Vec::new())].into(), ..status.clone() }),
+            Ok(Member("n1".into()))
+        );
+        assert_eq!(
+            choice(PoolStatus { clones: [("n1".into(), Vec::new())].into(), ..status.clone() }),
+            Err(Cloned("n1".into()))
+        );
+        assert_eq!(choice(PoolStatus { turned_away_by: Some("n2".into()), ..status }), Err(TurnedAway("n2".into())));
     }
 
     #[test]
