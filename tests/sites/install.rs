@@ -133,3 +133,43 @@ async fn the_doctor_says_no_until_the_cni_plugin_has_read_each_pod_through_the_h
     .await;
     assert!(!node.running().await.contains("unread"));
 }
+
+/// `POOLHUB_LAB_MINUTES` leaves it running for that long.
+#[tokio::test]
+async fn an_exec_plugin_runs_in_the_units_sandbox_and_the_node_comes_back_offline_without_it() {
+    const RUNS: &str = "/var/lib/yurthub/plugin-runs";
+    let site = Site::start().await;
+    let (lab, mut node) = (&site.lab, site.systemd_node(1));
+    let (hub, plugin, kubeconfig) = (lab.path("poolhub"), lab.path("plugin.sh"), lab.path("plugin.conf"));
+    fs::copy(process::poolhub(), &hub).unwrap();
+    let pair = json!(fs::read_to_string(lab.path("n1.pem")).unwrap());
+    let script = format!(
+        r#"echo >>{RUNS}; printf '{{"apiVersion": "client.authentication.k8s.io/v1", "kind": "ExecCredential", "status":
+        {{"clientCertificateData": %s, "clientKeyData": %s, "expirationTimestamp": "%s"}}}}' '{pair}' '{pair}' $(date -ud '30 sec' +%FT%TZ)"#
+    );
+    fs::write(&plugin, script).unwrap();
+    let mut settings: serde_json::Value = serde_json::from_slice(&fs::read(lab.path("n1.conf")).unwrap()).unwrap();
+    let exec = json!({"apiVersion": "client.authentication.k8s.io/v1", "command": "sh", "args": [plugin], "interactiveMode": "Never"});
+    settings["users"][0]["user"] = json!({"exec": exec});
+    fs::write(&kubeconfig, settings.to_string()).unwrap();
+    node.boot();
+    site.until_ready(&node).await;
+    node.shell(&format!("{hub:?} install --node-name=n1 --kubeconfig={kubeconfig:?}")).await.unwrap();
+    Pod::idle("app").run_on(lab, "n1").await;
+    node.until_running(&["app"]).await;
+
+    let minutes = std::env::var("POOLHUB_LAB_MINUTES").map_or(0, |minutes| minutes.parse().unwrap());
+    tokio::time::sleep(std::time::Duration::from_secs(60) * minutes).await;
+    let runs = async || node.shell(&format!("cat {RUNS}")).await.unwrap().len();
+    let before = runs().await;
+    until_eq("the credential is renewed", true, async || runs().await > before).await;
+    lab::announce(&format!("figure: runs of the plugin: {before}"));
+    assert_eq!(node.shell("journalctl --quiet --unit=poolhub --priority=warning").await.unwrap(), "");
+
+    node.cut().await;
+    node.until_hub("/cache/unsaved", 0).await;
+    fs::write(&plugin, "exit 1").unwrap();
+    node.power_off();
+    node.boot();
+    node.until_running(&["app"]).await;
+}
