@@ -224,7 +224,7 @@ async fn a_node_comes_back_after_a_clean_reboot_a_new_certificate_and_with_its_c
     // Without timesyncd the hub works as before, but kubelet takes the last boot's sandboxes for the newer ones.
     assert!(!machine.run("poolhub doctor").await.contains("systemd-timesyncd"));
     machine.run("systemctl disable --now systemd-timesyncd; sync").await;
-    assert_has(&machine.run("poolhub doctor; true").await, &["FAIL  node", "hardware clock", "systemd-timesyncd"]);
+    assert_has(&machine.run("poolhub doctor || true").await, &["FAIL  node", "hardware clock", "systemd-timesyncd"]);
     machine.node.power_off();
     machine.node.boot();
     let has_ended_a_pod = "journalctl -b -u kubelet | grep 'failed to reserve sandbox name.*web_default'";
