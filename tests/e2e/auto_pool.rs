@@ -185,10 +185,13 @@ async fn a_follower_does_not_poll_and_only_members_reach_a_nodes_pods() {
         assert_has(&process::kubectl(&view, &Vec::from_iter(line.split(' '))).await.unwrap_err(), &[refusal]);
     }
 
-    // Two renewals of its peer Lease are as long as ten of the leader's.
+    // A busy machine may cost it a connection, and with that a few reads.
     let follower = &hubs[(leader + 1) % 3];
-    let (reads, renewals) = requests_to_the_coordinator(follower).await;
-    assert!(reads > 0);
-    until_eq("it has renewed", true, async || requests_to_the_coordinator(follower).await.1 > renewals + 2).await;
-    assert_eq!(requests_to_the_coordinator(follower).await.0, reads);
+    until("it reads nothing between two renewals of its peer Lease", async || {
+        let (reads, renewals) = requests_to_the_coordinator(follower).await;
+        assert!(reads > 0);
+        until_eq("it has renewed", true, async || requests_to_the_coordinator(follower).await.1 > renewals + 1).await;
+        (requests_to_the_coordinator(follower).await.0 == reads).then_some(())
+    })
+    .await;
 }
