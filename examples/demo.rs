@@ -80,7 +80,7 @@ async fn play(keep: bool) {
     let of_n3 = hubs[2].client.inform(ALL_SERVICES).await;
     let elected = until_one_leads(&replicas).await;
     println!("   The program's replica on {} leads.", hubs[elected].name);
-    kubectl(&hubs[follower], "get services").await;
+    kubectl(&hubs[elected], "get services").await;
     for hub in &mut hubs {
         hub.link.cut(Cut::Refused).await;
     }

@@ -140,7 +140,7 @@ fn pool(status: &StatusReport) -> Vec<String> {
     let on = status.coordinator.node.as_ref().map(|node| format!(" on {node}")).unwrap_or_default();
     let mut lines = vec![
         format!("{:?} in {pool} ({members}); {leader} leads", status.role),
-        format!("coordinator{on} {ready}: healthy {healthy}, synced {synced}, uploaded {uploaded}"),
+        format!("coordinator {ready}{on}: healthy {healthy}, synced {synced}, uploaded {uploaded}"),
     ];
     lines.extend(status.pool_problems.iter().map(|problem| format!("PROBLEM: {problem}")));
     lines

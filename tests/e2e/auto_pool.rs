@@ -56,7 +56,7 @@ async fn a_label_makes_a_member_and_no_one_node_matters() {
     let screen = hubs[2].run(&["status"]).await.unwrap();
     assert_has(
         &screen,
-        &["in site-a (3 members)", "coordinator on n1 ready", "alive for", "online", "Leader", "DOCTOR: NO"],
+        &["in site-a (3 members)", "coordinator ready on n1", "alive for", "online", "Leader", "DOCTOR: NO"],
     );
 
     for hub in &mut hubs {
