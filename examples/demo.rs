@@ -1,11 +1,12 @@
 //! What `scripts/demo` runs: a real control plane, a pool of three hubs, and a bad day for the link.
 
 use lab::{
-    Lab,
+    Lab, POOL,
     candidate::{Candidate, until_one_leads},
     hub::{Hub, until_settled},
+    kubelet::Heartbeat,
     link::Cut,
-    objects::{ALL_SERVICES, AUTHORITY_LABEL, SERVICES, service},
+    objects::{ALL_SERVICES, AUTHORITY_LABEL, PODS, SERVICES, pod, service},
 };
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -39,6 +40,16 @@ async fn kubectl(hub: &Hub, line: &str) {
     output.lines().for_each(|line| println!("      {line}"));
 }
 
+async fn in_the_cloud(lab: &Lab, line: &str) {
+    println!("   cloud$ kubectl {line}");
+    lab.kubectl(&Vec::from_iter(line.split(' '))).await.lines().for_each(|line| println!("      {line}"));
+}
+
+async fn show_the_site(lab: &Lab, connection: &str) {
+    lab.until_site(POOL, "/connection", connection).await;
+    in_the_cloud(lab, "get sites").await;
+}
+
 async fn create(lab: &Lab, name: &str) {
     lab.admin.create(SERVICES, &service(name)).await;
     println!("   The Service {name:?} is created in the cloud.");
@@ -55,6 +66,18 @@ async fn play(keep: bool) {
     println!("   A client-go program runs on n1 and n2. It elects its leader on a site Lease, which n3 serves.");
     let token = Candidate::token(&lab).await;
     let mut replicas = [0, 1].map(|index| Candidate::start(&lab, &hubs[index], &token, 8));
+
+    scene("poolhub-manager starts in the cloud, and takes the limit off a pod's stay on an unreachable node");
+    let _controllers = lab.controllers_with("nodelifecycle", "1h", &["--node-monitor-grace-period=15s"]).await;
+    let mut heartbeats = Vec::new();
+    for hub in &hubs {
+        heartbeats.push(Heartbeat::start(&lab, &hub.client, &hub.name).await);
+    }
+    lab.admin.create(PODS, &pod("till", "n3")).await;
+    let mut manager = lab.manager(1);
+    manager.start().await;
+    lab.until_tolerates("till", None).await;
+    in_the_cloud(&lab, "get pod till -o custom-columns=NAME:.metadata.name,ANNOTATIONS:.metadata.annotations").await;
 
     scene("The hubs elect a leader. It alone watches Services over the WAN");
     let leader = until_settled(&hubs.each_ref()).await;
@@ -75,6 +98,7 @@ async fn play(keep: bool) {
     create(&lab, "db").await;
     watch.until_equal_to(&lab.admin).await;
     println!("   The same watch gets it, through the coordinator: {}", watch.story().last().unwrap());
+    show_the_site(&lab, "Relayed").await;
 
     scene("The whole site is cut off");
     let of_n3 = hubs[2].client.inform(ALL_SERVICES).await;
@@ -89,6 +113,7 @@ async fn play(keep: bool) {
         hub.until_status("/poolScopedSource", "cache").await;
     }
     show(&hubs).await;
+    show_the_site(&lab, "Cut").await;
     create(&lab, "queue").await;
 
     replicas[elected].until_renewed(1).await;
@@ -122,6 +147,7 @@ async fn play(keep: bool) {
     of_n3.until_equal_to(&lab.admin).await;
     println!("   A watch that was open on n3 all the while has caught up: {}", of_n3.story().last().unwrap());
     kubectl(&hubs[follower], "get services").await;
+    show_the_site(&lab, "Connected").await;
 
     if keep {
         scene("Yours to play with, until Ctrl-C");

@@ -24,6 +24,7 @@ use crate::{
     cache::Cache,
     enrol::Enrolment,
     filter::Filters,
+    fleet::Tunnel,
     identity::{LocalCallers, Origin},
     listener::{Handler, Peer, read_whole},
     node::{KubeletHeartbeat, LiveSettings},
@@ -71,6 +72,7 @@ pub struct Hub {
     /// Absent in cloud mode.
     pub store_config: Option<StoreConfig>,
     pub coordinator: Arc<Coordinator>,
+    pub tunnel: Arc<Tunnel>,
     pub manifests: Manifests,
     pub started: Instant,
     pub reloaded: Mutex<Reloaded>,

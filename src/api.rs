@@ -5,6 +5,7 @@ pub mod edit;
 pub mod endpoints;
 pub mod event;
 mod fields;
+pub mod fleet;
 mod form;
 pub mod gzip;
 mod labels;

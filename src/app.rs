@@ -25,9 +25,10 @@ use crate::{
     config::Config,
     enrol::Enrolment,
     filter::Filters,
+    fleet::{Reporter, Tunnel},
     identity::PoolTrust,
     listener,
-    node::{AutonomyCondition, EventRecorder, KubeletHeartbeat, KubeletTokens, LiveSettings},
+    node::{AutonomyCondition, EventRecorder, KubeletHeartbeat, KubeletTokens, LiveSettings, ManagerSettings},
     offline::Offline,
     pods::Pods,
     pool::{self, Coordinator},
@@ -121,6 +122,7 @@ async fn serve(config: Config, store: &Store) -> Result<(), Problems> {
     let events = Arc::new(EventRecorder::new(&node, &cloud, &offline.spool, &offline.recent_events));
     let kubelet_tokens = Arc::<KubeletTokens>::default();
     let filters = Filters::start(config.filters, &cache, &live_settings, &offline.readmission, store, &core);
+    let manager = ManagerSettings::follow(config.tunnel, live_settings.watch(), &core);
     let wiring = pool::Wiring {
         cloud: Arc::clone(&cloud),
         cloud_config: link,
@@ -129,6 +131,7 @@ async fn serve(config: Config, store: &Store) -> Result<(), Problems> {
         offline: offline.clone(),
         kubelet_tokens: Arc::clone(&kubelet_tokens),
         site_leases: live_settings.watch_site_leases(),
+        manager: manager.clone(),
         events: Arc::clone(&events),
         kubelet: Arc::clone(&kubelet),
         filters: Arc::clone(&filters),
@@ -142,6 +145,13 @@ async fn serve(config: Config, store: &Store) -> Result<(), Problems> {
     cache.start();
     if !is_cloud_mode {
         AutonomyCondition::start(&cache, store, &events, &core);
+    }
+    let tunnel = Tunnel::start(&manager, &credential, &cache, &coordinator, &clients);
+    let reporter =
+        Reporter { settings: manager.clone(), cache: Arc::clone(&cache), coordinator: Arc::clone(&coordinator) };
+    // A coordinator that runs alone speaks for no node.
+    if config.proxy_address.is_some() {
+        clients.spawn(reporter.run());
     }
     let local_callers = Arc::new(config.local_callers);
     let wiring = proxy::Wiring {
@@ -174,6 +184,7 @@ async fn serve(config: Config, store: &Store) -> Result<(), Problems> {
         store: store.clone(),
         store_config: config.store,
         coordinator,
+        tunnel,
         manifests: Manifests { directory: config.static_pods, backups: config.root.join("replaced-manifests") },
         started: Instant::now(),
         reloaded: Mutex::default(),
@@ -188,8 +199,9 @@ async fn serve(config: Config, store: &Store) -> Result<(), Problems> {
     notify(NotifyState::Ready);
     clients.spawn(systemd::keep_status(Arc::clone(&admin)));
     clients.spawn(systemd::feed_watchdog(Arc::clone(&admin), config.proxy_address.unwrap_or(config.admin_address)));
-    if is_a_member && !is_cloud_mode {
-        clients.spawn(doctor::keep_verdict(Arc::clone(&admin), doctor::arguments(config.admin_address, &config.texts)));
+    if config.proxy_address.is_some() && !is_cloud_mode {
+        let arguments = doctor::arguments(config.admin_address, &config.texts);
+        clients.spawn(doctor::keep_verdict_while_read(Arc::clone(&admin), arguments, is_a_member, manager));
     }
     let starting = Arc::clone(&admin);
     core.spawn(async move {

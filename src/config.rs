@@ -14,6 +14,7 @@ mod general;
 mod help;
 mod hub;
 pub mod installed;
+mod manager;
 mod pods;
 mod pool;
 mod proxy;

@@ -21,7 +21,7 @@ pub use kubeconfig::{ClusterAccess, Pem};
 pub use local::{LocalCallers, Origin};
 pub use node::{CredentialSource, FILE_CHECK, NodeCredential, client_builder};
 use plugin::Plugin;
-pub use pool_trust::{PoolTrust, mutual_tls};
+pub use pool_trust::{PoolTrust, mutual_tls, verify_client};
 pub use version_1::Version1;
 
 pub use authorization::{AccessCheck, AuthorizationCache};

@@ -1,7 +1,7 @@
 //! poolhub is the API server of a Kubernetes edge node. It answers from the cloud, the site's pool
 //! coordinator or its own cache, whichever is healthy. `docs/architecture.md` is the map.
 //!
-//! The command line, the ports and the metrics are the interface; this library is only [`run`].
+//! The command line, the ports and the metrics are the interface; this library is only [`run`] and [`run_manager`].
 
 #![deny(missing_docs)]
 // A task keeps room for its largest step for as long as it lives, so large steps are boxed.
@@ -17,6 +17,7 @@ mod commands;
 mod config;
 mod enrol;
 mod filter;
+mod fleet;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 #[cfg(feature = "bench")]
@@ -24,6 +25,7 @@ pub mod fuzz;
 pub mod hot_paths;
 mod identity;
 mod listener;
+mod manager;
 mod meter;
 mod node;
 mod offline;
@@ -59,6 +61,17 @@ pub fn run() -> ExitCode {
         Err(config::Stop::Command(command)) => run_command(*command),
     };
     outcome.map_or_else(|problems| fail(&problems, 1), |()| ExitCode::SUCCESS)
+}
+
+/// The same for poolhub-manager, the optional part in the cloud.
+pub fn run_manager() -> ExitCode {
+    match manager::Flags::read() {
+        Ok(flags) => manager::run(flags).map_or_else(|problems| fail(&problems, 1), |()| ExitCode::SUCCESS),
+        Err(usage) => {
+            let _ = usage.print();
+            if usage.use_stderr() { BAD_CONFIGURATION.into() } else { ExitCode::SUCCESS }
+        }
+    }
 }
 
 fn run_command(command: config::Command) -> commands::Outcome {

@@ -46,8 +46,8 @@ use permits::ConnectionPermit;
 pub use permits::open_connections;
 use write_timeout::WriteTimeout;
 
-/// Twice what the API server takes.
-const HEADER_BYTES: usize = 2 << 20;
+/// For a port that no client of the API server's uses.
+pub const SMALL_HEADER_BYTES: usize = 16 << 10;
 const HEADER_COUNT: usize = 256;
 const FIRST_REQUEST_LIMIT: Duration = Duration::from_secs(1);
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
@@ -74,6 +74,9 @@ pub trait Handler: Send + Sync + 'static {
     type Client: Clone + Send + Sync + 'static;
 
     fn identify(&self, peer: &Peer) -> Self::Client;
+
+    /// The limit on a request's head. By default it is twice what the API server takes.
+    const HEADER_BYTES: usize = 2 << 20;
 
     /// Whether a peer without a certificate gets nothing but a refusal.
     const NEEDS_CERTIFICATE: bool = false;
@@ -102,11 +105,11 @@ impl<H: Handler> Service<Request<Incoming>> for Serving<H> {
         self.2.cancel();
         // hyper applies its limit only to a head that is still incomplete after a read.
         let size: usize = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len()).sum();
-        if size > HEADER_BYTES {
+        if size > H::HEADER_BYTES {
             let refusal = response::whole(
                 StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
                 "text/plain",
-                "the headers are over 2 MiB\n",
+                format!("the headers are over {} KiB\n", H::HEADER_BYTES >> 10),
             );
             return std::future::ready(Ok(refusal)).boxed();
         }
@@ -198,14 +201,17 @@ async fn speak<H: Handler>(
     }
     if http2 {
         let mut builder = http2::Builder::new(TokioExecutor::new());
-        builder.timer(TokioTimer::new()).keep_alive_interval(IDLE_LIMIT / 4).max_header_list_size(HEADER_BYTES as u32);
+        builder
+            .timer(TokioTimer::new())
+            .keep_alive_interval(IDLE_LIMIT / 4)
+            .max_header_list_size(H::HEADER_BYTES as u32);
         until_drained!(builder.serve_connection(TokioIo::new(stream), service))
     } else {
         let mut builder = http1::Builder::new();
         builder
             .timer(TokioTimer::new())
             .header_read_timeout(IDLE_LIMIT)
-            .max_buf_size(HEADER_BYTES)
+            .max_buf_size(H::HEADER_BYTES)
             .max_headers(HEADER_COUNT);
         until_drained!(builder.serve_connection(TokioIo::new(stream), service).with_upgrades())
     }

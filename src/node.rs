@@ -5,6 +5,7 @@ mod events;
 mod heartbeat;
 pub mod kubelet;
 mod kubelet_tokens;
+mod manager;
 pub mod runtime;
 mod settings;
 
@@ -12,4 +13,5 @@ pub use autonomy::AutonomyCondition;
 pub use events::{EventRecorder, EventType};
 pub use heartbeat::{KubeletHeartbeat, NODE_GRACE};
 pub use kubelet_tokens::KubeletTokens;
+pub use manager::{ManagerSettings, TunnelConfig, TunnelTarget};
 pub use settings::LiveSettings;

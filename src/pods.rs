@@ -34,8 +34,8 @@ use crate::{
     sys::{files, netlink, tasks::Tasks},
     upstream::Link,
 };
-pub use certificate::LOCAL_FILES;
 use certificate::ServingCertificate;
+pub use certificate::{LOCAL_FILES, NAMES as CERTIFICATE_NAMES};
 pub use link::remove as remove_link;
 
 /// The link is also checked whenever the kernel reports a change.

@@ -27,31 +27,32 @@ use serde_json::{Value, json};
 use tokio::{net::TcpListener, sync::watch, time::timeout};
 
 use crate::{
-    api::LeasePattern,
+    api::{LeasePattern, fleet::PeerStates},
     cache::{Cache, Key},
     filter::Filters,
     identity::{ClusterAccess, PoolTrust},
     listener,
-    node::{EventRecorder, KubeletHeartbeat, KubeletTokens},
+    node::{EventRecorder, KubeletHeartbeat, KubeletTokens, ManagerSettings},
     offline::Offline,
     store::{Store, Table},
     sys::tasks::Tasks,
-    upstream::{self, Call, Link, LinkConfig, ServerReport, Via},
+    upstream::{self, Call, Dialled, Link, LinkConfig, ServerReport, Via},
 };
 pub use config::PoolConfig;
 #[cfg(any(test, fuzzing))]
 pub use coordinator::fuzz;
 pub use coordinator::{AUTHORITY_FILE, EtcdConfig, LONGEST_LIFE, SITE_LEASE_LIMIT};
 use coordinator::{Authority, Followers, ReaderCredential, Readers, SERVER_NAME, Server, Storage};
+pub use hands::kubelet_address;
 use member::{Member, readiness};
 pub use member::{
     elector::{ElectionTiming, Role},
-    peers::{Peer, Presence},
+    peers::{Peer, Presence, Silence},
 };
 use membership::Members;
 pub use membership::{MemberSource, Membership};
 use protocol::{About, READER_PATH};
-pub use protocol::{Class, LeaseName, SiteAccess};
+pub use protocol::{Class, KUBELET_PORT, LeaseName, SiteAccess};
 pub use report::MemberReport;
 use report::Survey;
 use site_leases::Joiner;
@@ -108,6 +109,7 @@ pub struct Wiring {
     pub kubelet: Arc<KubeletHeartbeat>,
     pub kubelet_tokens: Arc<KubeletTokens>,
     pub site_leases: watch::Receiver<Vec<LeasePattern>>,
+    pub manager: watch::Receiver<ManagerSettings>,
     pub filters: Arc<Filters>,
     pub trust: PoolTrust,
     pub store: Store,
@@ -202,6 +204,21 @@ impl Coordinator {
     /// Tells the peers what the doctor says of this node.
     pub fn set_doctors_verdict(&self, is_safe: Option<bool>) {
         self.about.send_if_modified(|about| std::mem::replace(&mut about.doctor, is_safe) != is_safe);
+    }
+
+    /// `None` until the doctor has run.
+    pub fn doctors_verdict(&self) -> Option<bool> {
+        self.about.borrow().doctor
+    }
+
+    /// Which members this hub finds dead, and since when. `None` unless it has joined and knows the members.
+    pub fn peer_states(&self) -> Option<PeerStates<Silence>> {
+        Some(self.member.get()?.peers.states_of(self.status.borrow().known_members()?))
+    }
+
+    /// A connection to poolhub-manager over a peer's uplink.
+    pub async fn dial_the_manager(&self) -> Result<Dialled, upstream::Error> {
+        self.member.get().ok_or(upstream::Error::Unreachable)?.asker.dial_the_manager().await
     }
 
     /// The pool as this hub sees it now.

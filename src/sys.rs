@@ -8,4 +8,5 @@ pub mod logs;
 pub mod netlink;
 pub mod problems;
 pub mod retries;
+pub mod scrape;
 pub mod tasks;

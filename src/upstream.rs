@@ -34,7 +34,7 @@ use crate::{
     store::Table,
     sys::{netlink, tasks::Tasks},
 };
-pub use connection::STREAM_WINDOW;
+pub use connection::{STREAM_WINDOW, Socket, Traffic};
 pub use dial::{Address, AddressError, Dialer, Dialled, Direct, HttpProxy, Io, Tls};
 pub use health::Reachability;
 pub use relay::Tunnels;

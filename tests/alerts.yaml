@@ -31,3 +31,25 @@ tests:
       - expr: count by (instance) (ALERTS{alertstate="firing"})
         eval_time: 70m
         exp_samples: [{labels: '{instance="ill"}', value: 10}]
+  # Two sites likewise, and a manager that keeps failing and then disappears.
+  - interval: 1m
+    input_series:
+      - {series: 'poolhub_manager_leader{instance="m"}', values: 1+0x70 stale}
+      - {series: 'poolhub_manager_retrying_loops{instance="m"}', values: 1+0x70 stale}
+      - {series: 'poolhub_site_cut{site="well"}', values: 0+0x65 1+0x4 stale}
+      - {series: 'poolhub_site_dead_members{site="well"}', values: 0+0x70 stale}
+      - {series: 'poolhub_site_members{site="well"}', values: 3+0x70 stale}
+      - {series: 'poolhub_site_offline_ready_members{site="well"}', values: 3+0x60 2+0x9 stale}
+      - {series: 'poolhub_site_bad_report{site="well"}', values: 0+0x70 stale}
+      - {series: 'poolhub_site_cut{site="ill"}', values: 1+0x70 stale}
+      - {series: 'poolhub_site_dead_members{site="ill"}', values: 1+0x70 stale}
+      - {series: 'poolhub_site_members{site="ill"}', values: 3+0x70 stale}
+      - {series: 'poolhub_site_offline_ready_members{site="ill"}', values: 2+0x70 stale}
+      - {series: 'poolhub_site_bad_report{site="ill"}', values: 1+0x70 stale}
+    promql_expr_test:
+      - expr: count by (site, instance) (ALERTS{alertstate="firing"})
+        eval_time: 70m
+        exp_samples: [{labels: '{site="ill"}', value: 4}, {labels: '{instance="m"}', value: 1}]
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 80m
+        exp_samples: [{labels: '{alertname="PoolhubManagerNoLeader"}', value: 1}]

@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// The process that listens on the proxy's port, as this namespace numbers it.
-fn hub_of(node: &Node) -> Option<u32> {
+pub fn hub_of(node: &Node) -> Option<u32> {
     let is_its = |pid: &u32| {
         let is_hub =
             fs::read_to_string(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line.contains("--disk-cache-path"));

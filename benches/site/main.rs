@@ -1,10 +1,12 @@
 //! What `scripts/bench` runs. It measures and prints; it asserts no figure.
 
+mod fleet;
 mod idle;
 mod members;
 mod pool;
 mod report;
 mod stress;
+mod tunnel;
 mod usage;
 mod workload;
 
@@ -26,6 +28,8 @@ async fn main() {
         "node" => workload::run(yurthub, earlier).await,
         "idle" => idle::run(yurthub, earlier).await,
         "members" => members::run(earlier).await,
+        "fleet" => fleet::run().await,
+        "tunnel" => tunnel::run().await,
         "pool" => pool::run().await,
         "overload" => stress::overload().await,
         "soak" => stress::soak().await,

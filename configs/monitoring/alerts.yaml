@@ -60,3 +60,42 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A caller on {{ $labels.instance }} keeps reaching its limits."
+  # These read poolhub-manager, and stay silent on a cluster that has none.
+  - name: poolhub-manager
+    rules:
+      - alert: PoolhubManagerNoLeader
+        expr: max(poolhub_manager_leader) == 0 or (absent(poolhub_manager_leader) and on () count(last_over_time(poolhub_manager_leader[1d])))
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "No poolhub-manager leads. New pods are not protected, and those of a dead node are not replaced."
+      - alert: PoolhubManagerRetrying
+        expr: poolhub_manager_retrying_loops > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The manager {{ $labels.instance }} keeps failing at something. Its /status says what, and why."
+      - alert: PoolhubSiteCut
+        expr: max by (site) (poolhub_site_cut) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The cloud hears no member of {{ $labels.site }}."
+      - alert: PoolhubSiteMemberDead
+        expr: max by (site) (poolhub_site_dead_members) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A member of {{ $labels.site }} is dead. kubectl describe site says which."
+      - alert: PoolhubSiteNotOfflineReady
+        expr: max by (site) (poolhub_site_members - poolhub_site_offline_ready_members) > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "A member of {{ $labels.site }} may not survive a reboot offline. poolhub doctor there says why."
+      - alert: PoolhubSiteBadReport
+        expr: max by (site) (poolhub_site_bad_report) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "A report from {{ $labels.site }} is ignored. kubectl describe site says whose, and why."

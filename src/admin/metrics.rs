@@ -1,56 +1,20 @@
 //! Prometheus metrics, read from the hub's state at each scrape.
 
-use std::{collections::BTreeMap, sync::atomic::Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
-use prometheus::{CounterVec, Gauge, GaugeVec, HistogramVec, Opts, Registry, TextEncoder, core::Collector};
+use prometheus::core::Collector;
 
 use super::Hub;
 use crate::{
     cache::Source,
     listener,
     meter::{Labels, Meter},
-    sys::retries,
+    sys::{
+        retries,
+        scrape::{Pairs, Scrape},
+    },
     upstream::ServerReport,
 };
-
-type Pairs<'a> = &'a [(&'static str, &'a str)];
-
-/// The metrics of one scrape. A value for labels that a metric already has is added to it.
-#[derive(Default)]
-struct Scrape {
-    gauges: BTreeMap<&'static str, GaugeVec>,
-    counters: BTreeMap<&'static str, CounterVec>,
-    histograms: Vec<HistogramVec>,
-}
-
-impl Scrape {
-    fn gauge_for(&mut self, name: &'static str, help: &str, labels: Pairs) -> Gauge {
-        let (names, values): (Vec<_>, Vec<_>) = labels.iter().copied().unzip();
-        let new = || GaugeVec::new(Opts::new(name, help), &names).expect("the names are constants");
-        self.gauges.entry(name).or_insert_with(new).with_label_values(&values)
-    }
-
-    fn gauge(&mut self, name: &'static str, help: &str, labels: Pairs, value: u64) {
-        self.gauge_for(name, help, labels).add(value as f64);
-    }
-
-    fn counter(&mut self, name: &'static str, help: &str, labels: Pairs, value: f64) {
-        let (names, values): (Vec<_>, Vec<_>) = labels.iter().copied().unzip();
-        let new = || CounterVec::new(Opts::new(name, help), &names).expect("the names are constants");
-        self.counters.entry(name).or_insert_with(new).with_label_values(&values).inc_by(value);
-    }
-
-    fn encode(self) -> prometheus::Result<String> {
-        let registry = Registry::new();
-        self.gauges.into_values().try_for_each(|gauges| registry.register(Box::new(gauges)))?;
-        self.counters.into_values().try_for_each(|counters| registry.register(Box::new(counters)))?;
-        for histograms in self.histograms {
-            // Of a server that is named twice, the first counts.
-            let _ = registry.register(Box::new(histograms));
-        }
-        TextEncoder::new().encode_to_string(&registry.gather())
-    }
-}
 
 /// The body of `/metrics`.
 pub fn render(hub: &Hub) -> String {
@@ -59,7 +23,7 @@ pub fn render(hub: &Hub) -> String {
     requests(hub, &mut scrape);
     upstream(hub, &mut scrape);
     process(&mut scrape);
-    scrape.encode().unwrap_or_else(|error| format!("# {:?}\n", error.to_string()))
+    scrape.text()
 }
 
 #[rustfmt::skip]
@@ -202,13 +166,5 @@ fn process(out: &mut Scrape) {
         ("platform", &format!("linux/{architecture}")),
     ];
     out.gauge("openyurt_version_info", "The build.", &build, 1);
-
-    let stat = std::fs::read_to_string("/proc/self/stat").unwrap_or_default();
-    // By its number in proc(5). The second is the program's name, in brackets.
-    let field = |number: usize| stat.rsplit_once(") ")?.1.split(' ').nth(number - 3)?.parse::<u64>().ok();
-    if let (Some(user), Some(system), Some(pages)) = (field(14), field(15), field(24)) {
-        let seconds = (user + system) as f64 / rustix::param::clock_ticks_per_second() as f64;
-        out.counter("process_cpu_seconds_total", "User and system time.", &[], seconds);
-        out.gauge("process_resident_memory_bytes", "Resident memory.", &[], pages * rustix::param::page_size() as u64);
-    }
+    out.add_process();
 }

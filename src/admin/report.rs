@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     enrol::CredentialReport,
+    fleet::TunnelReport,
     offline::{CloudUse, MissReport},
     pods::PodsReport,
     pool::{MemberReport, Membership, Peer, RelayReport, Role, SiteLeasesReport},
@@ -46,6 +47,8 @@ pub struct StatusReport {
     pub pool_problems: Vec<String>,
     /// Absent if there are none.
     pub site_leases: Option<SiteLeasesReport>,
+    /// Absent unless poolhub-manager offers one.
+    pub tunnel: Option<TunnelReport>,
     pub coordinator: CoordinatorReport,
     pub coordinator_conditions: CoordinatorConditions,
     pub pool_scoped_source: String,

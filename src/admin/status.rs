@@ -46,6 +46,7 @@ pub fn status(hub: &Hub) -> StatusReport {
         site,
         pool_problems,
         site_leases: hub.coordinator.site_leases.report(),
+        tunnel: hub.tunnel.report(),
         coordinator: CoordinatorReport { node: pool.coordinator, healthy, ready: pool.ready },
         coordinator_conditions: CoordinatorConditions { healthy, synced: pool.synced, uploaded: pool.uploaded },
         pool_scoped_source: hub.cache.pool_scoped_source().name().into(),
@@ -112,7 +113,8 @@ fn cache(hub: &Hub) -> CacheReport {
 }
 
 fn wan(hub: &Hub) -> WanReport {
-    let mut wan = WanReport::default();
+    let mut wan = WanReport { bytes: hub.tunnel.bytes(), ..WanReport::default() };
+    wan.by_caller.extend((wan.bytes > 0).then(|| ("tunnel".into(), wan.bytes)));
     for server in hub.cloud.report().into_iter().chain(hub.cloud.relay_report()) {
         wan.bytes += server.bytes_received + server.bytes_sent;
         for (labels, series) in server.requests.series() {

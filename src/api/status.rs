@@ -132,6 +132,11 @@ impl Status {
         self
     }
 
+    /// Without the code.
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+
     /// The `Status` object's bytes.
     pub fn encode(&self, encoding: Encoding) -> Vec<u8> {
         let mut status = json!({

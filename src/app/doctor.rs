@@ -1,4 +1,4 @@
-//! Runs `poolhub doctor` now and then, so that the other members can show its verdict.
+//! Runs `poolhub doctor` now and then, so that the other members and poolhub-manager can show its verdict.
 //!
 //! It is a process of its own, since it reads the whole store into memory.
 
@@ -6,11 +6,13 @@ use std::{collections::BTreeMap, net::SocketAddr, process::Stdio, sync::Arc, tim
 
 use tokio::{
     process::Command,
+    sync::watch,
     time::{sleep, timeout},
 };
 
 use crate::{
     admin::Hub,
+    node::ManagerSettings,
     sys::{backoff::Backoff, retries::Retry},
 };
 
@@ -31,15 +33,30 @@ pub fn arguments(admin: SocketAddr, texts: &BTreeMap<String, String>) -> Vec<Str
         .collect()
 }
 
-/// Runs for as long as the hub does.
-pub async fn keep_verdict(hub: Arc<Hub>, arguments: Vec<String>) {
+/// A member always has readers, and a lone hub only while a manager asks for reports.
+pub async fn keep_verdict_while_read(
+    hub: Arc<Hub>,
+    arguments: Vec<String>,
+    is_a_member: bool,
+    mut manager: watch::Receiver<ManagerSettings>,
+) {
+    let is_read = |manager: &ManagerSettings| is_a_member || manager.wants_reports;
+    while manager.wait_for(is_read).await.is_ok() {
+        tokio::select! {
+            () = Box::pin(keep_verdict(&hub, &arguments)) => {}
+            _ = manager.wait_for(|manager| !is_read(manager)) => hub.coordinator.set_doctors_verdict(None),
+        }
+    }
+}
+
+async fn keep_verdict(hub: &Hub, arguments: &[String]) {
     let (pods, retry) = (hub.cache.pin(hub.cache.own_pods()).await, Retry::default());
     let uids = || pods.collection.list().map(|pods| Vec::from_iter(pods.items.iter().map(|pod| pod.uid().to_owned())));
     let mut backoff = Backoff::new(LEAST_PAUSE, LONGEST_PAUSE);
     sleep(AFTER_START).await;
     loop {
         let judged = uids();
-        hub.coordinator.set_doctors_verdict(retry.check("run the doctor", ask(&arguments).await));
+        hub.coordinator.set_doctors_verdict(retry.check("run the doctor", ask(arguments).await));
         let until_pods_differ = async {
             while uids() == judged {
                 pods.next_change().await;

@@ -37,8 +37,7 @@ use obstacle::Obstacle;
 const CSI_NODE: Wanted = Wanted("CSINode", "storage.k8s.io", "csinodes");
 const NO_CLOCK_KEEPER: &str = "if this machine boots with its clock set back, kubelet runs no pod; \
                                systemd-timesyncd or fake-hwclock prevents that, and neither is enabled";
-const TOLERATE: &str =
-    "To keep a pod, give it a toleration of node.kubernetes.io/unreachable without tolerationSeconds.";
+const TOLERATE: &str = "To keep a pod, install poolhub-manager, or give it a toleration of node.kubernetes.io/unreachable without tolerationSeconds.";
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]

@@ -123,6 +123,10 @@ fn cloud(status: &StatusReport) -> Vec<String> {
     if let Some((peer, class)) = status.relay.as_ref().and_then(|relay| relay.peer.as_ref().zip(relay.class)) {
         lines.push(format!("reached through {peer}, which carries {}", class.name()));
     }
+    if let Some(tunnel) = &status.tunnel {
+        let state = if tunnel.open { format!("open, {}", count(tunnel.streams, "stream")) } else { "CLOSED".into() };
+        lines.push(format!("tunnel to {}: {state}", tunnel.address));
+    }
     lines
 }
 

@@ -6,6 +6,7 @@ use super::{
     cloud::{Cloud, CloudFlags},
     flag::Kind,
     general::GeneralFlags,
+    manager::ManagerFlags,
     pods::{FilterFlags, OtherAddresses, PodFlags},
     pool::PoolFlags,
     proxy::{ManagementFlags, ProxyFlags},
@@ -18,6 +19,7 @@ use crate::{
     enrol::TokenMode,
     filter::FilterConfig,
     identity::{LocalCallers, NodeCredential, PoolTrust},
+    node::TunnelConfig,
     pods::PodsConfig,
     pool::PoolConfig,
     proxy::ProxyConfig,
@@ -43,6 +45,7 @@ pub struct Config {
     pub cache: CacheConfig,
     pub proxy: ProxyConfig,
     pub pool: PoolConfig,
+    pub tunnel: TunnelConfig,
     /// Absent for `poolhub coordinator`.
     pub proxy_address: Option<SocketAddr>,
     pub admin_address: SocketAddr,
@@ -112,6 +115,8 @@ pub fn resolve(settings: &mut Settings, environment: Environment, is_only_coordi
     let pool = pool.resolve(settings, &node, &general.namespace, &root, link.timing());
     let filters = settings.parse::<FilterFlags>().resolve(settings, &node, &pool.name, servers.first(), is_cloud_mode);
     let cache = settings.parse::<CacheConfig>().completed(&general.namespace, is_cloud_mode);
+    let mut tunnel = settings.parse::<ManagerFlags>().resolve(servers.first());
+    tunnel.is_enabled &= !is_only_coordinator;
 
     Some(Config {
         credential: credential?.into(),
@@ -129,6 +134,7 @@ pub fn resolve(settings: &mut Settings, environment: Environment, is_only_coordi
         cache,
         proxy: ProxyConfig { node, ..settings.parse() },
         pool,
+        tunnel,
         proxy_address,
         admin_address,
         coordinator_address,

@@ -186,6 +186,11 @@ impl NodeCredential {
         }
     }
 
+    /// The node's side of TLS with a server that has a CA of its own.
+    pub fn client_config_for(&self, authorities: Arc<RootCertStore>) -> Result<ClientConfig, CredentialError> {
+        self.finish(client_builder()?.with_root_certificates(authorities), true)
+    }
+
     /// Without a credential the node would pass for anonymous, and be refused its own data.
     pub(super) fn finish(
         &self,

@@ -6,7 +6,7 @@ use std::{collections::BTreeSet, fmt, sync::Arc, time::Duration};
 use http::HeaderValue;
 use parking_lot::Mutex;
 use rustls::{
-    ClientConfig, DistinguishedName, Error, ServerConfig,
+    ClientConfig, DistinguishedName, Error, RootCertStore, ServerConfig,
     client::{
         WebPkiServerVerifier,
         danger::{ServerCertVerified, ServerCertVerifier},
@@ -113,14 +113,23 @@ impl PoolTrust {
         let at = if self.cloud.borrow().is_direct() { now } else { issued().unwrap_or(now) };
         let authorities =
             self.node.authorities().ok_or_else(|| Error::General("the cluster's CA is not known yet".into()))?;
-        if let Some(old) = Version1::parse(certificate) {
-            old.verify(&authorities, at)?;
-        } else {
-            let issuer = WebPkiClientVerifier::builder_with_provider(authorities, provider()).build();
-            issuer.map_err(|error| Error::General(error.to_string()))?.verify_client_cert(certificate, chain, at)?;
-        }
+        verify_client(authorities, certificate, chain, at)?;
         Self::node_of(certificate).ok_or_else(|| Error::General("the peer's certificate is not a node's".into()))
     }
+}
+
+/// Checks a client's certificate as the API server would at that time.
+pub fn verify_client(
+    authorities: Arc<RootCertStore>,
+    certificate: &CertificateDer,
+    chain: &[CertificateDer],
+    at: UnixTime,
+) -> Result<(), Error> {
+    if let Some(old) = Version1::parse(certificate) {
+        return old.verify(&authorities, at);
+    }
+    let issuer = WebPkiClientVerifier::builder_with_provider(authorities, provider()).build();
+    issuer.map_err(|error| Error::General(error.to_string()))?.verify_client_cert(certificate, chain, at).map(drop)
 }
 
 /// The TLS of a port that asks its clients for certificates.

@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// An Event's `type`.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, serde::Serialize)]
 pub enum EventType {
     Normal,
     Warning,

@@ -24,7 +24,8 @@ use crate::{
     upstream::{Call, Credential},
 };
 
-const NAMES: [&str; 4] =
+/// The DNS names that the certificate for pods has.
+pub const NAMES: [&str; 4] =
     ["kubernetes", "kubernetes.default", "kubernetes.default.svc", "kubernetes.default.svc.cluster.local"];
 const STEM: &str = "yurthub-server";
 const LOCAL_FILE: &str = "poolhub-local-server.pem";

@@ -2,6 +2,8 @@
 
 mod kubelet;
 
+pub use kubelet::kubelet_address;
+
 use std::{sync::Arc, time::Duration};
 
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};

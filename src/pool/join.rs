@@ -90,7 +90,7 @@ pub fn join(
 
 /// Also opens the port for peers, and returns what this hub carries for them: nothing, if it cannot listen.
 fn start_relay(config: &PoolConfig, peers: &Arc<Peers>, wiring: &Wiring) -> (Arc<TunnelDialer>, Arc<Carrier>, Class) {
-    let Wiring { cloud, cloud_config, events, trust, round_trips, tasks, .. } = wiring;
+    let Wiring { cloud, cloud_config, events, manager, trust, round_trips, tasks, .. } = wiring;
     let asker = Arc::new(TunnelDialer {
         class: config.relay,
         peers: Arc::clone(peers),
@@ -98,7 +98,7 @@ fn start_relay(config: &PoolConfig, peers: &Arc<Peers>, wiring: &Wiring) -> (Arc
         cloud: cloud.watch(),
         last: Default::default(),
     });
-    let carrier = Arc::new(Carrier::new(config.relay, cloud, trust, tasks));
+    let carrier = Arc::new(Carrier::new(config.relay, cloud, manager, trust, tasks));
     if config.relay != Class::Off {
         let timing = Timing { longest_pause: RELAY_RETRY, healthy_threshold: 1, ..config.timing };
         let through_a_peer = LinkConfig { dialer: asker.clone(), timing, ..cloud_config.clone() };

@@ -33,7 +33,9 @@ impl Handler for PeerPort {
     async fn handle(self: Arc<Self>, node: Option<String>, request: Request<Incoming>) -> Response<Body> {
         let answer = match node.filter(|node| self.trust.admits(node)) {
             None => Err(Status::forbidden("this node is not a member of the pool")),
-            Some(node) if request.uri().path() == relay::PATH => self.carrier.carry(node, request).await,
+            Some(node) if [relay::PATH, relay::MANAGER_PATH].contains(&request.uri().path()) => {
+                self.carrier.carry(node, request).await
+            }
             Some(node) => Box::pin(self.hands.handle(&node, request)).await,
         };
         answer.unwrap_or_else(|status| status.response(Encoding::Json))

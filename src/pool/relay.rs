@@ -31,6 +31,8 @@ use crate::{
 
 /// On the port for peers.
 pub const PATH: &str = "/poolhub/v1/tunnel";
+/// The same, for a tunnel to poolhub-manager. Release 0.1.0 refuses it.
+pub const MANAGER_PATH: &str = "/poolhub/v1/manager";
 const PROTOCOL: &str = "poolhub-tunnel";
 /// The class that is asked for; in the reply, the one that is granted.
 const CLASS_HEADER: &str = "x-poolhub-class";
@@ -73,8 +75,31 @@ impl TunnelDialer {
         peers
     }
 
-    async fn open(&self, address: SocketAddr) -> Result<(Dialled, Class), Error> {
-        let request = Request::get(PATH)
+    /// Through one of the best peers, whichever answers first. Returns that peer too, and what it grants.
+    async fn dial_for(&self, path: &str) -> Result<(Dialled, (String, Class)), Error> {
+        let attempt = async |(index, peer): (usize, Peer)| {
+            // A lesser peer must not win merely by being quicker.
+            sleep(STAGGER * index as u32 * if peer.advertisement.relay < self.class { 10 } else { 1 }).await;
+            let opened = timeout(OPEN_LIMIT, self.open(path, peer.advertisement.address)).await;
+            match opened.unwrap_or(Err(Error::Stalled)) {
+                Ok((dialled, class)) => Ok((dialled, (peer.node, class))),
+                Err(error) => Err(Error::Failed(format!("{}: {error}", peer.node))),
+            }
+        };
+        let attempts = Vec::from_iter(self.candidates().into_iter().enumerate().map(|peer| Box::pin(attempt(peer))));
+        if attempts.is_empty() {
+            return Err(Error::Failed("no peer that relays is known".into()));
+        }
+        Ok(select_ok(attempts).await?.0)
+    }
+
+    /// The peer chooses the address, as it does for the API server.
+    pub async fn dial_the_manager(&self) -> Result<Dialled, Error> {
+        Ok(self.dial_for(MANAGER_PATH).await?.0)
+    }
+
+    async fn open(&self, path: &str, address: SocketAddr) -> Result<(Dialled, Class), Error> {
+        let request = Request::get(path)
             .header(header::CONNECTION, "upgrade")
             .header(header::UPGRADE, PROTOCOL)
             .header(CLASS_HEADER, self.class.name());
@@ -97,20 +122,8 @@ impl TunnelDialer {
 
 impl Dialer for TunnelDialer {
     fn dial<'a>(&'a self, _: &'a Address) -> BoxFuture<'a, Result<Dialled, Error>> {
-        let attempt = async |(index, peer): (usize, Peer)| {
-            // A lesser peer must not win merely by being quicker.
-            sleep(STAGGER * index as u32 * if peer.advertisement.relay < self.class { 10 } else { 1 }).await;
-            match timeout(OPEN_LIMIT, self.open(peer.advertisement.address)).await.unwrap_or(Err(Error::Stalled)) {
-                Ok((dialled, class)) => Ok((dialled, (peer.node, class))),
-                Err(error) => Err(Error::Failed(format!("{}: {error}", peer.node))),
-            }
-        };
-        let attempts = Vec::from_iter(self.candidates().into_iter().enumerate().map(|peer| Box::pin(attempt(peer))));
         async move {
-            if attempts.is_empty() {
-                return Err(Error::Failed("no peer that relays is known".into()));
-            }
-            let ((dialled, granted), _) = select_ok(attempts).await?;
+            let (dialled, granted) = self.dial_for(PATH).await?;
             *self.last.lock() = Some(granted);
             Ok(dialled)
         }

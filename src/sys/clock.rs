@@ -10,12 +10,14 @@ use parking_lot::Mutex;
 const TOLERANCE: SignedDuration = SignedDuration::from_secs(30);
 
 static LAST_SET: Mutex<Option<(Instant, Timestamp)>> = Mutex::new(None);
+static LAST_DATE: Mutex<Option<(Instant, Timestamp)>> = Mutex::new(None);
 
 /// Takes the `Date` header of a reply of the API server's.
 pub fn set(date: &[u8]) {
     static PARSER: jiff::fmt::rfc2822::DateTimeParser = jiff::fmt::rfc2822::DateTimeParser::new();
     if let Ok(date) = PARSER.parse_timestamp(date) {
         *LAST_SET.lock() = Some((Instant::now(), best_of(date, Timestamp::now())));
+        *LAST_DATE.lock() = Some((Instant::now(), date));
     }
 }
 
@@ -27,6 +29,12 @@ fn best_of(date: Timestamp, local: Timestamp) -> Timestamp {
 pub fn of_the_cloud() -> Option<Timestamp> {
     let (at, time) = (*LAST_SET.lock())?;
     time.checked_add(at.elapsed()).ok()
+}
+
+/// What the API server's own clock showed at some moment, to about a second. It is for times that the cloud compares.
+pub fn in_the_cloud_at(moment: Instant) -> Option<Timestamp> {
+    let (at, date) = (*LAST_DATE.lock())?;
+    date.checked_add(at.elapsed()).and_then(|now| now.checked_sub(moment.elapsed())).ok()
 }
 
 /// The API server's time, or the node's until that has answered once.

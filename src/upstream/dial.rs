@@ -176,7 +176,7 @@ impl Address {
     }
 
     /// The host and the port as the URL has them.
-    pub(super) fn authority(&self) -> &Authority {
+    pub fn authority(&self) -> &Authority {
         &self.authority
     }
 
@@ -190,7 +190,7 @@ impl Address {
 
     /// For a connection that opens into a backlog. HTTP/2 lets the server begin with 64 KiB, all of which would stand
     /// before the next heartbeat.
-    pub(super) fn with_small_window(&self) -> Self {
+    pub fn with_small_window(&self) -> Self {
         Self { receive_buffer: Some(SMALL_RECEIVE_BUFFER), ..self.clone() }
     }
 

@@ -1,6 +1,6 @@
 //! One request on an HTTP/1.1 connection of its own.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{fmt::Display, net::SocketAddr, sync::Arc, time::Duration};
 
 use http::{HeaderValue, Method, Request, Response, header};
 use hyper_util::rt::TokioIo;
@@ -31,7 +31,7 @@ pub async fn secure(stream: TcpStream, tls: ClientConfig) -> Result<TlsStream<Tc
 }
 
 /// The connection lasts as long as the reply's body, or as what it is upgraded to.
-pub async fn send_on(stream: impl Io, host: SocketAddr, mut request: Request<Body>) -> Result<Response<Body>, Error> {
+pub async fn send_on(stream: impl Io, host: impl Display, mut request: Request<Body>) -> Result<Response<Body>, Error> {
     let failed = |error: hyper::Error| Error::from_cause(&error);
     let stream: Box<dyn Io> = Box::new(stream);
     let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.map_err(failed)?;

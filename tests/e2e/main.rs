@@ -22,6 +22,7 @@ mod filters;
 mod formats;
 mod health;
 mod informers;
+mod manager;
 mod model;
 mod monitoring;
 mod newer;

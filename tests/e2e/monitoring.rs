@@ -68,7 +68,17 @@ async fn yurthubs_series_count_what_happens_and_every_query_finds_data() {
         assert!(manual.contains(name.trim_start_matches("node_yurthub_")), "{name} is not in the manual");
     }
 
-    let (address, targets) = ((lab.host(50), 9090).into(), format!("['{}:10267', '{}:10267']", first.ip, second.ip));
+    let mut manager = lab.manager(1);
+    manager.start().await;
+    manager.until_metric("poolhub_site_members{site=\"site-a\"}", 3).await;
+    let manual = fs::read_to_string(repository().join("docs/manager.md")).unwrap();
+    let metrics = manager.health.get("/metrics").await.text();
+    for name in metrics.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next()) {
+        assert!(manual.contains(name), "{name} is not in the manual");
+    }
+
+    let address = (lab.host(50), 9090).into();
+    let targets = format!("['{}:10267', '{}:10267', '{}']", first.ip, second.ip, manager.health.address);
     let scraping = format!(
         "scrape_configs: [{{job_name: poolhub, scrape_interval: 500ms, static_configs: [{{targets: {targets}}}]}}]"
     );
@@ -83,7 +93,8 @@ async fn yurthubs_series_count_what_happens_and_every_query_finds_data() {
 
     let read = |file: &str| fs::read_to_string(repository().join("configs/monitoring").join(file)).unwrap();
     let dashboard: Value = serde_json::from_str(&read("dashboard.json")).unwrap();
-    let panels = dashboard["panels"].as_array().unwrap().iter().flat_map(|panel| panel["targets"].as_array().unwrap());
+    let panels = dashboard["panels"].as_array().unwrap().iter().filter(|panel| panel["type"] != "row");
+    let panels = panels.flat_map(|panel| panel["targets"].as_array().unwrap());
     let panels = panels
         .map(|target| target["expr"].as_str().unwrap().replace("$instance", ".*").replace("$__rate_interval", "1m"));
     // No alert fires here, so it is each series that they read that must exist.

@@ -166,7 +166,7 @@ impl Client {
         response.map_err(io::Error::other)
     }
 
-    async fn try_send(&self, method: &str, uri: &str, body: Bytes) -> io::Result<Reply> {
+    pub async fn try_send(&self, method: &str, uri: &str, body: Bytes) -> io::Result<Reply> {
         let (head, body) = self.open(method, uri, body).await?.into_parts();
         let body = timeout(PATIENCE, body.collect()).await?.map_err(io::Error::other)?.to_bytes();
         Ok(Reply { code: head.status.as_u16(), headers: head.headers, body })

@@ -119,11 +119,14 @@ impl ControlPlane {
                 "--service-account-issuer=https://kubernetes.default.svc",
                 "--service-account-key-file=sa.pub",
                 "--service-account-signing-key-file=sa.key",
-                "--kubelet-preferred-address-types=InternalIP",
                 "--kubelet-client-certificate=admin.pem",
                 "--kubelet-client-key=admin.pem",
             ])
             .args(&self.flags);
+        // A second one would add to the first.
+        if !self.flags.iter().any(|flag| flag.starts_with("--kubelet-preferred-address-types")) {
+            server.arg("--kubelet-preferred-address-types=InternalIP");
+        }
         Process::spawn(&mut server, &self.home.join("apiserver.log"))
     }
 

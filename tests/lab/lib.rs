@@ -13,7 +13,9 @@ pub mod follower;
 pub mod go;
 pub mod hub;
 pub mod kubeadm;
+pub mod kubelet;
 pub mod link;
+pub mod manager;
 pub mod node;
 pub mod objects;
 pub mod pki;
@@ -74,7 +76,9 @@ impl Drop for Home {
         if std::thread::panicking() {
             self.0.disable_cleanup(true);
             let logs = std::fs::read_dir(self.0.path()).into_iter().flatten().flatten().map(|entry| entry.path());
-            for log in logs.filter(|path| path.to_string_lossy().ends_with("hub.log")) {
+            for log in
+                logs.filter(|path| ["hub.log", "manager.log"].iter().any(|end| path.to_string_lossy().ends_with(end)))
+            {
                 let text = std::fs::read_to_string(&log).unwrap_or_default();
                 let lines = Vec::from_iter(text.lines());
                 eprintln!("--- {}\n{}", log.display(), lines[lines.len().saturating_sub(40)..].join("\n"));

@@ -42,8 +42,13 @@ impl Site {
 
     /// With a scheduler, a range of pod addresses for each Node, and these further flags of the API server's.
     pub async fn with_scheduler(flags: &[&str]) -> Self {
-        let ranges = ["--allocate-node-cidrs", "--cluster-cidr=10.244.0.0/16"];
-        let mut site = Self::with_controllers(async |lab| lab.cloud.add_flags(flags).await, &ranges).await;
+        Self::with_scheduler_after(async |lab| lab.cloud.add_flags(flags).await).await
+    }
+
+    /// The same, where `prepare` has the lab before its controllers run. Lost Nodes are tainted while any is left.
+    pub async fn with_scheduler_after(prepare: impl AsyncFnOnce(&mut Lab)) -> Self {
+        let flags = ["--allocate-node-cidrs", "--cluster-cidr=10.244.0.0/16", "--unhealthy-zone-threshold=1"];
+        let mut site = Self::with_controllers(prepare, &flags).await;
         let mut scheduler = command(program("kube-scheduler"));
         scheduler
             .arg("--kubeconfig")
@@ -115,6 +120,16 @@ impl Site {
         node.set("HUB_FLAGS", flags);
         node.set("KUBECONFIG_FILE", repository().join("configs/kubelet.kubeconfig").to_str().unwrap());
         node
+    }
+
+    /// Gives a running node the manager's image: the archive that `POOLHUB_LAB_MANAGER_IMAGE` names, or one of this build.
+    pub async fn load_managers_image(&self, node: &Node, name: &str) {
+        let archive = self.lab.path("manager.tar");
+        match std::env::var_os("POOLHUB_LAB_MANAGER_IMAGE") {
+            Some(given) => _ = fs::copy(given, &archive).unwrap(),
+            None => run(&["images", archive.to_str().unwrap(), process::manager().to_str().unwrap(), name]).await,
+        }
+        node.shell(&format!("ctr -n k8s.io images import {archive:?}")).await.unwrap();
     }
 
     pub async fn until_ready(&self, node: &Node) {

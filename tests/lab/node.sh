@@ -5,6 +5,7 @@
 #   node.sh delegate COMMAND    runs a command in which nodes can boot; with cgroup v2 that needs systemd
 #   node.sh network             the bridge that nodes and the control plane share
 #   node.sh images FILE         an archive with the busybox and pause images
+#   node.sh images FILE PROGRAM NAME    one with the image NAME, which also has that program and its libraries
 #   node.sh boot DIR N          runs node N until it is killed; DIR is its disk
 #   node.sh clean DIR N         removes what a killed node leaves behind
 #   node.sh cut N | heal N      black-holes or restores its link to the control plane
@@ -12,6 +13,7 @@
 #
 # DIR/hub.sh, if there is one, starts the hub. DIR/settings gives BIN, CA, KUBECONFIG_FILE and GATES,
 # and may give KUBELET_FLAG, HOST_KUBE_PROXY=no, CNI=none and INIT=systemd. What DIR/etc holds is added to /etc.
+# NODE_IP gives kubelet an address that only this node can reach, as behind a NAT.
 # With CNI=none, an add-on puts its plugin in /var/lib/cni/bin and its settings in /var/lib/cni/net.d.
 # With systemd, HUB and HUB_FLAGS make a node that has a hub and kube-proxy, and can shut down cleanly.
 set -euo pipefail
@@ -64,13 +66,17 @@ images() {
   mkdir -p "$work/root/"{bin,etc,tmp}
   cp "$(command -v busybox)" "$work/root/bin/busybox"
   for applet in $(busybox --list); do [ "$applet" = busybox ] || ln -s busybox "$work/root/bin/$applet"; done
+  if [ $# -gt 1 ]; then
+    strip -o "$work/root/bin/$(basename "$2")" "$2"
+    ldd "$2" | grep -o '/[^ ]*' | xargs cp -L --parents -t "$work/root"
+  fi
   tar -C "$work/root" -cf "$work/layer.tar" .
   digest=$(sha256sum "$work/layer.tar" | cut -d' ' -f1)
   cat >"$work/config.json" <<CONFIG
 {"architecture": "$(uname -m | sed 's/x86_64/amd64/; s/aarch64/arm64/')", "os": "linux",
  "config": {"Cmd": ["sleep", "2147483647"], "Env": ["PATH=/bin"]}, "rootfs": {"type": "layers", "diff_ids": ["sha256:$digest"]}}
 CONFIG
-  echo '[{"Config": "config.json", "RepoTags": ["localhost/busybox:lab"], "Layers": ["layer.tar"]}]' >"$work/manifest.json"
+  printf '[{"Config": "config.json", "RepoTags": ["%s"], "Layers": ["layer.tar"]}]' "${3:-localhost/busybox:lab}" >"$work/manifest.json"
   tar -C "$work" -cf "$1" layer.tar config.json manifest.json
   rm -r "$work"
 }
@@ -205,6 +211,7 @@ connect() {
   ip link set lo up
   ip link set eth0 up
   ip address add "10.77.0.1$1/24" dev eth0
+  [ -z "${NODE_IP:-}" ] || ip address add "$NODE_IP/32" dev lo
   ip route add default via 10.77.0.1
   for other in 1 2 3; do
     [ "$other" = "$1" ] || [ "${CNI:-}" = none ] || ip route add "10.244.$other.0/24" via "10.77.0.1$other"
@@ -237,7 +244,7 @@ CONFIG
   cat >kubelet.yaml <<CONFIG
 apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
-address: 10.77.0.1$1
+address: ${NODE_IP:-10.77.0.1$1}
 authentication: {x509: {clientCAFile: $CA}}
 containerRuntimeEndpoint: unix:///run/containerd/containerd.sock
 cgroupDriver: cgroupfs
@@ -277,7 +284,7 @@ inside() {
     [ "$GATES" != WatchListClient=true ] || export ENABLE_CLIENT_GO_WATCH_LIST_ALPHA=1
     GATES=
   fi
-  "$BIN/kubelet" --config=kubelet.yaml --kubeconfig="$KUBECONFIG_FILE" --node-ip="10.77.0.1$2" \
+  "$BIN/kubelet" --config=kubelet.yaml --kubeconfig="$KUBECONFIG_FILE" --node-ip="${NODE_IP:-10.77.0.1$2}" \
     --feature-gates="$GATES" "${KUBELET_FLAG:---v=2}" >>kubelet.log 2>&1 &
   [ "${HOST_KUBE_PROXY:-}" = no ] || "$BIN/kube-proxy" --kubeconfig="$KUBECONFIG_FILE" --proxy-mode=iptables --cluster-cidr=10.244.0.0/16 \
     --conntrack-max-per-core=0 --oom-score-adj=0 --feature-gates="$GATES" >>kube-proxy.log 2>&1 &

@@ -42,6 +42,18 @@ pub fn monitoring(program: &str) -> PathBuf {
     set_up(&["--monitoring"]).join(program)
 }
 
+/// `helm` or `kubeadm`.
+pub fn for_charts(program: &str) -> PathBuf {
+    static DIRECTORY: LazyLock<PathBuf> = LazyLock::new(|| set_up(&["--charts"]));
+    DIRECTORY.join(program)
+}
+
+/// The manager beside the hub. A hub of another build may have none, and then it is this build's.
+pub fn manager() -> PathBuf {
+    let own = std::env::current_exe().unwrap().parent().unwrap().with_file_name("poolhub-manager");
+    Some(poolhub().with_file_name("poolhub-manager")).filter(|beside| beside.exists()).unwrap_or(own)
+}
+
 pub fn poolhub() -> PathBuf {
     if let Some(binary) = std::env::var_os("POOLHUB_LAB_BINARY") {
         return binary.into();

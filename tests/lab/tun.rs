@@ -15,7 +15,7 @@ use tappers::{Interface, Tun};
 
 use super::{Lab, hub::Hub, process};
 
-const SERVER: Ipv4Addr = Ipv4Addr::new(10, 88, 0, 1);
+pub const SERVER: Ipv4Addr = Ipv4Addr::new(10, 88, 0, 1);
 
 /// The same each way.
 #[derive(Clone, Copy)]
@@ -55,7 +55,7 @@ struct State {
 #[derive(Clone)]
 pub struct TunLink {
     /// The API server, as a hub reaches it over this link.
-    address: SocketAddr,
+    pub address: SocketAddr,
     state: Arc<Mutex<State>>,
 }
 

@@ -12,6 +12,8 @@ use bytes::Bytes;
 use http_body_util::BodyExt;
 use serde_json::{Value, json};
 use tokio::{
+    io::{self, AsyncReadExt, AsyncWriteExt},
+    net::TcpListener,
     task::JoinSet,
     time::{sleep, timeout},
 };
@@ -21,7 +23,7 @@ use lab::{
     client::{Client, with},
     follower::Follower,
     hub::Hub,
-    is_campaign,
+    is_campaign, manager,
     objects::*,
     tun::{self, FAST, Reading, Shape, THIN, TunLink},
     until,
@@ -112,6 +114,7 @@ impl Edge {
     async fn start(lab: &Lab, index: u8, shape: Shape) -> (Self, Kubelet) {
         let (mut hub, link) = (lab.hub(index), TunLink::open(index, shape).await);
         link.attach(lab, &mut hub);
+        hub.flags.push(format!("--tunnel-addr={}:10281", link.address.ip()));
         lab.admin.create("/api/v1/nodes", &node(&hub.name)).await;
         let spec = json!({"holderIdentity": hub.name, "leaseDurationSeconds": 40});
         lab.admin.create(NODE_LEASES, &json!({"metadata": {"name": hub.name}, "spec": spec})).await;
@@ -291,4 +294,47 @@ async fn heartbeats_and_pods_pass_many_watches_a_download_and_an_upload() {
         transfer(3, "a pod's upload", "POST", secret().to_string()),
     );
     assert_none(&<[_; 3]>::from(faults));
+}
+
+#[tokio::test]
+async fn heartbeats_and_pods_pass_eight_busy_streams_in_the_tunnel_either_way() {
+    let lab = tun::lab().await;
+    let (address, mut manager) = ((tun::SERVER, 10281).into(), lab.manager(1));
+    manager.flags.extend(lab.tunnel_flags(address));
+    manager.start().await;
+    // Both hubs' kubelet. It reads all that comes, and sends without end if the first byte asks for that.
+    let (port, mut tasks) = (TcpListener::bind("127.0.0.1:10250").await.unwrap(), JoinSet::new());
+    tasks.spawn(async move {
+        while let Ok((mut stream, _)) = port.accept().await {
+            tokio::spawn(async move {
+                match stream.read_u8().await? {
+                    b'^' => io::copy(&mut io::repeat(0), &mut stream).await,
+                    _ => io::copy(&mut stream, &mut io::sink()).await,
+                }
+            });
+        }
+    });
+    let certificate = lab.api_server_certificate();
+    let transfer = async |index, backlog, direction| {
+        let ((edge, kubelet), mut streams) = (Edge::start(&lab, index, THIN).await, JoinSet::new());
+        edge.hub.until_status("/tunnel/open", true).await;
+        let target = format!("{}:10250", edge.hub.name);
+        let opened =
+            futures_util::future::join_all((0..8).map(|_| manager::connect(address, Some(&certificate), &target)));
+        for (status, mut stream) in opened.await {
+            assert_eq!(status, "200 OK");
+            streams.spawn(async move {
+                stream.write_u8(direction).await?;
+                match direction {
+                    b'^' => io::copy(&mut stream, &mut io::sink()).await,
+                    _ => io::copy(&mut io::repeat(0), &mut stream).await,
+                }
+            });
+        }
+        let mut faults = edge.judge(&lab, &kubelet, backlog).await;
+        faults.extend(streams.try_join_next().map(|ended| format!("{backlog}: a stream has ended: {ended:?}")));
+        faults
+    };
+    let faults = tokio::join!(transfer(1, "streams from kubelet", b'^'), transfer(2, "streams to kubelet", b'v'));
+    assert_none(&<[_; 2]>::from(faults));
 }

@@ -3,5 +3,7 @@
 mod doctor;
 mod install;
 mod leaders;
+mod manager;
 mod manifests;
 mod outage;
+mod tunnel;

@@ -57,7 +57,7 @@ pub fn request(pod_use: PodUse, target: &Target, container: &str, passing: &Pass
 
 /// Sends it with this token.
 pub async fn call(cache: &Cache, mut request: Request<Body>, token: &str) -> Result<Response<Body>, Status> {
-    let address = address(cache);
+    let address = kubelet_address(cache);
     let bearer = HeaderValue::from_str(&format!("Bearer {token}")).ok();
     request.headers_mut().extend(bearer.map(|bearer| (header::AUTHORIZATION, bearer)));
     let sent = async {
@@ -75,8 +75,8 @@ pub async fn call(cache: &Cache, mut request: Request<Body>, token: &str) -> Res
     Ok(reply)
 }
 
-/// The Node's address, if this machine has it. The token must never leave the machine.
-fn address(cache: &Cache) -> SocketAddr {
+/// The Node's address, if this machine has it. What is meant for kubelet must never leave the machine.
+pub fn kubelet_address(cache: &Cache) -> SocketAddr {
     let node = own_node(cache);
     let port = node["status"]["daemonEndpoints"]["kubeletEndpoint"]["Port"].as_u64();
     let port = port.and_then(|port| u16::try_from(port).ok()).filter(|port| *port > 0);

@@ -51,12 +51,14 @@ struct Liveness {
     silent: u8,
     without_hub: u8,
     accepting: u8,
+    has_answered: bool,
 }
 
 impl Liveness {
     fn handle_round(&mut self, answer: Answer) {
         let streak = |rounds: u8, goes_on| if goes_on { rounds.saturating_add(1) } else { 0 };
         self.silent = streak(self.silent, answer == Answer::Silence);
+        self.has_answered |= answer != Answer::Silence;
         self.without_hub = streak(self.without_hub, answer < Answer::Hub);
         self.accepting = streak(self.accepting, answer >= Answer::Kubelet);
         self.presence = match self.presence {
@@ -102,6 +104,8 @@ pub async fn run(peers: Arc<Peers>, corrections: Arc<Corrections>, status: watch
             judge(&peer.node, members.entry(peer.node.clone()).or_default(), answer);
         }
         peers.set_presence(members.iter().map(|(node, member)| (node.clone(), member.presence)));
+        let silent = members.iter().filter(|(_, member)| member.silent > 0);
+        peers.set_silent(silent.map(|(node, member)| (node, member.has_answered)));
         tell_corrections(&members);
         if is_calm && members.values().all(|member| member.presence == Presence::Alive) {
             let mut status = status.clone();

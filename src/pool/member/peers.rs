@@ -1,7 +1,7 @@
 //! What a hub knows of the others. It remembers their advertisements on disk.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     net::{IpAddr, SocketAddr},
     sync::Arc,
     time::Duration,
@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use tokio::{sync::watch, time::Instant};
 
 use crate::{
+    api::fleet::PeerStates,
     identity::PoolTrust,
     pool::protocol::Advertisement,
     store::{Store, Table, Urgency},
@@ -42,6 +43,14 @@ pub enum Presence {
     Dead,
 }
 
+/// An unbroken run of rounds in which nothing at a member's address has answered.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Silence {
+    pub since: Instant,
+    /// The member has not answered since this hub started, so the silence may be older.
+    pub is_from_the_start: bool,
+}
+
 /// The coordinator's word on which hubs it hears from.
 #[derive(PartialEq)]
 pub enum Hearing {
@@ -61,6 +70,7 @@ pub struct Peers {
     hearing: Mutex<Hearing>,
     /// Each with when it was first found so.
     presence: Mutex<BTreeMap<String, (Presence, Instant)>>,
+    silences: Mutex<BTreeMap<String, Silence>>,
     own_address: Mutex<Option<IpAddr>>,
     pub changes: watch::Sender<()>,
 }
@@ -76,6 +86,7 @@ impl Peers {
             leased: watch::Sender::default(),
             hearing: Mutex::new(Hearing::Lost),
             presence: Mutex::default(),
+            silences: Mutex::default(),
             own_address: Mutex::default(),
             changes: watch::Sender::default(),
         }
@@ -127,6 +138,30 @@ impl Peers {
             (node, same.unwrap_or((presence, Instant::now())))
         };
         *held = verdicts.map(since).collect();
+    }
+
+    /// Takes the members of which nothing has answered in this round, each with whether it ever has.
+    pub fn set_silent<'a>(&self, silent: impl Iterator<Item = (&'a String, bool)>) {
+        let mut held = self.silences.lock();
+        let silence = |(node, has_answered): (&String, bool)| {
+            let new = Silence { since: Instant::now(), is_from_the_start: !has_answered };
+            (node.clone(), held.get(node).copied().unwrap_or(new))
+        };
+        *held = silent.map(silence).collect();
+    }
+
+    /// What this hub can tell the cloud of these members. A dead one that has just answered is not dead to the cloud.
+    pub fn states_of(&self, members: &[String]) -> PeerStates<Silence> {
+        let (presence, silences) = (self.presence.lock(), self.silences.lock());
+        let mut states = PeerStates { dead: BTreeMap::new(), unknown: BTreeSet::new() };
+        for node in members.iter().filter(|node| **node != self.node) {
+            match (presence.get(node).map_or(Presence::Unknown, |(presence, _)| *presence), silences.get(node)) {
+                (Presence::Dead, Some(silence)) => _ = states.dead.insert(node.clone(), *silence),
+                (Presence::Unknown, _) => _ = states.unknown.insert(node.clone()),
+                _ => {}
+            }
+        }
+        states
     }
 
     /// Each with what has been found of it, and for how long.

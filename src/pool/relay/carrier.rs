@@ -1,5 +1,5 @@
-//! The peer's side of a tunnel. It leads to one of this hub's own API servers, over its own uplink:
-//! the asker names no address, and there is never a second hop.
+//! The peer's side of a tunnel. It leads to one of this hub's own API servers or to its poolhub-manager, over its own
+//! uplink: the asker names no address, and there is never a second hop.
 
 use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
 
@@ -9,20 +9,22 @@ use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
+    sync::watch,
     time::{Instant, sleep_until, timeout},
 };
 use tracing::debug;
 
-use super::{CLASS_HEADER, PROTOCOL, SERVER_HEADER};
+use super::{CLASS_HEADER, MANAGER_PATH, OPEN_LIMIT, PROTOCOL, SERVER_HEADER};
 use crate::{
     api::{
         Status,
         response::{self, Body},
     },
     identity::PoolTrust,
+    node::ManagerSettings,
     pool::protocol::Class,
     sys::tasks::Tasks,
-    upstream::Link,
+    upstream::{Dialer, Direct, Error, Io, Link},
 };
 
 const TUNNELS_PER_MEMBER: usize = 64;
@@ -40,14 +42,28 @@ type Allowance = Arc<Mutex<Instant>>;
 pub struct Carrier {
     class: Class,
     cloud: Arc<Link>,
+    manager: watch::Receiver<ManagerSettings>,
     trust: PoolTrust,
     tasks: Tasks,
     members: Mutex<BTreeMap<String, Allowance>>,
 }
 
 impl Carrier {
-    pub fn new(class: Class, cloud: &Arc<Link>, trust: &PoolTrust, tasks: &Tasks) -> Self {
-        Self { class, cloud: Arc::clone(cloud), trust: trust.clone(), tasks: tasks.clone(), members: Mutex::default() }
+    pub fn new(
+        class: Class,
+        cloud: &Arc<Link>,
+        manager: &watch::Receiver<ManagerSettings>,
+        trust: &PoolTrust,
+        tasks: &Tasks,
+    ) -> Self {
+        Self {
+            class,
+            cloud: Arc::clone(cloud),
+            manager: manager.clone(),
+            trust: trust.clone(),
+            tasks: tasks.clone(),
+            members: Mutex::default(),
+        }
     }
 
     /// The nodes that have a tunnel open.
@@ -58,6 +74,25 @@ impl Carrier {
             .filter(|(_, allowance)| Arc::strong_count(allowance) > 1)
             .map(|(node, _)| node.clone())
             .collect()
+    }
+
+    async fn connect_to_the_cloud(&self) -> Result<(Box<dyn Io>, String), Status> {
+        let connected = self.cloud.connect_directly().await;
+        let (server, name) =
+            connected.map_err(|error| Status::unavailable(format!("this peer has no uplink: {error}")))?;
+        Ok((Box::new(server), name))
+    }
+
+    async fn connect_to_the_manager(&self, class: Class) -> Result<(Box<dyn Io>, String), Status> {
+        if class != Class::All {
+            return Err(Status::forbidden("a tunnel to the manager needs --pool-relay=all on both nodes"));
+        }
+        let target = self.manager.borrow().tunnel.clone().filter(|_| self.cloud.state().is_direct());
+        let address = target.ok_or_else(|| Status::unavailable("this peer has no tunnel over its own uplink"))?.address;
+        let dialled = timeout(OPEN_LIMIT, Direct.dial(&address)).await.unwrap_or(Err(Error::Stalled));
+        let dialled =
+            dialled.map_err(|error| Status::unavailable(format!("this peer cannot reach the manager: {error}")))?;
+        Ok((dialled.stream, address.server_name.to_str().into()))
     }
 
     /// Opens a tunnel for a member.
@@ -75,11 +110,10 @@ impl Carrier {
         if Arc::strong_count(&allowance) > 1 + TUNNELS_PER_MEMBER {
             return Err(Status::unavailable(format!("this node has {TUNNELS_PER_MEMBER} tunnels here already")));
         }
-        let (server, name) = self
-            .cloud
-            .connect_directly()
-            .await
-            .map_err(|error| Status::unavailable(format!("this peer has no uplink: {error}")))?;
+        let (server, name) = match request.uri().path() {
+            MANAGER_PATH => self.connect_to_the_manager(class).await?,
+            _ => self.connect_to_the_cloud().await?,
+        };
         let trust = self.trust.clone();
         self.tasks.spawn(async move {
             let spliced = async {
