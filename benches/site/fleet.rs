@@ -15,6 +15,7 @@ use serde_json::{Value, json};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
+    sync::Semaphore,
     task::JoinSet,
     time::{sleep, timeout},
 };
@@ -22,7 +23,7 @@ use tokio_rustls::TlsConnector;
 
 use lab::{
     Lab,
-    manager::{self, Manager, REPORT, TUNNEL_REQUEST},
+    manager::{self, Manager, OWN_LIMIT, REPORT, TUNNEL_REQUEST, UNREACHABLE},
     objects::*,
     pki,
 };
@@ -31,6 +32,9 @@ use crate::{setting, usage::Usage};
 
 const NODES_IN_A_SITE: usize = 5;
 const PODS_ON_A_NODE: usize = 10;
+
+/// All the hubs share one thread. With every handshake under way at once, it would finish none in time.
+static HANDSHAKES: Semaphore = Semaphore::const_new(256);
 
 /// With the labels, addresses, conditions and images that a small node has.
 fn simulated_node(index: usize) -> Value {
@@ -49,8 +53,14 @@ fn simulated_node(index: usize) -> Value {
     })
 }
 
+/// Nine in ten are held already, since the API server takes a quarter of an hour to patch them all.
 fn simulated_pod(index: usize) -> Value {
-    pod(&format!("workload-7d9c5b6f8d-{index}"), &format!("node-{}", index / PODS_ON_A_NODE))
+    let mut pod = pod(&format!("workload-7d9c5b6f8d-{index}"), &format!("node-{}", index / PODS_ON_A_NODE));
+    if !index.is_multiple_of(10) {
+        pod["metadata"]["annotations"] = json!({OWN_LIMIT: "300"});
+        pod["spec"]["tolerations"] = json!([{"key": UNREACHABLE, "operator": "Exists", "effect": "NoExecute"}]);
+    }
+    pod
 }
 
 /// Over one connection, since a handshake for each would take most of the time.
@@ -82,14 +92,13 @@ async fn simulated_hub(tls: TlsConnector, manager: SocketAddr) {
     loop {
         sleep(Duration::from_secs_f64(longest_pause * fastrand::f64())).await;
         longest_pause = (longest_pause * 2.0).min(15.0);
-        let Ok(Ok((_, mut tunnel))) =
-            timeout(Duration::from_secs(20), manager::ask(&tls, manager, TUNNEL_REQUEST)).await
-        else {
-            continue;
-        };
+        let turn = HANDSHAKES.acquire().await;
+        let asked = timeout(Duration::from_secs(20), manager::ask(&tls, manager, TUNNEL_REQUEST)).await;
+        drop(turn);
+        let Ok(Ok((_, mut tunnel))) = asked else { continue };
         longest_pause = 4.0;
         loop {
-            match timeout(Duration::from_secs(25), tunnel.read_u8()).await {
+            match timeout(Duration::from_secs(35), tunnel.read_u8()).await {
                 Ok(Ok(_)) => {}
                 Ok(Err(_)) => break,
                 Err(_) => _ = tunnel.write_u8(0).await,

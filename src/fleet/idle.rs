@@ -21,8 +21,8 @@ use crate::upstream::Io;
 pub const PATH: &str = "/poolhub/v1/kubelet";
 /// In its `Upgrade` header.
 pub const PROTOCOL: &str = "poolhub-kubelet";
-/// The silence after which a hub pings. It keeps a NAT's entry too.
-pub const PING_AFTER: Duration = Duration::from_secs(25);
+/// The silence after which a hub pings. It keeps a NAT's entry too. With the next, it bounds how long a lost tunnel goes unnoticed.
+pub const PING_AFTER: Duration = Duration::from_secs(35);
 /// How long an echo may take.
 pub const ECHO_LIMIT: Duration = Duration::from_secs(15);
 
@@ -87,7 +87,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn both_ends_agree_on_where_http2_begins_whenever_that_is() {
-        for seconds in [0, 24, 25, 26, 50, 1000] {
+        for seconds in [0, 34, 35, 36, 70, 1000] {
             let (mut hub, mut manager) = duplex(16);
             let wanted = sleep(Duration::from_secs(seconds));
             tokio::try_join!(wait_for_the_manager(&mut hub), wake_the_hub_when(&mut manager, wanted)).unwrap();
