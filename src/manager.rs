@@ -21,7 +21,7 @@ use std::{sync::Arc, time::Duration};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
     signal::unix::{SignalKind, signal},
-    time::timeout,
+    time::{sleep, timeout},
 };
 use tracing::info;
 
@@ -40,6 +40,8 @@ use node::{NodeView, Nodes};
 use tunnel::{Port, Trust};
 
 const RELEASE_LIMIT: Duration = Duration::from_secs(3);
+/// How long the tunnel's port is served after a stop. A load balancer sends calls to a replica for a while yet.
+const DRAIN: Duration = Duration::from_secs(10);
 
 /// Runs a manager until it is told to stop, or one of its commands.
 pub fn run(flags: Flags) -> Result<(), Problems> {
@@ -83,9 +85,12 @@ async fn serve(flags: Flags, cluster: Cluster) -> Result<(), Problems> {
         _ = interrupt.recv() => Ok(()),
         () = tasks::panicked() => Err(Problems::one("a background task has panicked")),
     };
-    tasks.stopping().cancel();
     if let Some(elector) = elector {
         let _ = timeout(RELEASE_LIMIT, elector.release()).await;
+    }
+    if manager.trust.is_some() && outcome.is_ok() {
+        info!("draining");
+        tokio::select! { () = sleep(DRAIN) => {}, _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
     }
     outcome.inspect(|()| info!("stopped"))
 }

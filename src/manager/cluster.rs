@@ -17,7 +17,7 @@ use tracing::{debug, warn};
 
 use crate::{
     api::{Resource, Scope, transcode},
-    identity,
+    identity::{self, ClusterAccess},
     node::EventType,
     sys::problems::Problems,
     upstream,
@@ -90,8 +90,11 @@ impl Cluster {
             None => Problems::one(format!("--kubeconfig is required outside a pod: {cause}")),
         };
         let config = match kubeconfig.map(Kubeconfig::read_from) {
-            // The parser's message quotes the file, which may hold a key.
-            Some(Err(kube::config::KubeconfigError::Parse(_))) => return Err(unusable(&"it is not a kubeconfig")),
+            // kube's message quotes the file, which may hold a key. The hub's reader names only the place.
+            Some(Err(kube::config::KubeconfigError::Parse(_))) => {
+                let cause = kubeconfig.and_then(|file| ClusterAccess::read(file).err());
+                return Err(unusable(&cause.map_or("it is not a kubeconfig".into(), |cause| cause.to_string())));
+            }
             Some(read) => {
                 let read = read.map_err(|error| unusable(&error))?;
                 let config = Config::from_custom_kubeconfig(read, &KubeConfigOptions::default()).await;

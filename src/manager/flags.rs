@@ -39,7 +39,7 @@ pub struct Flags {
     /// text or json
     #[arg(long, value_name = "FORMAT", default_value = "text", value_parser = values::format, global = true)]
     log_format: Format,
-    /// From 4 on, log each write and each retry
+    /// From 4 on, log each call and each retry
     #[arg(long, value_name = "LEVEL", default_value = "0", value_parser = values::number(0..=100), global = true)]
     v: u32,
 

@@ -213,6 +213,12 @@ impl Manager {
         assert!(self.process.take().unwrap().terminate().await.success());
     }
 
+    /// Tells it to stop, and does not wait.
+    pub fn terminate(&self) {
+        let pid = rustix::process::Pid::from_raw(self.pid() as i32).unwrap();
+        rustix::process::kill_process(pid, rustix::process::Signal::TERM).unwrap();
+    }
+
     pub fn kill(&mut self) {
         self.process = None;
     }

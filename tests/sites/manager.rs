@@ -188,6 +188,8 @@ async fn the_manager_from_its_chart_tells_a_cut_and_a_split_from_a_death() {
         lab.until_tolerates("db-0", toleration).await;
     }
     assert_eq!(lab.kubectl(&get_authority).await, authority);
+    let managers = "/api/v1/namespaces/kube-system/pods?labelSelector=app.kubernetes.io/name%3Dpoolhub-manager";
+    until_eq("the earlier replicas have gone", 2, async || lab.admin.get(managers).await.names().len()).await;
     for node in &members[..2] {
         node.until_hub("/retrying", json!([])).await;
     }

@@ -81,13 +81,13 @@ async fn a_cut_evicts_nothing_a_death_evicts_in_time_and_an_uninstall_leaves_no_
         hub.start().await;
         heartbeats.push(Heartbeat::start(&lab, &hub.client, &hub.name).await);
     }
-    let web = replicate(&lab, "replicasets", staying("web", "n3", 12)).await;
-    let mut hasty = staying("db", "n3", 12);
+    let web = replicate(&lab, "replicasets", staying("web", "n3", 20)).await;
+    let mut hasty = staying("db", "n3", 20);
     hasty["spec"]["terminationGracePeriodSeconds"] = json!(0);
     let db = replicate(&lab, "statefulsets", hasty).await;
-    lab.admin.create(PODS, &with_claim(&lab, staying("writer", "n3", 12), "ReadWriteOnce").await).await;
-    lab.admin.create(PODS, &with_claim(&lab, staying("sharer", "n3", 12), "ReadWriteMany").await).await;
-    for pod in [staying("patient", "n3", 3600), staying("bystander", "n1", 12), staying("clock", "stock", 36)] {
+    lab.admin.create(PODS, &with_claim(&lab, staying("writer", "n3", 20), "ReadWriteOnce").await).await;
+    lab.admin.create(PODS, &with_claim(&lab, staying("sharer", "n3", 20), "ReadWriteMany").await).await;
+    for pod in [staying("patient", "n3", 3600), staying("bystander", "n1", 20), staying("clock", "stock", 60)] {
         lab.admin.create(PODS, &pod).await;
     }
     let all = [&*web, &db, "writer", "sharer", "patient", "bystander"];
@@ -177,7 +177,7 @@ async fn a_cut_evicts_nothing_a_death_evicts_in_time_and_an_uninstall_leaves_no_
     manager.stop().await;
     manager.run("uninstall").await.unwrap();
     lab.until_tolerates("patient", Some(3600)).await;
-    lab.until_tolerates("writer", Some(12)).await;
+    lab.until_tolerates("writer", Some(20)).await;
     until_eq("the hubs have taken their reports away", false, async || {
         let nodes = lab.admin.get("/api/v1/nodes").await.text();
         nodes.contains(REPORT) || nodes.contains("OfflineReady")

@@ -129,4 +129,20 @@ async fn a_stream_reaches_only_the_named_nodes_kubelet_by_either_replica_and_thr
         &lab.admin.get(&at(PODS, "far/log")).await.text(),
         &["the tunnel of n2 is not open", "One replica could not be asked"],
     );
+
+    // A new CA and certificate reach the hubs with no restart.
+    lab.tunnel_flags(address);
+    let authority = pem::parse(std::fs::read(lab.path("tunnel/ca.crt")).unwrap()).unwrap();
+    until_eq("the new CA is published", true, async || {
+        let settings = lab.admin.get("/api/v1/namespaces/kube-system/configmaps/yurt-hub-cfg").await.ok();
+        pem::parse(settings["data"]["manager_tunnel_ca"].as_str().unwrap()).unwrap() == authority
+    })
+    .await;
+    links[0].cut(Cut::Refused).await;
+    links[0].heal();
+    until_eq("the tunnel is open again", "n1", async || answer("n1:10250").await).await;
+
+    managers[0].terminate();
+    until_eq("it is stopping", true, async || managers[0].log().contains("draining")).await;
+    assert_eq!(answer("n1:10250").await, "n1");
 }
