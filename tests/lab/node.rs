@@ -42,13 +42,9 @@ impl Site {
 
     /// With a scheduler, a range of pod addresses for each Node, and these further flags of the API server's.
     pub async fn with_scheduler(flags: &[&str]) -> Self {
-        Self::with_scheduler_after(async |lab| lab.cloud.add_flags(flags).await).await
-    }
-
-    /// The same, where `prepare` has the lab before its controllers run. Lost Nodes are tainted while any is left.
-    pub async fn with_scheduler_after(prepare: impl AsyncFnOnce(&mut Lab)) -> Self {
-        let flags = ["--allocate-node-cidrs", "--cluster-cidr=10.244.0.0/16", "--unhealthy-zone-threshold=1"];
-        let mut site = Self::with_controllers(prepare, &flags).await;
+        // Lost Nodes are tainted for as long as any is left.
+        let own = ["--allocate-node-cidrs", "--cluster-cidr=10.244.0.0/16", "--unhealthy-zone-threshold=1"];
+        let mut site = Self::with_controllers(async |lab| lab.cloud.add_flags(flags).await, &own).await;
         let mut scheduler = command(program("kube-scheduler"));
         scheduler
             .arg("--kubeconfig")
