@@ -10,7 +10,6 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use tokio::{
     net::TcpListener,
@@ -59,8 +58,7 @@ pub fn run(config: Config) -> Result<(), Problems> {
     info!(node = config.proxy.node, version = env!("CARGO_PKG_VERSION"), "starting");
     config.notices.iter().for_each(|notice| warn!("{notice}"));
 
-    let descriptors = getrlimit(Resource::Nofile);
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: descriptors.maximum, ..descriptors });
+    listener::raise_descriptor_limit();
     // For the files that sled makes.
     rustix::process::umask(rustix::fs::Mode::from_raw_mode(0o077));
     let store = config

@@ -14,7 +14,7 @@ mod version_1;
 
 pub use callers::{Caller, Callers, Identity};
 pub use certificate::{
-    CertificateInfo, authorities, certificates, certified_key, new_key, provider, read_pair, timeless_params,
+    CertificateInfo, authorities, certificates, certified_key, ip_of, new_key, provider, read_pair, timeless_params,
 };
 pub use error::CredentialError;
 pub use kubeconfig::{ClusterAccess, Pem};

@@ -43,7 +43,7 @@ use crate::{
 pub use inherited::{inherit, turn_away_others};
 pub use passing::{splice, until_stopping};
 use permits::ConnectionPermit;
-pub use permits::open_connections;
+pub use permits::{open_connections, raise_descriptor_limit};
 use write_timeout::WriteTimeout;
 
 /// For a port that no client of the API server's uses.

@@ -18,17 +18,19 @@ mod uninstall;
 
 use std::{sync::Arc, time::Duration};
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
     signal::unix::{SignalKind, signal},
     time::{sleep, timeout},
 };
 use tracing::info;
 
-use crate::sys::{
-    heap, logs,
-    problems::Problems,
-    tasks::{self, Tasks},
+use crate::{
+    listener,
+    sys::{
+        heap, logs,
+        problems::Problems,
+        tasks::{self, Tasks},
+    },
 };
 use cluster::Cluster;
 pub use flags::Flags;
@@ -47,8 +49,7 @@ const DRAIN: Duration = Duration::from_secs(10);
 pub fn run(flags: Flags) -> Result<(), Problems> {
     heap::configure();
     logs::start(flags.logs());
-    let descriptors = getrlimit(Resource::Nofile);
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: descriptors.maximum, ..descriptors });
+    listener::raise_descriptor_limit();
     // A second thread, so that a long list holds up no keystroke in a tunnel.
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
     let outcome = runtime.block_on(async {

@@ -42,6 +42,15 @@ pub fn whole(code: StatusCode, media_type: &'static str, bytes: impl Into<Bytes>
     with_body(code, media_type, body(bytes))
 }
 
+/// A 101 that agrees to an upgrade to this protocol.
+pub fn upgraded(protocol: &'static str) -> Response<Body> {
+    let mut response = Response::new(body(""));
+    *response.status_mut() = StatusCode::SWITCHING_PROTOCOLS;
+    response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
+    response.headers_mut().insert(header::UPGRADE, HeaderValue::from_static(protocol));
+    response
+}
+
 /// A 200 with JSON.
 pub fn json(value: &Value) -> Response<Body> {
     whole(StatusCode::OK, "application/json", value.to_string())

@@ -3,7 +3,6 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use tracing::Level;
 
 use crate::{
     admin::Mode,
@@ -49,7 +48,7 @@ pub struct GeneralFlags {
 impl GeneralFlags {
     /// The level and the format.
     pub fn logs(&self) -> LogConfig {
-        LogConfig { level: if self.v >= 4 { Level::DEBUG } else { Level::INFO }, json: self.log_format == Format::Json }
+        LogConfig::new(self.v, self.log_format == Format::Json)
     }
 }
 

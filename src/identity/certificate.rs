@@ -54,18 +54,12 @@ impl CertificateInfo {
     /// Of the first certificate of the chain.
     pub fn of(pair: &CertifiedKey) -> Option<Self> {
         let (_, parsed) = X509Certificate::from_der(pair.cert.first()?).ok()?;
-        let ip = |name: &GeneralName| match *name {
-            GeneralName::IPAddress(octets) => {
-                <[u8; 4]>::try_from(octets).map(IpAddr::from).or(<[u8; 16]>::try_from(octets).map(IpAddr::from)).ok()
-            }
-            _ => None,
-        };
         let names = parsed.subject_alternative_name().ok()?;
         let time = |seconds| Timestamp::from_second(seconds).unwrap_or(Timestamp::MAX);
         Some(Self {
             not_before: time(parsed.validity().not_before.timestamp()),
             not_after: time(parsed.validity().not_after.timestamp()),
-            ips: names.iter().flat_map(|names| &names.value.general_names).filter_map(ip).collect(),
+            ips: names.iter().flat_map(|names| &names.value.general_names).filter_map(ip_of).collect(),
         })
     }
 
@@ -76,6 +70,12 @@ impl CertificateInfo {
         let second = middle.max(self.not_before.as_second() + 300).min(self.not_after.as_second());
         UnixTime::since_unix_epoch(Duration::from_secs(second.max(0).cast_unsigned()))
     }
+}
+
+/// The address in one of a certificate's names, if it is one.
+pub fn ip_of(name: &GeneralName) -> Option<IpAddr> {
+    let GeneralName::IPAddress(octets) = *name else { return None };
+    <[u8; 4]>::try_from(octets).map(IpAddr::from).or(<[u8; 16]>::try_from(octets).map(IpAddr::from)).ok()
 }
 
 /// A file with a certificate chain and its key.

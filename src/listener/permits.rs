@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, net::IpAddr};
 
 use parking_lot::Mutex;
-use rustix::process::{Resource, getrlimit};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 /// On all ports together; but at most half of the process's descriptors.
 const SHARED: usize = 8192;
@@ -60,4 +60,10 @@ impl Drop for ConnectionPermit {
 pub fn open_connections() -> usize {
     let taken = TAKEN.lock();
     taken.shared + taken.reserved
+}
+
+/// Takes as many descriptors as the process may have. If that fails, it takes fewer connections.
+pub fn raise_descriptor_limit() {
+    let descriptors = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: descriptors.maximum, ..descriptors });
 }

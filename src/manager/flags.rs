@@ -7,7 +7,6 @@ use std::{
 };
 
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand};
-use tracing::Level;
 
 use crate::{
     sys::logs::LogConfig,
@@ -99,7 +98,7 @@ impl Flags {
 
     /// The level and the format.
     pub fn logs(&self) -> LogConfig {
-        LogConfig { level: if self.v >= 4 { Level::DEBUG } else { Level::INFO }, json: self.log_format == Format::Json }
+        LogConfig::new(self.v, self.log_format == Format::Json)
     }
 }
 

@@ -12,7 +12,7 @@ use std::{
     time::Duration,
 };
 
-use http::{HeaderValue, Method, Request, Response, StatusCode, header};
+use http::{Method, Request, Response, StatusCode, header};
 use hyper::{body::Incoming, ext::ReasonPhrase};
 use hyper_util::rt::TokioIo;
 use jiff::Timestamp;
@@ -147,11 +147,7 @@ impl Port {
             let good_for = expires.duration_since(Timestamp::now()).try_into().unwrap_or_default();
             self.hubs.keep(node, Box::new(TokioIo::new(upgraded)), good_for).await;
         });
-        let mut response = Response::new(response::body(""));
-        *response.status_mut() = StatusCode::SWITCHING_PROTOCOLS;
-        response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
-        response.headers_mut().insert(header::UPGRADE, HeaderValue::from_static(idle::PROTOCOL));
-        Ok(response)
+        Ok(response::upgraded(idle::PROTOCOL))
     }
 
     /// Another replica gets only what this one has a tunnel for, so that there is never a second hop.

@@ -28,6 +28,13 @@ pub struct LogConfig {
     pub json: bool,
 }
 
+impl LogConfig {
+    /// `verbosity` is the flag `--v`, as klog counts it.
+    pub fn new(verbosity: u32, json: bool) -> Self {
+        Self { level: if verbosity >= 4 { Level::DEBUG } else { Level::INFO }, json }
+    }
+}
+
 fn only_own(level: Level) -> Targets {
     Targets::new().with_target("poolhub", level)
 }

@@ -11,7 +11,7 @@ use x509_parser::{
     prelude::FromDer,
 };
 
-use crate::{api::elements, manager::node::NodeView, pods::CERTIFICATE_NAMES};
+use crate::{api::elements, identity::ip_of, manager::node::NodeView, pods::CERTIFICATE_NAMES};
 
 const USAGES: [&str; 3] = ["digital signature", "key encipherment", "server auth"];
 
@@ -83,12 +83,9 @@ impl Asked {
     }
 
     fn add(&mut self, name: &GeneralName) {
-        let ip = |octets: &[u8]| {
-            <[u8; 4]>::try_from(octets).map(IpAddr::from).or(<[u8; 16]>::try_from(octets).map(IpAddr::from)).ok()
-        };
         match *name {
             GeneralName::DNSName(name) => self.names.push(name.into()),
-            GeneralName::IPAddress(octets) if let Some(ip) = ip(octets) => self.ips.push(ip.to_canonical()),
+            _ if let Some(ip) = ip_of(name) => self.ips.push(ip.to_canonical()),
             _ => self.asks_for_more = true,
         }
     }

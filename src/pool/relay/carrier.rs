@@ -3,7 +3,7 @@
 
 use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
 
-use http::{HeaderValue, Request, Response, StatusCode, header};
+use http::{HeaderValue, Request, Response};
 use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
@@ -131,11 +131,8 @@ impl Carrier {
                 () = trust.until_removed(&node) => {}
             }
         });
-        let mut response = Response::new(response::body(""));
-        *response.status_mut() = StatusCode::SWITCHING_PROTOCOLS;
+        let mut response = response::upgraded(PROTOCOL);
         let headers = response.headers_mut();
-        headers.insert(header::CONNECTION, HeaderValue::from_static("upgrade"));
-        headers.insert(header::UPGRADE, HeaderValue::from_static(PROTOCOL));
         headers.insert(CLASS_HEADER, HeaderValue::from_static(class.name()));
         name.parse().into_iter().for_each(|name| drop(headers.insert(SERVER_HEADER, name)));
         Ok(response)
