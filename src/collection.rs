@@ -325,9 +325,7 @@ impl Contents {
             (&list.format.list_kind, list.format.encoding) == (&self.format.list_kind, self.format.encoding);
         let listed = BTreeSet::from_iter(&list.items);
         let survives = |item: &Object| listed.get(item).is_some_and(|new| new.uid() == item.uid());
-        let is_held = |new: &Object| {
-            self.items.get(new).is_some_and(|item| (item.uid(), item.version()) == (new.uid(), new.version()))
-        };
+        let is_held = |new: &Object| self.items.get(new).is_some_and(|item| item.is_revision(new));
         let mut changed = Vec::from_iter(list.items.iter().filter(|new| !is_held(new)).cloned());
         changed.sort_by_key(Object::version);
         if !same_types || changed.first().is_some_and(|oldest| oldest.version() <= self.version) {

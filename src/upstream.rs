@@ -22,7 +22,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{HeaderValue, Method, Request, Response, StatusCode, header};
+use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, header};
 use tokio::{sync::watch, time::Instant};
 
 use crate::{
@@ -74,7 +74,7 @@ pub enum Balancing {
 }
 
 /// Why a request got no reply that can be used.
-#[derive(Debug, thiserror::Error)]
+#[derive(Debug, Clone, thiserror::Error)]
 pub enum Error {
     #[error("no server is reachable")]
     Unreachable,
@@ -84,6 +84,8 @@ pub enum Error {
     TooLarge,
     #[error("something other than the API server answers ({0})")]
     Foreign(String),
+    #[error("{0}, and it asks for a pause of {1:?}")]
+    Deferred(StatusCode, Duration),
     #[error(transparent)]
     Malformed(#[from] Malformed),
     #[error("{0}")]
@@ -97,6 +99,13 @@ impl From<std::io::Error> for Error {
 }
 
 impl Error {
+    /// For the reply of an overloaded server that says when to ask again. A pause of over a minute counts as one.
+    pub fn deferral(status: StatusCode, headers: &HeaderMap) -> Option<Self> {
+        let seconds: u64 = headers.get(header::RETRY_AFTER)?.to_str().ok()?.parse().ok()?;
+        let is_overloaded = matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE);
+        is_overloaded.then(|| Self::Deferred(status, Duration::from_secs(seconds.min(60))))
+    }
+
     /// A failure whose text is that of the error and all its causes.
     pub fn from_cause(error: &(dyn std::error::Error + 'static)) -> Self {
         let causes = std::iter::successors(Some(error), |error| error.source());
@@ -286,6 +295,11 @@ impl Link {
     /// How long a healthy server may stay silent before something held is served instead.
     pub fn answer_deadline(&self) -> Duration {
         self.servers().map(|server| server.answer_deadline()).max().unwrap_or_default()
+    }
+
+    /// The longest among the servers.
+    pub fn round_trip(&self) -> Duration {
+        self.servers().map(|server| server.connections.round_trip.lock().estimate()).max().unwrap_or_default()
     }
 
     /// Waits for `work` until a deadline. While the link is busy the answer may only be waiting its

@@ -218,6 +218,11 @@ impl Object {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
+    /// Whether the two are the same object at the same resourceVersion.
+    pub fn is_revision(&self, other: &Self) -> bool {
+        (self.key(), self.uid(), self.version()) == (other.key(), other.uid(), other.version())
+    }
+
     /// `namespace/name`, or the name alone if it is cluster-scoped.
     pub fn key(&self) -> &str {
         &self.0.index[..self.0.key_end as usize]

@@ -111,6 +111,8 @@ pub struct Entry {
     pub(super) feed: watch::Sender<FeedState>,
     /// Wakes the feed to try again, or to list again.
     pub(super) restart_wanted: Notify,
+    /// How many readers are waiting for the feed to catch up.
+    pub(super) waiting_readers: watch::Sender<usize>,
     pub(super) control: Mutex<Control>,
     pub(super) layout: Mutex<Layout>,
     charge: Mutex<Charge>,
@@ -152,6 +154,7 @@ impl Entry {
             collection: Collection::default(),
             feed: watch::Sender::new(FeedState::Idle),
             restart_wanted: Notify::new(),
+            waiting_readers: watch::Sender::default(),
             layout: Mutex::default(),
             control: Mutex::new(Control {
                 credential: Credential::None,
@@ -323,6 +326,22 @@ impl Entry {
     }
 }
 
+/// Counts as one waiting reader until it is dropped.
+struct Waiting<'a>(&'a watch::Sender<usize>);
+
+impl<'a> Waiting<'a> {
+    fn begin(count: &'a watch::Sender<usize>) -> Self {
+        count.send_modify(|count| *count += 1);
+        Self(count)
+    }
+}
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        self.0.send_modify(|count| *count -= 1);
+    }
+}
+
 /// Keeps a collection's feed running.
 pub struct FeedGuard(Arc<Entry>);
 
@@ -350,6 +369,7 @@ impl FeedGuard {
                 (FeedState::Syncing { .. }, false) if covered() => return Settled::Stalled,
                 (_, false) => None,
             };
+            let _waiting = Waiting::begin(&self.waiting_readers);
             is_overdue = match deadline {
                 Some(until) => link.wait_longer_if_busy(until, BUSY_LINK_LIMIT, feed.changed()).await.is_none(),
                 None => feed.changed().await.is_err(),

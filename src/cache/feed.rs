@@ -2,40 +2,41 @@
 
 mod catch_up;
 mod machine;
+mod pacing;
+mod reader;
+mod resync;
 mod router;
+mod turn;
 
 use std::{convert::Infallible, panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
-use http::{Response, StatusCode};
-use tokio::time::{Instant, sleep, timeout};
+use http::StatusCode;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::{Instrument, debug, error_span, warn};
 
 use super::{
     Cache, Source,
     entry::{Entry, FeedState},
-    is_still_needed, name_kind,
+    is_still_needed,
     route::Route,
 };
 use crate::{
     api::{
-        Encoding, Malformed, is_built_in,
-        list::List,
-        response::Body,
+        Encoding, is_built_in,
         watch::{Decoder, Message},
     },
-    budget::Charge,
     store::Urgency,
     sys::{retries::Retry, tasks::beat},
-    upstream::{self, Call, Credential, Link, Reply},
+    upstream::{self, Call, Link, Reply},
 };
 use catch_up::shows_currency;
 pub use machine::NEEDED_REFUSAL_GRACE;
 use machine::{CollectionState, Failure, FeedMachine, Grace, HeldData, Reaction, Refusal, Step, is_unusable};
+pub use pacing::Pacing;
+use reader::Reader;
 use router::Router;
 
-/// Bounds the memory that a list needs beside its items.
-const PAGE: &str = "500";
 /// A bookmark a minute, with its packets, for the length of a watch.
 const BOOKMARK_BYTES: usize = 4096;
 /// A watch that has had a bookmark gets one each minute, so this much silence means that it is stuck.
@@ -53,8 +54,7 @@ pub async fn run(cache: Arc<Cache>, entry: Arc<Entry>) {
     // A bug that one collection's data sets off must not stop the others, or freeze this one as current.
     let feeding = async {
         loop {
-            let feed = Feed { cache: &cache, entry: &entry, retry: &retry, machine: FeedMachine::default() };
-            let _ = AssertUnwindSafe(feed.run()).catch_unwind().await;
+            let _ = AssertUnwindSafe(Feed::new(&cache, &entry, &retry).run()).catch_unwind().await;
             entry.set_state(FeedState::Failing { at: Instant::now() }, Duration::ZERO);
             entry.control.lock().is_invalidated = true;
             retry.failed(format_args!("follow {}", entry.key.scope), "the feed has panicked");
@@ -83,9 +83,19 @@ struct Feed<'a> {
     entry: &'a Arc<Entry>,
     retry: &'a Retry,
     machine: FeedMachine,
+    has_been_current: bool,
+    /// Its place among the fleet's feeds, from 0 to 1.
+    place: f32,
+    /// The end of the API server's last `Retry-After`, which nothing cuts short.
+    deferred_until: Option<Instant>,
 }
 
-impl Feed<'_> {
+impl<'a> Feed<'a> {
+    fn new(cache: &'a Cache, entry: &'a Arc<Entry>, retry: &'a Retry) -> Self {
+        let (machine, place) = (FeedMachine::default(), fastrand::f32());
+        Self { cache, entry, retry, machine, has_been_current: false, place, deferred_until: None }
+    }
+
     async fn run(mut self) -> Infallible {
         let entry = self.entry;
         let mut router = Router::new(self.cache, entry);
@@ -138,7 +148,10 @@ impl Feed<'_> {
     /// Tells readers what a failure means for them. Gives the pause before the next attempt, or `None` if the
     /// cloud is to stand in for the coordinator.
     async fn react(&mut self, link: &Link, source: Source, failure: Failure) -> Option<Duration> {
-        match self.machine.handle_failure(source, &failure, self.state(), fastrand::f32()) {
+        if source == Source::Cloud && (matches!(failure, Failure::Expired) || failure.deferral().is_some()) {
+            self.cache.pacing.lock().handle_expiry();
+        }
+        let pause = match self.machine.handle_failure(source, &failure, self.state(), fastrand::f32()) {
             Reaction::FallBack => None,
             Reaction::Retry { pause, is_reported, is_failing } => {
                 if is_reported {
@@ -156,7 +169,9 @@ impl Feed<'_> {
                 self.heed(link, &refusal).await;
                 Some(refusal.pause)
             }
-        }
+        };
+        self.deferred_until = pause.filter(|_| failure.deferral().is_some()).map(|pause| Instant::now() + pause);
+        pause
     }
 
     async fn heed(&mut self, link: &Link, refusal: &Refusal) {
@@ -208,7 +223,8 @@ impl Feed<'_> {
 
     /// An owner may be allowed to list and not to watch; what it listed then stays.
     async fn may_not_list(&self, link: &Link) -> bool {
-        let listed = link.call(&self.credential(), Call::get(&self.entry.key.scope.uri(&[("limit", "1")]))).await;
+        let credential = self.entry.control.lock().credential.clone();
+        let listed = link.call(&credential, Call::get(&self.entry.key.scope.uri(&[("limit", "1")]))).await;
         listed.is_ok_and(|reply| matches!(reply.status, StatusCode::FORBIDDEN | StatusCode::NOT_FOUND))
     }
 
@@ -216,34 +232,58 @@ impl Feed<'_> {
         if std::mem::take(&mut self.entry.control.lock().has_no_room) {
             return Err(upstream::Error::TooLarge.into());
         }
-        if source == Source::Cloud && self.cache.cloud.is_up() {
-            Box::pin(self.cache.history.check(self.cache)).await?;
+        let lack_of_room = &self.machine.lack_of_room(self.state());
+        let reader = Reader { cache: self.cache, entry: self.entry, link, lack_of_room };
+        if source == Source::Cloud {
+            Box::pin(self.prepare(reader)).await?;
         }
         self.machine.handle_start();
         loop {
-            match self.machine.poll_step(source, self.state()) {
-                Step::HeadStart => _ = Box::pin(self.take_head_start()).await,
-                Step::List => Box::pin(self.relist(link, source)).await?,
+            let step = self.machine.poll_step(source, self.state());
+            debug!(?step, "the feed's next step");
+            match step {
+                Step::HeadStart => _ = Box::pin(self.take_head_start(reader)).await,
+                Step::List => Box::pin(self.relist(reader, source)).await?,
                 Step::CatchUp { seconds } => {
-                    if self.watch(link, source, seconds).await? {
+                    if self.watch(reader, source, seconds).await? {
                         self.set(FeedState::Live(source));
                     }
                 }
                 Step::Watch => {
+                    self.has_been_current = true;
                     let length = self.cache.config.watch_timeout.mul_f32(0.75 + fastrand::f32() / 2.0);
-                    self.watch(link, source, length.as_secs().max(4)).await?;
+                    self.watch(reader, source, length.as_secs().max(4)).await?;
                 }
             }
         }
     }
 
-    async fn take_head_start(&mut self) -> Option<()> {
+    /// What must come before any request to the cloud.
+    async fn prepare(&self, reader: Reader<'_>) -> Result<(), Failure> {
+        self.cache.pacing.lock().handle_attempt(Instant::now(), reader.link.state().epoch);
+        if let Some(deferred_until) = self.deferred_until {
+            sleep_until(deferred_until).await;
+        }
+        if self.cache.cloud.is_up() {
+            self.cache.history.check(self.cache).await?;
+        }
+        if self.entry.source() == Source::Cache {
+            turn::after_the_pods(reader).await;
+        }
+        // A hub that has just started is not one of many, and kubelet waits for it.
+        if self.has_been_current && self.machine.is_expired() {
+            turn::with_the_fleet(reader, self.place).await;
+        }
+        Ok(())
+    }
+
+    async fn take_head_start(&mut self, reader: Reader<'_>) -> Option<()> {
         let (coordinator, held) = (self.cache.coordinator.borrow().clone(), self.entry.collection.version());
         let is_ahead = coordinator.head_starts.get(&self.entry.key.scope.resource).copied() > held;
-        let link = coordinator.link.filter(|_| {
+        let link = &coordinator.link.filter(|_| {
             is_ahead && self.cache.policy.is_shared(&self.entry.key) && !self.entry.control.lock().is_invalidated
         })?;
-        let list = self.list(&link, &[]).await.ok().filter(|list| Some(list.version) > held)?;
+        let list = Reader { link, ..reader }.list(&[]).await.ok().filter(|list| Some(list.version) > held)?;
         // What is ahead of the cloud, or may be from before a restore, is of a history that is gone.
         let cloud = self.cache.history.cloud_version().await.ok()??;
         (list.version <= cloud && list.version > self.cache.history.invalidated_up_to()).then(|| {
@@ -252,17 +292,21 @@ impl Feed<'_> {
         })
     }
 
-    async fn relist(&mut self, link: &Link, source: Source) -> Result<(), Failure> {
+    async fn relist(&mut self, reader: Reader<'_>, source: Source) -> Result<(), Failure> {
         let held = self.entry.collection.version();
         let wanted = self.entry.control.lock().wanted.take().filter(|_| held.is_none() && source == Source::Cloud);
         if let Some(version) = wanted.map(|version| version.to_string())
-            && let Ok(list) = self.list(link, &[("resourceVersion", &version), ("resourceVersionMatch", "Exact")]).await
+            && let Ok(list) = reader.list(&[("resourceVersion", &version), ("resourceVersionMatch", "Exact")]).await
         {
             self.cache.replace(self.entry, list);
-            self.progress(link, Duration::ZERO);
+            reader.progress(Duration::ZERO);
             return Ok(());
         }
-        let list = self.list(link, &[]).await?;
+        let can_reuse = source == Source::Cloud && !self.state().is_invalidated;
+        let list = match if can_reuse { resync::list(reader).await? } else { None } {
+            Some(list) => list,
+            None => reader.list(&[]).await?,
+        };
         let behind = Some(list.version) < held;
         if behind && source == Source::Coordinator {
             return Err(Failure::Answered(StatusCode::CONFLICT));
@@ -280,60 +324,19 @@ impl Feed<'_> {
         Ok(())
     }
 
-    /// A whole list, its pages joined. `first` are the parameters of its first page.
-    async fn list(&mut self, link: &Link, first: &[(&str, &str)]) -> Result<List, Failure> {
-        let limit = if self.entry.key.scope.pages_reliably() { PAGE } else { "" };
-        let charge = &mut self.entry.account().buffer().replacing(self.entry.charged() * 2);
-        let mut list = self.page(link, &[first, &[("limit", limit)]].concat(), charge).await?;
-        while !list.continue_token.is_empty() && list.size() <= self.size_limit() {
-            match self.page(link, &[("limit", PAGE), ("continue", &list.continue_token)], charge).await {
-                Ok(page) => list.join(page)?,
-                // The link is too slow to finish before the API server forgets the first page.
-                Err(Failure::Expired) => {
-                    list.items.clear();
-                    charge.set(0);
-                    list = self.page(link, first, charge).await?;
-                }
-                Err(failure) => return Err(failure),
-            }
-        }
-        if list.size() > self.size_limit() {
-            return Err(upstream::Error::TooLarge.into());
-        }
-        if list.version == 0 || list.format.shape() != Some(self.entry.key.shape) {
-            return Err(Malformed::new("the list has no numeric resourceVersion, or not the form asked for").into());
-        }
-        if link.leads_to(&self.cache.cloud) {
-            name_kind(self.cache, &self.credential(), &self.entry.key.scope.resource, &mut list).await?;
-        }
-        Ok(list)
-    }
-
-    async fn page(&mut self, link: &Link, parameters: &[(&str, &str)], charge: &mut Charge) -> Result<List, Failure> {
-        let key = &self.entry.key;
-        let (uri, accept) = (key.scope.uri(parameters), key.shape.accept(key.encoding, true));
-        let response = self.open(link, Call { accept: &accept, ..Call::get(&uri) }).await?;
-        let progress = || self.progress(link, Duration::ZERO);
-        let reply = Reply::read_up_to(self.size_limit(), Some(charge), response, link.pause_limit(), progress).await;
-        let reply = reply.map_err(|error| {
-            if let upstream::Error::TooLarge = error { self.machine.lack_of_room(self.state()) } else { error }
-        })?;
-        Ok(List::parse(reply.encoding()?, &reply.body)?)
-    }
-
     /// Runs one watch, and says whether it has shown the collection to be current.
-    async fn watch(&mut self, link: &Link, source: Source, seconds: u64) -> Result<bool, Failure> {
+    async fn watch(&mut self, reader: Reader<'_>, source: Source, seconds: u64) -> Result<bool, Failure> {
         let key = &self.entry.key;
         let is_bulk = key.owner.is_node() && !key.scope.resource.is_among("pods nodes");
-        let backlog = link.next_backlog();
+        let backlog = reader.link.next_backlog();
         tokio::select! {
-            is_current = self.watch_to_its_end(link, source, seconds) => is_current,
+            is_current = self.watch_to_its_end(reader, source, seconds) => is_current,
             () = backlog, if is_bulk => Ok(false),
         }
     }
 
-    async fn watch_to_its_end(&mut self, link: &Link, source: Source, seconds: u64) -> Result<bool, Failure> {
-        let collection = &self.entry.collection;
+    async fn watch_to_its_end(&mut self, reader: Reader<'_>, source: Source, seconds: u64) -> Result<bool, Failure> {
+        let (collection, link) = (&self.entry.collection, reader.link);
         let (Some(version), Some(format)) = (collection.version(), collection.format()) else {
             return Err(Failure::Expired);
         };
@@ -351,11 +354,11 @@ impl Feed<'_> {
         let (uri, accept) =
             (self.entry.key.scope.uri(&parameters), self.entry.key.shape.accept(format.encoding, false));
         let (length, sent) = (Duration::from_secs(seconds), Instant::now());
-        let response = self.open(link, Call { accept: &accept, gzip: false, ..Call::get(&uri) }).await?;
+        let response = reader.open(Call { accept: &accept, gzip: false, ..Call::get(&uri) }).await?;
         if Encoding::of(response.headers()) != Some(format.encoding) {
             return Err(Failure::Expired);
         }
-        self.progress(link, if source == Source::Cloud { length } else { Duration::ZERO });
+        reader.progress(if source == Source::Cloud { length } else { Duration::ZERO });
 
         let (mut body, mut decoder, mut last_change) = (response.into_body(), Decoder::new(format.encoding), None);
         let is_behind_on_pods = self.entry.source() == Source::Cache && self.entry.key == self.cache.own_pods();
@@ -372,10 +375,11 @@ impl Feed<'_> {
             if source == Source::Cloud && messages.iter().any(|message| matches!(message, Message::Bookmark(_))) {
                 silence_limit = silence_limit.min(BOOKMARK_SILENCE);
             }
-            self.progress(
-                link,
-                if source == Source::Cloud { length.saturating_sub(sent.elapsed()) } else { Duration::ZERO },
-            );
+            reader.progress(if source == Source::Cloud {
+                length.saturating_sub(sent.elapsed())
+            } else {
+                Duration::ZERO
+            });
             last_change = Some(Instant::now()).filter(|_| !chunk.is_empty()).or(last_change);
             self.apply(messages, source)?;
             replayed += chunk.len();
@@ -419,7 +423,7 @@ impl Feed<'_> {
         if let Some(batch) = self.entry.collection.append(changes, bookmark.unwrap_or(0)) {
             self.cache.changed(self.entry, &batch);
         }
-        if self.entry.collection.size() > Some(self.size_limit()) {
+        if self.entry.collection.size() > Some(self.cache.budget.list_limit(&self.entry.key.owner)) {
             return Err(upstream::Error::TooLarge.into());
         }
         if bookmark.is_some() {
@@ -428,42 +432,10 @@ impl Feed<'_> {
         error.map_or(Ok(()), |code| Err(code.into()))
     }
 
-    async fn open(&mut self, link: &Link, call: Call<'_>) -> Result<Response<Body>, Failure> {
-        let is_shared = self.cache.policy.is_shared(&self.entry.key);
-        let client =
-            if is_shared { Some(self.cache.sharer().into()) } else { self.entry.control.lock().client.clone() };
-        let response = timeout(link.stall_limit(), link.open(&self.credential(), Call { client, ..call }))
-            .await
-            .map_err(|_| upstream::Error::Stalled)??;
-        if response.status() != StatusCode::OK {
-            return Err(response.status().into());
-        }
-        if link.leads_to(&self.cache.cloud) {
-            self.entry.control.lock().accepted_at = Some(Instant::now());
-            self.entry.note_warnings(response.headers());
-        }
-        Ok(response)
-    }
-
     /// A quiet watch without bookmarks has no other sign that it is current.
     fn confirm(&self) {
         self.entry.confirm();
         self.cache.save_if_known(self.entry, Urgency::Hour);
-    }
-
-    fn size_limit(&self) -> usize {
-        self.cache.budget.list_limit(&self.entry.key.owner)
-    }
-
-    fn credential(&self) -> Credential {
-        self.entry.control.lock().credential.clone()
-    }
-
-    /// The source is answering, and may now be silent for `quiet`. Readers go on waiting.
-    fn progress(&self, link: &Link, quiet: Duration) {
-        if self.entry.source() == Source::Cache {
-            self.set(FeedState::Syncing { until: Instant::now() + quiet + link.answer_deadline() });
-        }
     }
 
     fn set(&self, state: FeedState) {

@@ -29,7 +29,7 @@ struct LastCheck {
     /// The link's epoch at the last one that was conclusive.
     epoch: u64,
     /// When the last one ended, and its failure.
-    ended: Option<(Instant, Option<String>)>,
+    ended: Option<(Instant, Option<Error>)>,
 }
 
 /// Finds out, after each reconnect, whether what is held is still of the cloud's history.
@@ -76,12 +76,12 @@ impl ClusterCheck {
         let epoch = self.cloud.state().epoch;
         match &last.ended {
             _ if last.epoch == epoch => return Ok(()),
-            Some((at, Some(failure))) if *at > asked => return Err(Error::Failed(failure.clone())),
+            Some((at, Some(failure))) if *at > asked => return Err(failure.clone()),
             Some((at, None)) if *at > asked && last.epoch == 0 => return Ok(()),
             _ => {}
         }
         let outcome = self.compare_histories(cache).await;
-        last.ended = Some((Instant::now(), outcome.as_ref().err().map(ToString::to_string)));
+        last.ended = Some((Instant::now(), outcome.as_ref().err().cloned()));
         last.epoch = if matches!(outcome, Ok(true)) { epoch } else { 0 };
         outcome.map(drop)
     }
@@ -154,7 +154,7 @@ pub(super) async fn list_metadata(cloud: &Link, scope: &Scope) -> Result<Option<
     let (uri, accept) = (scope.to_string(), Shape::Metadata.accept(Encoding::Protobuf, true));
     let reply = cloud.call(&Credential::Node, Call { accept: &accept, ..Call::get(&uri) }).await?;
     if reply.status.is_server_error() || reply.status == StatusCode::TOO_MANY_REQUESTS {
-        return Err(Error::Failed(reply.message()));
+        return Err(Error::deferral(reply.status, &reply.headers).unwrap_or_else(|| Error::Failed(reply.message())));
     }
     Ok(reply.encoding().and_then(|encoding| List::parse(encoding, &reply.body)).ok().filter(|list| list.version > 0))
 }

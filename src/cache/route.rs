@@ -45,6 +45,8 @@ pub struct CoordinatorSource {
     pub instance: Option<String>,
     /// The hub has just started, and the coordinator may be ready in a moment.
     pub awaited: bool,
+    /// Another hub leads the pool.
+    pub is_follower: bool,
     /// What the leader keeps current there.
     pub current: Vec<Resource>,
     /// The version of everything there, current or not, while there is no better source. Otherwise empty.
@@ -53,7 +55,7 @@ pub struct CoordinatorSource {
     pub head_starts: BTreeMap<Resource, u64>,
 }
 
-/// A change of `head_starts` alone moves no feed.
+/// A change of `is_follower` or `head_starts` alone moves no feed.
 impl PartialEq for CoordinatorSource {
     fn eq(&self, other: &Self) -> bool {
         (&self.instance, self.awaited, &self.current, &self.versions)

@@ -1,8 +1,11 @@
 //! Faults that a real API server cannot be made to show, from a scripted one that speaks HTTP/1.1.
 
-use std::sync::{
-    Arc, Mutex,
-    atomic::{AtomicUsize, Ordering::Relaxed},
+use std::{
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
 };
 
 use bytes::Bytes;
@@ -17,6 +20,8 @@ use lab::{Lab, client::with, hub::Hub, objects::*, scripted::Chunks, until};
 enum Script {
     Healthy,
     Status(u16),
+    /// A 429 that asks for a pause of three seconds.
+    Overloaded,
     Truncated,
     Stalled,
     /// A 200 that is no list.
@@ -64,6 +69,7 @@ impl Scripted {
         let (code, chunks) = match script {
             Script::Healthy => (200, once(list).boxed()),
             Script::Status(code) => (code, once("{}".into()).boxed()),
+            Script::Overloaded => (429, once("{}".into()).boxed()),
             Script::Truncated => (200, once(list.slice(..list.len() - 5)).boxed()),
             Script::Stalled => (200, once(list.slice(..10)).chain(stream::pending()).boxed()),
             Script::Garbage => {
@@ -82,7 +88,8 @@ impl Scripted {
             .header("audit-id", "00000000-0000-4000-8000-000000000000")
             .header("content-type", "application/json")
             .header("location", "/elsewhere");
-        response.body(chunks).unwrap()
+        let pause = if matches!(script, Script::Overloaded) { "3" } else { "" };
+        response.header("retry-after", pause).body(chunks).unwrap()
     }
 }
 
@@ -123,6 +130,24 @@ async fn a_failing_server_never_replaces_or_becomes_an_answer() {
     assert_eq!(hub.client.get(other).await.names(), ["a"]);
     assert!(!server.paths.lock().unwrap().contains(&"/elsewhere".into()));
     assert_eq!(hub.status().await["cloud"]["healthy"], true);
+}
+
+#[tokio::test]
+async fn a_retry_after_holds_however_often_clients_ask_and_they_get_what_is_held() {
+    let lab = Lab::stock(None).await;
+    let (server, hub) = Scripted::serving(&lab).await;
+    let informer = with(PODS_OF_N1, "resourceVersion=0");
+    assert_eq!(hub.client.get(&informer).await.names(), ["a"]);
+    let asked = || server.paths.lock().unwrap().iter().filter(|uri| uri.contains("spec.nodeName")).count();
+    server.play(Script::Overloaded);
+    let (before, began) = (asked(), Instant::now());
+    until("the feed has asked three times", async || {
+        assert_eq!(hub.client.get(&informer).await.names(), ["a"]);
+        (asked() >= before + 3).then_some(())
+    })
+    .await;
+    assert!(began.elapsed() >= Duration::from_secs(6));
+    hub.until_status_has("/retrying", "asks for a pause of 3s").await;
 }
 
 #[tokio::test]

@@ -32,6 +32,7 @@ mod over_time;
 mod overload;
 mod plugins;
 mod pool;
+mod reconnects;
 mod relay;
 mod replays;
 mod resuming;

@@ -235,6 +235,20 @@ impl Client {
         Watch { uri: uri.into(), listed: Vec::new(), seen, _reader: reader }
     }
 
+    /// Waits until an informer's list in protobuf has the items of `server`'s consistent one, byte for byte.
+    pub async fn until_same_bytes(&self, server: &Self, uri: &str) {
+        let items = async |client: &Self, uri: &str| {
+            let envelope = client.accept(PROTOBUF).get(uri).await.body;
+            let list = values_of(envelope.strip_prefix(b"k8s\0").unwrap(), 2).concat();
+            values_of(&list, 2)
+        };
+        let held = with(uri, "resourceVersion=0");
+        until(&format!("{uri} has the same bytes"), async || {
+            (items(self, &held).await == items(server, uri).await).then_some(())
+        })
+        .await;
+    }
+
     /// Lists and then watches, as an informer does.
     pub async fn inform(&self, uri: &str) -> Watch {
         let list = self.get(&with(uri, "resourceVersion=0&limit=500")).await.ok();
@@ -242,6 +256,17 @@ impl Client {
             self.watch(&with(uri, &format!("allowWatchBookmarks=true&resourceVersion={}", version(&list)))).await;
         Watch { uri: uri.into(), listed: list["items"].as_array().unwrap().clone(), ..watch }
     }
+}
+
+/// The values of one field, in a protobuf message that has only fields with a length.
+fn values_of(mut message: &[u8], number: u64) -> Vec<Vec<u8>> {
+    let mut values = Vec::new();
+    while !message.is_empty() {
+        let [tag, length] = [(); 2].map(|()| prost::encoding::decode_varint(&mut message).unwrap());
+        let value = message.split_off(..length as usize).unwrap();
+        values.extend((tag >> 3 == number).then(|| value.to_vec()));
+    }
+    values
 }
 
 #[derive(Default)]

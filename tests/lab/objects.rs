@@ -40,6 +40,19 @@ pub fn slice(name: &str, address: &str) -> Value {
     json!({"metadata": {"name": name}, "addressType": "IPv4", "endpoints": [{"addresses": [address]}], "ports": [{"port": 80}]})
 }
 
+/// A slice of the Service of the same name, with an endpoint on each of these nodes.
+pub fn wide_slice(name: &str, nodes: impl IntoIterator<Item = impl Into<String>>) -> Value {
+    let endpoints = Vec::from_iter(nodes.into_iter().map(|node| endpoint(&node.into())));
+    let metadata = json!({"name": name, "labels": {"kubernetes.io/service-name": name}});
+    json!({"metadata": metadata, "addressType": "IPv4", "endpoints": endpoints, "ports": [{"port": 80}]})
+}
+
+/// That of a new pod on this node.
+pub fn endpoint(node: &str) -> Value {
+    let address = format!("10.{}.{}.{}", fastrand::u8(128..192), fastrand::u8(..), fastrand::u8(1..255));
+    json!({"addresses": [address], "nodeName": node, "targetRef": {"kind": "Pod", "name": noise(20)}})
+}
+
 pub fn widget(name: &str) -> Value {
     json!({"apiVersion": "example.test/v1", "kind": "Widget", "metadata": {"name": name}, "size": 1})
 }

@@ -26,6 +26,13 @@ pub enum Failure {
     Broken(upstream::Error),
 }
 
+impl Failure {
+    /// The status and the `Retry-After` of a source that has asked for a pause.
+    pub fn deferral(&self) -> Option<(StatusCode, Duration)> {
+        if let Self::Broken(upstream::Error::Deferred(code, pause)) = self { Some((*code, *pause)) } else { None }
+    }
+}
+
 impl From<upstream::Error> for Failure {
     fn from(error: upstream::Error) -> Self {
         match error {
@@ -152,6 +159,11 @@ impl FeedMachine {
         *self.last_step.insert(step)
     }
 
+    /// Whether the held version cannot be resumed from.
+    pub fn is_expired(&self) -> bool {
+        self.is_expired
+    }
+
     /// A whole list has been swapped in.
     pub fn handle_list(&mut self) {
         self.is_expired = false;
@@ -171,11 +183,21 @@ impl FeedMachine {
         collection: CollectionState,
         random: f32,
     ) -> Reaction {
-        if source == Source::Coordinator && (self.failures >= 2 || matches!(failure, Failure::Answered(_))) {
+        let is_answer = matches!(failure, Failure::Answered(_)) || failure.deferral().is_some();
+        if source == Source::Coordinator && (self.failures >= 2 || is_answer) {
             return Reaction::FallBack;
         }
         self.failures += 1;
         let pause = Duration::from_millis(125 << self.failures.min(13)).mul_f32(0.5 + random / 2.0);
+        if let Some((code, asked)) = failure.deferral() {
+            // Hubs that were turned away together must not come back together.
+            let pause = self.shorten(pause).max(asked.mul_f32(1.0 + random));
+            // A refusal would send the readers of what is held to the API server.
+            return match collection.is_known || code.is_server_error() {
+                true => Reaction::Retry { pause, is_reported: true, is_failing: true },
+                false => Reaction::Refused(Refusal { pause, ..self.refusal(code, collection, pause) }),
+            };
+        }
         match failure {
             Failure::Answered(code) if !code.is_server_error() => {
                 Reaction::Refused(self.refusal(*code, collection, pause))

@@ -65,6 +65,7 @@ impl Readiness {
         self.awaited_until.take_if(|until| ready || matches!(role, Role::Leader | Role::Pending) || *until <= now);
         let mut coordinator =
             CoordinatorSource { awaited: self.awaited_until.is_some(), ..CoordinatorSource::default() };
+        coordinator.is_follower = role == Role::Follower;
         if healthy {
             coordinator.head_starts.clone_from(&self.versions);
         }

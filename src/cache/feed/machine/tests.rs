@@ -161,3 +161,14 @@ fn a_refusal_must_last_on_one_run_of_the_server() {
     machine.handle_success();
     assert_eq!(machine.grace(start + SECOND * 100, 2, STORED), Grace::Running);
 }
+
+#[test]
+fn a_retry_after_is_the_least_pause_and_what_is_held_is_served_meanwhile() {
+    let deferred = Failure::Broken(upstream::Error::Deferred(StatusCode::TOO_MANY_REQUESTS, SECOND * 8));
+    let react =
+        |source, collection, random| FeedMachine::default().handle_failure(source, &deferred, collection, random);
+    assert_eq!(react(Cloud, STORED, 0.0), Reaction::Retry { pause: SECOND * 8, is_reported: true, is_failing: true });
+    assert_eq!(pause_of(react(Cloud, STORED, 1.0)), 16.0);
+    assert!(matches!(react(Cloud, UNKNOWN, 0.5), Reaction::Refused(Refusal { pause, .. }) if pause == SECOND * 12));
+    assert_eq!(react(Coordinator, STORED, 0.0), Reaction::FallBack);
+}
