@@ -1,9 +1,11 @@
 //! The management port: health, readiness, status, metrics, and what the node's own users may ask for.
 
+mod bill;
 mod metrics;
 mod report;
 mod status;
 mod upgrade;
+mod wan;
 
 use std::{
     collections::BTreeSet,
@@ -24,7 +26,7 @@ use crate::{
     cache::Cache,
     enrol::Enrolment,
     filter::Filters,
-    fleet::Tunnel,
+    fleet::{Deltas, Tunnel},
     identity::{LocalCallers, Origin},
     listener::{Handler, Peer, read_whole},
     node::{KubeletHeartbeat, LiveSettings},
@@ -37,6 +39,7 @@ use crate::{
     upstream::Link,
 };
 
+pub use bill::{Bill, Usage, keep_bill, update_bill};
 pub use report::{Mode, Reloaded, StatusReport};
 pub use status::{status, summary};
 
@@ -73,6 +76,9 @@ pub struct Hub {
     pub store_config: Option<StoreConfig>,
     pub coordinator: Arc<Coordinator>,
     pub tunnel: Arc<Tunnel>,
+    /// Absent with `--enable-deltas=false`.
+    pub deltas: Option<Arc<Deltas>>,
+    pub bill: Bill,
     pub manifests: Manifests,
     pub started: Instant,
     pub reloaded: Mutex<Reloaded>,

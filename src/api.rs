@@ -1,6 +1,7 @@
 //! Kubernetes on the wire: requests, selectors, encodings, lists, Status and watch frames. No I/O.
 
 mod amendment;
+pub mod delta;
 pub mod edit;
 pub mod endpoints;
 pub mod event;

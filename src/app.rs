@@ -19,12 +19,12 @@ use tokio::{
 use tracing::{info, warn};
 
 use crate::{
-    admin::{self, Hub, Manifests},
+    admin::{self, Bill, Hub, Manifests},
     cache::Cache,
     config::Config,
     enrol::Enrolment,
     filter::Filters,
-    fleet::{Reporter, Tunnel},
+    fleet::{Deltas, Reporter, Tunnel},
     identity::PoolTrust,
     listener,
     node::{AutonomyCondition, EventRecorder, KubeletHeartbeat, KubeletTokens, LiveSettings, ManagerSettings},
@@ -120,7 +120,10 @@ async fn serve(config: Config, store: &Store) -> Result<(), Problems> {
     let events = Arc::new(EventRecorder::new(&node, &cloud, &offline.spool, &offline.recent_events));
     let kubelet_tokens = Arc::<KubeletTokens>::default();
     let filters = Filters::start(config.filters, &cache, &live_settings, &offline.readmission, store, &core);
+    let takes_deltas = config.tunnel.takes_deltas;
     let manager = ManagerSettings::follow(config.tunnel, live_settings.watch(), &core);
+    let deltas = takes_deltas.then(|| Deltas::new(&manager, &credential, &cloud));
+    deltas.iter().for_each(|deltas| cache.manager.set_dialer(deltas.clone()));
     let wiring = pool::Wiring {
         cloud: Arc::clone(&cloud),
         cloud_config: link,
@@ -183,6 +186,8 @@ async fn serve(config: Config, store: &Store) -> Result<(), Problems> {
         store_config: config.store,
         coordinator,
         tunnel,
+        deltas,
+        bill: Bill::load(store),
         manifests: Manifests { directory: config.static_pods, backups: config.root.join("replaced-manifests") },
         started: Instant::now(),
         reloaded: Mutex::default(),
@@ -201,6 +206,7 @@ async fn serve(config: Config, store: &Store) -> Result<(), Problems> {
         let arguments = doctor::arguments(config.admin_address, &config.texts);
         clients.spawn(doctor::keep_verdict_while_read(Arc::clone(&admin), arguments, is_a_member, manager));
     }
+    core.spawn(admin::keep_bill(Arc::clone(&admin)));
     let starting = Arc::clone(&admin);
     core.spawn(async move {
         starting.cloud.judged_up().await;
@@ -231,6 +237,7 @@ async fn serve(config: Config, store: &Store) -> Result<(), Problems> {
         drained = timeout(DRAIN_LIMIT, drain) => drained.unwrap_or_else(|_| warn!("requests were still under way after {DRAIN_LIMIT:?}")),
         () = stop_signal() => {}
     }
+    admin::update_bill(&admin);
     let _ = timeout(ADMIN_DRAIN_LIMIT, management.stop()).await;
     core.stopping().cancel();
     outcome

@@ -11,6 +11,7 @@ mod gap;
 mod garbage;
 mod history;
 mod layout;
+mod manager;
 mod needs;
 mod observer;
 pub mod persist;
@@ -44,12 +45,13 @@ use crate::{
 };
 pub use apis::name_kind;
 pub use client_lists::seed;
-pub use config::{CacheConfig, Sharing};
+pub use config::{CacheConfig, Sharing, pool_scoped};
 pub use entry::{Entry, FeedGuard, Key, Settled};
 use eviction::Eviction;
 pub use feed::NEEDED_REFUSAL_GRACE;
 pub use gap::{Gap, Missed, fill_gap};
 pub use layout::{Layout, Superseded};
+pub use manager::{DeltaDialer, Upgraded};
 use needs::Needs;
 pub use needs::is_still_needed;
 pub use observer::Observer;
@@ -75,6 +77,7 @@ pub struct Cache {
     tasks: Tasks,
     entries: Mutex<Entries>,
     coordinator: watch::Sender<CoordinatorSource>,
+    pub manager: manager::ManagerSource,
     pub history: history::ClusterCheck,
     pacing: Mutex<feed::Pacing>,
     pub policy: Policy,
@@ -102,6 +105,7 @@ impl Cache {
             entries: Mutex::new(persist::load(store, &budget).map(|entry| (entry.id.clone(), entry)).collect()),
             coordinator: watch::Sender::default(),
             history: history::ClusterCheck::load(cloud, store),
+            manager: manager::ManagerSource::default(),
             pacing: Mutex::default(),
             observers: Observers::default(),
             apis: apis::ApiRechecks::default(),
@@ -260,8 +264,9 @@ impl Cache {
 
     /// The coordinator if any pool-scoped resource is read from it.
     pub fn pool_scoped_source(&self) -> Source {
-        let sources =
-            Vec::from_iter(self.policy.pool_scoped().iter().map(|resource| self.source_for(&Key::shared(resource))));
+        let sources = Vec::from_iter(
+            self.policy.pool_scoped().iter().map(|resource| self.source_for(&self.policy.pooled(resource))),
+        );
         sources.into_iter().max().unwrap_or(Source::Cache).by(self.cloud.state().via)
     }
 
@@ -272,7 +277,7 @@ impl Cache {
         Route::choose(
             self.link_for(key).state().reachability,
             self.policy.is_shared(key).then_some(&coordinator),
-            &key.scope.resource,
+            &coordinator.name_of(key),
             held,
         )
         .source()
@@ -372,6 +377,12 @@ impl Cache {
             .collection
             .set_rewriter(self.rewriter(&entry.key.scope.resource).filter(|_| entry.key.shape == Shape::Whole));
         self.entries.lock().insert(entry.id.clone(), Arc::clone(&entry));
+        if entry.key.is_filtered()
+            && let Some(whole) = self.entry(&Key::shared(&entry.key.scope.resource))
+            && let Some(list) = whole.collection.source_list().filter(|_| !whole.control.lock().is_invalidated)
+        {
+            self.replace(&entry, list);
+        }
         Ok(entry)
     }
 
@@ -393,13 +404,20 @@ impl Cache {
     pub fn readable(&self, reader: &Identity, shared: bool, resource: &Resource) -> Vec<Arc<Entry>> {
         let is_readable = |entry: &&Arc<Entry>| {
             entry.key.scope.resource == *resource
-                && (entry.key.owner == *reader || (shared && self.policy.is_shared(&entry.key)))
+                && (entry.key.owner == *reader
+                    || (shared && !entry.key.is_filtered() && self.policy.is_shared(&entry.key)))
                 && entry.collection.version().is_some()
                 && !self.policy.excludes_collection(&entry.key)
         };
         let mut found = Vec::from_iter(self.entries.lock().values().filter(is_readable).cloned());
         found.sort_by_cached_key(|entry| std::cmp::Reverse(entry.collection.version()));
         found
+    }
+
+    /// Adds the filtered slices, if they are held, to collections of slices that are newest first.
+    pub fn add_filtered(&self, entries: &mut Vec<Arc<Entry>>) {
+        entries.extend(self.entry(&Key::filtered()).filter(|entry| entry.collection.version().is_some()));
+        entries.sort_by_cached_key(|entry| std::cmp::Reverse(entry.collection.version()));
     }
 
     /// The collections that answer for this list: it, and any wider one.
@@ -505,6 +523,14 @@ impl Cache {
         if let Some(batch) = entry.collection.replace(list) {
             self.changed(entry, &batch);
         }
+    }
+
+    /// Takes a list's late changes, and gives the list that is then to be swapped in.
+    fn amend(&self, entry: &Arc<Entry>, mut list: List) -> List {
+        if let Some(batch) = entry.collection.amend(&mut list) {
+            self.changed(entry, &batch);
+        }
+        list
     }
 
     /// Makes a collection unknown. Its watchers expire, and its feed lists again.

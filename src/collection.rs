@@ -142,6 +142,11 @@ impl Collection {
         self.read(|held| held.visible(key).cloned())?
     }
 
+    /// One item as the source gave it.
+    pub fn source_item(&self, key: &str) -> Option<Object> {
+        self.read(|held| held.items.get(key).cloned())?
+    }
+
     /// What readers see, in key order.
     pub fn list(&self) -> Option<List> {
         self.read(|held| List::new((*held.format).clone(), held.version, held.all_visible()))
@@ -205,6 +210,24 @@ impl Collection {
         })
     }
 
+    /// Takes from a list the changes that the collection's version has passed without them, and tells the watchers.
+    /// Where the list is older than a held item, it is given that item.
+    pub fn amend(&self, list: &mut List) -> Option<Arc<Batch>> {
+        self.change_locally(0, |held| {
+            let mut late = Vec::new();
+            for listed in list.items.iter_mut().filter(|listed| listed.version() <= held.version) {
+                match held.items.get(listed.key()).filter(|item| item.uid() == listed.uid()) {
+                    Some(item) if item.version() > listed.version() => *listed = item.clone(),
+                    Some(item) if item.encoding() == listed.encoding() && item.bytes() != listed.bytes() => {
+                        late.push(listed.clone());
+                    }
+                    _ => {}
+                }
+            }
+            late.into_iter().filter_map(|item| held.apply(Change::Modified, item)).collect()
+        })
+    }
+
     /// Whether `list` has the same items as the source last gave.
     pub fn agrees_with(&self, list: &List) -> bool {
         self.read(|held| held.difference(list).is_some_and(|changes| changes.is_empty())).unwrap_or(false)
@@ -252,9 +275,9 @@ impl Collection {
         });
     }
 
-    fn change_locally(&self, version: u64, change: impl FnOnce(&mut Contents) -> Vec<Event>) {
+    fn change_locally(&self, version: u64, change: impl FnOnce(&mut Contents) -> Vec<Event>) -> Option<Arc<Batch>> {
         let mut state = self.0.lock();
-        let Some(held) = &mut state.held else { return };
+        let held = state.held.as_mut()?;
         let events = change(held);
         let version = held.version.max(version);
         held.version = version;
@@ -265,9 +288,8 @@ impl Collection {
         held.touched.extend(
             events.iter().map(|event| (event.object.key().into(), (version, event.change, event.object.clone()))),
         );
-        if !events.is_empty() {
-            state.publish(Batch { kind: BatchKind::Local, from: version, to: version, events }.into());
-        }
+        (!events.is_empty())
+            .then(|| state.publish(Batch { kind: BatchKind::Local, from: version, to: version, events }.into()))
     }
 }
 

@@ -30,7 +30,7 @@ use tokio::{sync::watch, time::timeout};
 use tracing::debug;
 
 use crate::{
-    api::{Malformed, Object, Part, Resource, Verb},
+    api::{Malformed, Object, Part, Resource, Verb, delta::View},
     cache::Cache,
     collection::{ClientView, Transform},
     node::LiveSettings,
@@ -251,7 +251,21 @@ impl Filters {
             self.stored.put("inputs", history.clone(), Urgency::Second);
             drop(history);
             self.changes.send_replace(());
+            self.publish_view();
         }
+    }
+
+    /// Tells the cache which changes of EndpointSlices no hub of the pool would pass on.
+    fn publish_view(&self) {
+        let (inputs, is_on) = (self.inputs(), self.cache.policy.pooled(&Resource::endpoint_slices()).is_filtered());
+        let services = inputs.topology.iter().filter(|(_, reach)| is_on && **reach == service_topology::Topology::Pool);
+        let nodes = inputs.members.iter().chain([&inputs.node]);
+        self.cache.manager.set_view(View::new(services.map(|(key, _)| key), nodes));
+    }
+
+    /// Whether this client sees only the near endpoints of a Service that asks for that.
+    pub fn applies_topology(&self, selector: &Selector) -> bool {
+        selector.chosen(&self.inputs()).any(|spec| spec.name == service_topology::NAME)
     }
 
     /// Says where pods can reach the hub, if anywhere.

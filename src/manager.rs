@@ -2,6 +2,7 @@
 
 mod certificates;
 mod cluster;
+mod deltas;
 mod evictions;
 mod flags;
 mod health;
@@ -33,6 +34,7 @@ use crate::{
     },
 };
 use cluster::Cluster;
+use deltas::Deltas;
 pub use flags::Flags;
 use flags::Undo;
 use health::{Figures, Health};
@@ -108,9 +110,13 @@ impl Manager {
         if let Some(trust) = &self.trust {
             let address = flags.tunnel_bind_address;
             let unbound = |error| Problems::one(format!("--tunnel-bind-address: cannot listen on {address}: {error}"));
-            Port::new(flags, trust, nodes, figures, tasks).serve(address).map_err(unbound)?;
+            let deltas = match flags.deltas {
+                true => Some(Deltas::start(flags, cluster, figures, tasks).await?),
+                false => None,
+            };
+            Port::new(flags, trust, nodes, deltas, figures, tasks).serve(address).map_err(unbound)?;
             tasks.spawn(Arc::clone(trust).follow_files());
-            info!(%address, "listening for tunnels");
+            info!(%address, "listening for hubs");
         }
         figures.set_ready();
         loop {

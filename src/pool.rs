@@ -242,8 +242,10 @@ impl Coordinator {
         let status = self.status();
         let is_refused = |key: &Key| cache.entry(key).is_some_and(|entry| entry.is_refused());
         let shared = cache.policy.pool_scoped();
-        let refused =
-            shared.iter().filter(|resource| is_refused(&Key::shared(resource))).map(|resource| resource.qualified());
+        let refused = shared
+            .iter()
+            .filter(|resource| is_refused(&cache.policy.pooled(resource)))
+            .map(|resource| resource.qualified());
         let down = |server: ServerReport| {
             Some(format!("the coordinator {} does not answer: {}", server.address, server.problem?))
         };

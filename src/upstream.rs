@@ -2,6 +2,7 @@
 
 mod connection;
 mod dial;
+mod framed;
 pub mod grpc;
 mod health;
 mod origin;
@@ -36,6 +37,7 @@ use crate::{
 };
 pub use connection::{STREAM_WINDOW, Socket, Traffic};
 pub use dial::{Address, AddressError, Dialer, Dialled, Direct, HttpProxy, Io, Tls};
+pub use framed::Framed;
 pub use health::Reachability;
 pub use relay::Tunnels;
 pub use reply::Reply;
@@ -78,6 +80,8 @@ pub enum Balancing {
 pub enum Error {
     #[error("no server is reachable")]
     Unreachable,
+    #[error("cannot connect: {0}")]
+    NotConnected(String),
     #[error("the server stopped sending")]
     Stalled,
     #[error("the reply is too large to hold")]

@@ -22,6 +22,14 @@ certificates:
   # The hubs' --dummy-if-ip.
   hubIPs: [169.254.2.1, "fd00::2:1"]
 
+# Hubs get Services and EndpointSlices from the manager, as compressed changes. It needs tunnel.host, but not tunnel.enabled.
+deltas:
+  enabled: false
+  # Further pool-scoped resources, each as GROUP/VERSION/RESOURCE.
+  resources: []
+  # Send a pool no change of another site's endpoints in a Service with pool topology.
+  filterTopology: false
+
 tunnel:
   enabled: false
   # The name or IP address, and the port, at which hubs and API servers reach the Service below.

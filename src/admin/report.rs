@@ -3,13 +3,12 @@
 //! Its keys are an interface: add to them, and never rename one. A new key needs a default, since a command may meet a
 //! hub of an earlier release.
 
-use std::collections::BTreeMap;
-
 use serde::{Deserialize, Serialize};
 
+use super::bill::{Periods, Usage};
 use crate::{
     enrol::CredentialReport,
-    fleet::TunnelReport,
+    fleet::{DeltasReport, TunnelReport},
     offline::{CloudUse, MissReport},
     pods::PodsReport,
     pool::{MemberReport, Membership, Peer, RelayReport, Role, SiteLeasesReport},
@@ -49,6 +48,8 @@ pub struct StatusReport {
     pub site_leases: Option<SiteLeasesReport>,
     /// Absent unless poolhub-manager offers one.
     pub tunnel: Option<TunnelReport>,
+    /// Absent unless poolhub-manager offers them.
+    pub deltas: Option<DeltasReport>,
     pub coordinator: CoordinatorReport,
     pub coordinator_conditions: CoordinatorConditions,
     pub pool_scoped_source: String,
@@ -152,14 +153,14 @@ pub struct CacheReport {
     pub key_file: Option<String>,
 }
 
-/// The data bill since the hub started.
+/// The data bill.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct WanReport {
-    /// TCP payload in all.
-    pub bytes: u64,
-    /// The bodies' share of it, by program.
-    pub by_caller: BTreeMap<String, u64>,
+    #[serde(flatten)]
+    pub since_the_start: Usage,
+    #[serde(flatten)]
+    pub periods: Periods,
 }
 
 /// What came of the last reload.

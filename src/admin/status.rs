@@ -1,7 +1,5 @@
 //! The hub's state: as JSON for `/v1/status`, and as one line for systemd.
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use jiff::Timestamp;
 
 use super::{
@@ -10,6 +8,7 @@ use super::{
         CacheReport, CallersReport, CloudReport, CoordinatorConditions, CoordinatorReport, KubeletReport, Mode,
         ServerHealth, StatusReport, WanReport,
     },
+    update_bill, wan,
 };
 use crate::{
     offline::CloudUse,
@@ -47,6 +46,11 @@ pub fn status(hub: &Hub) -> StatusReport {
         pool_problems,
         site_leases: hub.coordinator.site_leases.report(),
         tunnel: hub.tunnel.report(),
+        deltas: hub
+            .deltas
+            .as_ref()
+            .filter(|_| !hub.cache.manager.offered().is_empty())
+            .and_then(|deltas| deltas.report()),
         coordinator: CoordinatorReport { node: pool.coordinator, healthy, ready: pool.ready },
         coordinator_conditions: CoordinatorConditions { healthy, synced: pool.synced, uploaded: pool.uploaded },
         pool_scoped_source: hub.cache.pool_scoped_source().name().into(),
@@ -56,7 +60,7 @@ pub fn status(hub: &Hub) -> StatusReport {
         misses: hub.proxy.misses.recent(),
         cloud_uses: cloud_uses(hub),
         retrying: retries::report(),
-        wan: wan(hub),
+        wan: WanReport { periods: update_bill(hub), since_the_start: wan::since_the_start(hub) },
         settings: hub.reloaded.lock().clone(),
         log_level: logs::level().into(),
         uptime_seconds: hub.started.elapsed().as_secs(),
@@ -110,20 +114,6 @@ fn cache(hub: &Hub) -> CacheReport {
         directory: store.and_then(|store| store.directory.to_str()).map(String::from),
         key_file: key_file.map(String::from),
     }
-}
-
-fn wan(hub: &Hub) -> WanReport {
-    let mut wan = WanReport { bytes: hub.tunnel.bytes(), ..WanReport::default() };
-    wan.by_caller.extend((wan.bytes > 0).then(|| ("tunnel".into(), wan.bytes)));
-    for server in hub.cloud.report().into_iter().chain(hub.cloud.relay_report()) {
-        wan.bytes += server.bytes_received + server.bytes_sent;
-        for (labels, series) in server.requests.series() {
-            let program = labels.client.split('/').next().filter(|name| !name.is_empty()).unwrap_or("unnamed");
-            *wan.by_caller.entry(program.into()).or_default() +=
-                series.bytes_received.load(Relaxed) + series.bytes_sent.load(Relaxed);
-        }
-    }
-    wan
 }
 
 /// The line that `systemctl status` shows.

@@ -16,6 +16,12 @@ pub const REPORTS_KEY: &str = "manager_reports";
 pub const TUNNEL_ADDRESS_KEY: &str = "manager_tunnel_addr";
 /// A key of the live settings: the CA of the certificate at that URL, in PEM.
 pub const TUNNEL_CA_KEY: &str = "manager_tunnel_ca";
+/// A key of the live settings. Hubs open no tunnel while it is `false`.
+pub const TUNNEL_KEY: &str = "manager_tunnel";
+/// A key of the live settings: the resources whose deltas are served at the same URL, with commas between them.
+pub const DELTAS_KEY: &str = "manager_deltas";
+/// A key of the live settings. Hubs ask for filtered EndpointSlices while it is `true`.
+pub const FILTER_KEY: &str = "manager_filters_topology";
 
 /// What a hub says of itself and of its peers.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

@@ -51,9 +51,29 @@ pub struct CacheConfig {
     /// Of the ConfigMap with live settings.
     #[arg(skip)]
     pub namespace: String,
+    /// Its feeds list at once after a reconnect, and not in their turn.
+    #[arg(skip)]
+    pub is_urgent: bool,
 }
 
 impl CacheConfig {
+    /// For poolhub-manager, which holds only what it pins.
+    pub fn of_the_manager() -> Self {
+        let hour = Duration::from_secs(3600);
+        Self {
+            sharing: Sharing { pool_scoped: Vec::new(), never_cache: Vec::new() },
+            max_bytes: usize::MAX,
+            caller_bytes: usize::MAX,
+            unused_for: hour,
+            gc_period: hour,
+            refresh_period: hour,
+            watch_timeout: hour / 3,
+            only_shared: true,
+            namespace: String::new(),
+            is_urgent: true,
+        }
+    }
+
     /// Adds what its own flags do not give.
     pub fn completed(mut self, namespace: &str, only_shared: bool) -> Self {
         let pool_scoped = &mut self.sharing.pool_scoped;
@@ -69,7 +89,8 @@ fn gc_period(text: &str) -> Parsed<Duration> {
     Ok(Duration::from_secs(60) * if minutes == 0 { 60 } else { minutes })
 }
 
-fn pool_scoped(text: &str) -> Parsed<Resource> {
+/// Reads a resource that a pool may share.
+pub fn pool_scoped(text: &str) -> Parsed<Resource> {
     let resource: Resource = text.parse()?;
     if !resource.may_be_pool_scoped() {
         return Err(ValueError::Unsupported("Secrets, Pods, Nodes and Leases cannot be pool-scoped"));

@@ -54,6 +54,27 @@ impl Key {
             if convertible { Encoding::Protobuf } else { Encoding::Json },
         )
     }
+
+    /// The EndpointSlices for clients that see only their pool's endpoints of a Service with pool topology. Such a
+    /// Service's slice may be an earlier version, which differs only in the endpoints of other sites.
+    pub fn filtered() -> Self {
+        Self { owner: Identity::node_filtered(), ..Self::shared(&Resource::endpoint_slices()) }
+    }
+
+    /// Whether it is [`Self::filtered`].
+    pub fn is_filtered(&self) -> bool {
+        self.owner.is_filtered()
+    }
+
+    /// The resource under which a leader mirrors it. The filtered slices have one of their own, so that no hub takes
+    /// them for the whole ones.
+    pub fn mirrored_as(&self) -> Resource {
+        if self.is_filtered() {
+            Resource::new("poolhub.io", "v1", "filteredendpointslices")
+        } else {
+            self.scope.resource.clone()
+        }
+    }
 }
 
 impl fmt::Display for Key {
@@ -408,14 +429,16 @@ impl FeedGuard {
 
     /// The same, or when the feed gains or loses its source.
     pub fn next_news(&self) -> impl Future<Output = ()> {
-        let (changed, source) = (self.next_change(), self.source());
+        let (changed, moved) = (self.next_change(), self.next_source());
         async move {
-            let mut feed = self.feed.subscribe();
-            tokio::select! {
-                () = changed => {}
-                _ = feed.wait_for(|state| state.source() != source) => {}
-            }
+            tokio::select! { () = changed => {}, () = moved => {} }
         }
+    }
+
+    /// Ends when the feed next gains or loses its source.
+    pub fn next_source(&self) -> impl Future<Output = ()> {
+        let source = self.source();
+        async move { _ = self.feed.subscribe().wait_for(|state| state.source() != source).await }
     }
 
     /// Waits until something is held.

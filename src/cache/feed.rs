@@ -1,6 +1,9 @@
 //! Keeps one collection current from one source at a time, resuming from the held version.
 
+mod attempts;
 mod catch_up;
+mod deltas;
+mod lag;
 mod machine;
 mod pacing;
 mod reader;
@@ -23,7 +26,9 @@ use super::{
 };
 use crate::{
     api::{
-        Encoding, is_built_in,
+        Encoding,
+        delta::View,
+        is_built_in,
         watch::{Decoder, Message},
     },
     store::Urgency,
@@ -31,6 +36,8 @@ use crate::{
     upstream::{self, Call, Link, Reply},
 };
 use catch_up::shows_currency;
+use deltas::Deltas;
+use lag::Lag;
 pub use machine::NEEDED_REFUSAL_GRACE;
 use machine::{CollectionState, Failure, FeedMachine, Grace, HeldData, Reaction, Refusal, Step, is_unusable};
 pub use pacing::Pacing;
@@ -84,6 +91,9 @@ struct Feed<'a> {
     retry: &'a Retry,
     machine: FeedMachine,
     has_been_current: bool,
+    /// For the present attempt. Only that of the filtered slices leaves anything out.
+    view: View,
+    lag: Lag,
     /// Its place among the fleet's feeds, from 0 to 1.
     place: f32,
     /// The end of the API server's last `Retry-After`, which nothing cuts short.
@@ -93,12 +103,14 @@ struct Feed<'a> {
 impl<'a> Feed<'a> {
     fn new(cache: &'a Cache, entry: &'a Arc<Entry>, retry: &'a Retry) -> Self {
         let (machine, place) = (FeedMachine::default(), fastrand::f32());
-        Self { cache, entry, retry, machine, has_been_current: false, place, deferred_until: None }
+        let (view, lag) = (View::default(), if entry.key.is_filtered() { Lag::Unknown } else { Lag::None });
+        Self { cache, entry, retry, machine, has_been_current: false, view, lag, place, deferred_until: None }
     }
 
     async fn run(mut self) -> Infallible {
-        let entry = self.entry;
+        let (entry, views) = (self.entry, &self.cache.manager.view);
         let mut router = Router::new(self.cache, entry);
+        let mut deltas = Deltas::default();
         let mut previous = None;
         loop {
             let route = router.route();
@@ -113,10 +125,13 @@ impl<'a> Feed<'a> {
                     _ => FeedState::Syncing { until: Instant::now() + self.cache.cloud.answer_deadline() },
                 });
             }
-            let link = router.link(route);
+            if entry.key.is_filtered() {
+                self.view = views.borrow().clone();
+            }
+            let (link, view) = (router.link(route), self.view.clone());
             let attempt = async {
                 let Some(link) = link else { return std::future::pending().await };
-                let Err(failure) = self.follow(&link, route.source()).await;
+                let Err(failure) = self.follow(&link, route.source(), &mut deltas).await;
                 let Some(pause) = Box::pin(self.react(&link, route.source(), failure)).await else { return true };
                 // A new connection may have a new credential, or lead to another server.
                 let _ = timeout(pause, link.watch().changed()).await;
@@ -126,6 +141,7 @@ impl<'a> Feed<'a> {
                 falls_back = attempt => falls_back,
                 () = router.departure(route) => false,
                 () = entry.restart_wanted.notified() => false,
+                () = lag::until_view_differs(views, &view), if entry.key.is_filtered() => false,
             };
             if falls_back {
                 router.fall_back();
@@ -138,6 +154,7 @@ impl<'a> Feed<'a> {
         CollectionState {
             is_known: self.entry.collection.version().is_some(),
             is_invalidated: control.is_invalidated,
+            lacks_changes: self.lag.matters_to(&self.view),
             current_with: self.entry.source(),
             is_the_nodes: self.entry.key.owner.is_node(),
             is_built_in: is_built_in(&self.entry.key.scope.resource.group),
@@ -228,7 +245,7 @@ impl<'a> Feed<'a> {
         listed.is_ok_and(|reply| matches!(reply.status, StatusCode::FORBIDDEN | StatusCode::NOT_FOUND))
     }
 
-    async fn follow(&mut self, link: &Link, source: Source) -> Result<Infallible, Failure> {
+    async fn follow(&mut self, link: &Link, source: Source, deltas: &mut Deltas) -> Result<Infallible, Failure> {
         if std::mem::take(&mut self.entry.control.lock().has_no_room) {
             return Err(upstream::Error::TooLarge.into());
         }
@@ -236,6 +253,58 @@ impl<'a> Feed<'a> {
         let reader = Reader { cache: self.cache, entry: self.entry, link, lack_of_room };
         if source == Source::Cloud {
             Box::pin(self.prepare(reader)).await?;
+        } else if self.entry.key.is_filtered() {
+            self.lag = Lag::Unknown;
+        }
+        if source == Source::Cloud && self.cache.policy.is_shared(&self.entry.key) {
+            return Box::pin(self.prefer_the_manager(reader, deltas)).await;
+        }
+        self.take_steps(reader, source).await
+    }
+
+    /// The API server feeds the collection whenever the manager does not, and until a new stream is open.
+    async fn prefer_the_manager(&mut self, reader: Reader<'_>, deltas: &mut Deltas) -> Result<Infallible, Failure> {
+        turn::after_the_settings(reader).await;
+        let mut opened = None;
+        if deltas.comes_first(reader) {
+            self.wait_for_turn(reader).await;
+            opened = deltas.open_now(reader).await;
+        }
+        loop {
+            let stream = match opened.take() {
+                Some(stream) => stream,
+                None => tokio::select! {
+                    failed = self.take_steps(reader, Source::Cloud) => return failed,
+                    stream = deltas.open_later(reader) => stream,
+                },
+            };
+            let view = self.view.clone();
+            if self.entry.key.is_filtered() && !self.lag.matters_to(&view) {
+                self.lag = Lag::Under(view.clone());
+            }
+            let caught_up = || {
+                self.note_success();
+                self.machine.handle_list();
+                self.has_been_current = true;
+                if self.lag != Lag::None {
+                    self.lag = Lag::Under(view.clone());
+                }
+            };
+            deltas.follow(reader, stream, &view, caught_up).await;
+            self.set(FeedState::Syncing { until: Instant::now() + reader.link.answer_deadline() });
+        }
+    }
+
+    /// A hub that has just started is not one of many, and kubelet waits for it.
+    async fn wait_for_turn(&self, reader: Reader<'_>) {
+        if self.has_been_current {
+            turn::with_the_fleet(reader, self.place).await;
+        }
+    }
+
+    async fn take_steps(&mut self, reader: Reader<'_>, source: Source) -> Result<Infallible, Failure> {
+        if source == Source::Cloud && self.machine.is_expired() {
+            Box::pin(self.wait_for_turn(reader)).await;
         }
         self.machine.handle_start();
         loop {
@@ -270,10 +339,6 @@ impl<'a> Feed<'a> {
         if self.entry.source() == Source::Cache {
             turn::after_the_pods(reader).await;
         }
-        // A hub that has just started is not one of many, and kubelet waits for it.
-        if self.has_been_current && self.machine.is_expired() {
-            turn::with_the_fleet(reader, self.place).await;
-        }
         Ok(())
     }
 
@@ -281,7 +346,10 @@ impl<'a> Feed<'a> {
         let (coordinator, held) = (self.cache.coordinator.borrow().clone(), self.entry.collection.version());
         let is_ahead = coordinator.head_starts.get(&self.entry.key.scope.resource).copied() > held;
         let link = &coordinator.link.filter(|_| {
-            is_ahead && self.cache.policy.is_shared(&self.entry.key) && !self.entry.control.lock().is_invalidated
+            is_ahead
+                && self.cache.policy.is_shared(&self.entry.key)
+                && !self.entry.key.is_filtered()
+                && !self.entry.control.lock().is_invalidated
         })?;
         let list = Reader { link, ..reader }.list(&[]).await.ok().filter(|list| Some(list.version) > held)?;
         // What is ahead of the cloud, or may be from before a restore, is of a history that is gone.
@@ -307,7 +375,10 @@ impl<'a> Feed<'a> {
             Some(list) => list,
             None => reader.list(&[]).await?,
         };
-        let behind = Some(list.version) < held;
+        let is_filtered = self.entry.key.is_filtered() && !self.state().is_invalidated;
+        let list = if is_filtered { self.cache.amend(self.entry, list) } else { list };
+        // A coordinator's list of the filtered slices is wanted for its late changes, even if it is behind.
+        let behind = Some(list.version) < held && !(is_filtered && source == Source::Coordinator);
         if behind && source == Source::Coordinator {
             return Err(Failure::Answered(StatusCode::CONFLICT));
         }
@@ -317,6 +388,9 @@ impl<'a> Feed<'a> {
             self.cache.changed(self.entry, &self.entry.collection.reset(Some(list)));
         } else {
             self.cache.replace(self.entry, list);
+        }
+        if source == Source::Cloud {
+            self.lag = Lag::None;
         }
         self.machine.handle_list();
         self.entry.confirm();
@@ -351,8 +425,7 @@ impl<'a> Feed<'a> {
             ("timeoutSeconds", &timeout),
         ];
         parameters.extend((source == Source::Coordinator).then_some((super::serve::FEED_PARAMETER, "true")));
-        let (uri, accept) =
-            (self.entry.key.scope.uri(&parameters), self.entry.key.shape.accept(format.encoding, false));
+        let (uri, accept) = (reader.scope().uri(&parameters), self.entry.key.shape.accept(format.encoding, false));
         let (length, sent) = (Duration::from_secs(seconds), Instant::now());
         let response = reader.open(Call { accept: &accept, gzip: false, ..Call::get(&uri) }).await?;
         if Encoding::of(response.headers()) != Some(format.encoding) {

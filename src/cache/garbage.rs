@@ -33,6 +33,7 @@ pub(super) async fn tidy(cache: Arc<Cache>) {
     loop {
         tokio::time::sleep(REVIEW.min(cache.config.unused_for).min(cache.config.refresh_period)).await;
         clear_after_pods(&cache, &mut mounted);
+        drop_spare_slices(&cache);
         cache.pages.lock().expire();
         Eviction::begin(&cache).enforce_budget();
         follow_needs(&cache);
@@ -40,6 +41,19 @@ pub(super) async fn tidy(cache: Arc<Cache>) {
         for entry in cache.all().iter().filter(|entry| entry.is_memory_only() == cache.fits_on_disk(entry)) {
             cache.save_if_known(entry, Urgency::Minute);
         }
+    }
+}
+
+/// Of the whole slices and the filtered ones, drops those that the pool does not follow once nobody reads them.
+fn drop_spare_slices(cache: &Cache) {
+    let (whole, filtered) = (Key::shared(&Resource::endpoint_slices()), Key::filtered());
+    let pooled = cache.policy.pooled(&whole.scope.resource);
+    let is_current = cache.entry(&pooled).is_some_and(|entry| entry.source() != Source::Cache);
+    let spare = cache.entry(if pooled == whole { &filtered } else { &whole });
+    if let Some(spare) =
+        spare.filter(|spare| is_current && !spare.is_fed() && spare.unused_for() > cache.config.unused_for)
+    {
+        cache.remove(&spare);
     }
 }
 

@@ -1,6 +1,9 @@
 //! Which resources the pool shares, and what is never cached. No I/O.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -22,6 +25,7 @@ pub struct Policy {
     settings: Key,
     rules: Mutex<Vec<Rule>>,
     pool_scoped: watch::Sender<Arc<[Resource]>>,
+    filters_topology: AtomicBool,
 }
 
 impl Policy {
@@ -34,6 +38,7 @@ impl Policy {
             settings: Key::of_node(config_map, Shape::Whole, Encoding::Json),
             rules: Mutex::default(),
             pool_scoped: watch::Sender::default(),
+            filters_topology: AtomicBool::default(),
         }
     }
 
@@ -47,7 +52,20 @@ impl Policy {
         self.pool_scoped.borrow().clone()
     }
 
-    /// Follows [`Self::pool_scoped`].
+    /// The collection of a pool-scoped resource that every member follows, and that the leader mirrors.
+    pub fn pooled(&self, resource: &Resource) -> Key {
+        let is_filtered = self.filters_topology.load(Relaxed) && *resource == Resource::endpoint_slices();
+        if is_filtered { Key::filtered() } else { Key::shared(resource) }
+    }
+
+    /// Says whether the manager filters by pool topology.
+    pub fn set_filters_topology(&self, filters: bool) {
+        if self.filters_topology.swap(filters, Relaxed) != filters {
+            self.pool_scoped.send_modify(|_| {});
+        }
+    }
+
+    /// Follows [`Self::pool_scoped`]. It is also marked when [`Self::pooled`] changes.
     pub fn watch_pool_scoped(&self) -> watch::Receiver<Arc<[Resource]>> {
         self.pool_scoped.subscribe()
     }
@@ -62,9 +80,10 @@ impl Policy {
         std::mem::replace(&mut *self.rules.lock(), rules.to_vec()) != rules
     }
 
-    /// Whether this is the one collection of a pool-scoped resource.
+    /// Whether this is the one collection of a pool-scoped resource, or the filtered one.
     pub(super) fn is_shared(&self, key: &Key) -> bool {
-        self.pool_scoped.borrow().contains(&key.scope.resource) && *key == Key::shared(&key.scope.resource)
+        self.pool_scoped.borrow().contains(&key.scope.resource)
+            && (key.is_filtered() || *key == Key::shared(&key.scope.resource))
     }
 
     /// Whether nothing of this read may be held. `scope` is absent for discovery.

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use super::Key;
 use crate::{
     api::Resource,
     upstream::{Link, Reachability, Via},
@@ -53,6 +54,14 @@ pub struct CoordinatorSource {
     pub versions: BTreeMap<Resource, u64>,
     /// The versions there, for a feed that must list: what is there need not cross the WAN again.
     pub head_starts: BTreeMap<Resource, u64>,
+}
+
+impl CoordinatorSource {
+    /// The resource there that feeds a shared collection. The whole slices will do for the filtered ones.
+    pub fn name_of(&self, key: &Key) -> Resource {
+        let own = key.mirrored_as();
+        if self.current.contains(&own) || self.versions.contains_key(&own) { own } else { key.scope.resource.clone() }
+    }
 }
 
 /// A change of `is_follower` or `head_starts` alone moves no feed.

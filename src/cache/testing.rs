@@ -1,10 +1,10 @@
 //! A cache without a cloud or a disk, for the unit tests of the services above it.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::{Cache, CacheConfig, Key, Sharing};
+use super::{Cache, CacheConfig, Key};
 use crate::{
     api::{Encoding, Format, Kind, Object, list::List},
     store::Store,
@@ -26,18 +26,8 @@ pub struct Fixture {
 
 impl Fixture {
     pub fn new() -> Self {
-        let hour = Duration::from_secs(3600);
-        let config = CacheConfig {
-            sharing: Sharing { pool_scoped: Vec::new(), never_cache: Vec::new() },
-            only_shared: false,
-            namespace: "kube-system".into(),
-            unused_for: hour,
-            gc_period: hour,
-            refresh_period: hour,
-            watch_timeout: hour,
-            max_bytes: usize::MAX,
-            caller_bytes: usize::MAX,
-        };
+        let config =
+            CacheConfig { only_shared: false, namespace: "kube-system".into(), ..CacheConfig::of_the_manager() };
         let cloud = Link::without_servers();
         cloud.set_reachability(Reachability::Down);
         let store = Store::forgetful();

@@ -80,7 +80,7 @@ pub enum BatchKind {
     Logged,
     /// The difference between two lists. Nothing is known of the versions between them.
     Difference,
-    /// Changes that the hub originates. They keep their objects' resourceVersions.
+    /// Changes that the hub originates, or that have come late. They keep their objects' resourceVersions.
     Local,
     /// The collection begins here: what watchers know of it no longer holds.
     Reset,
@@ -95,6 +95,13 @@ pub struct Batch {
 }
 
 impl Batch {
+    /// Whether it brings a newer version of some object, although the collection's own version stays.
+    pub fn is_late(&self) -> bool {
+        let is_newer =
+            |event: &Event| event.previous.as_ref().is_some_and(|old| old.version() < event.object.version());
+        self.kind == BatchKind::Local && self.events.iter().any(is_newer)
+    }
+
     /// About the bytes that holding it takes.
     pub fn size(&self) -> usize {
         let objects = self.events.iter().flat_map(|event| event.previous.iter().chain([&event.object]));

@@ -15,7 +15,7 @@ use super::{
     text::{self, count, size, span, table},
 };
 use crate::{
-    admin::{Mode, StatusReport},
+    admin::{Mode, StatusReport, Usage},
     enrol::CredentialState,
     pods::IssuedBy,
     pool::{MemberReport, Presence, Role},
@@ -25,7 +25,7 @@ use crate::{
 
 const REFRESH: Duration = Duration::from_secs(2);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
-/// Of refusals, retries and callers. `-o json` has them all.
+/// Of refusals, retries, resources and callers. `-o json` has them all.
 const MOST_ROWS: usize = 5;
 
 /// Prints the status once, or with `watch` until standard output closes.
@@ -126,6 +126,10 @@ fn cloud(status: &StatusReport) -> Vec<String> {
     if let Some(tunnel) = &status.tunnel {
         let state = if tunnel.open { format!("open, {}", count(tunnel.streams, "stream")) } else { "CLOSED".into() };
         lines.push(format!("tunnel to {}: {state}", tunnel.address));
+    }
+    if let Some(deltas) = &status.deltas {
+        let resources = if deltas.resources.is_empty() { "none now".into() } else { deltas.resources.join(", ") };
+        lines.push(format!("deltas from {}: {resources}", deltas.address));
     }
     lines
 }
@@ -272,19 +276,30 @@ fn retrying(status: &StatusReport) -> Vec<String> {
 }
 
 fn wan(status: &StatusReport) -> Vec<String> {
-    let total = status.wan.bytes;
-    let sharer = format!("multiplexer-proxy-{}", status.node);
-    let callers = status.wan.by_caller.iter();
-    let mut callers = Vec::from_iter(
-        callers.map(|(name, &bytes)| (bytes, if *name == sharer { "Services and endpoints, shared" } else { name })),
-    );
-    callers.sort_unstable_by(|a, b| b.cmp(a));
-    let others: u64 = callers.split_off(callers.len().min(MOST_ROWS)).iter().map(|(bytes, _)| bytes).sum();
-    callers.push((others, "other callers"));
-    callers.push((total.saturating_sub(callers.iter().map(|(bytes, _)| bytes).sum()), "headers, TLS and pings"));
-    let rows =
-        callers.iter().filter(|(bytes, _)| *bytes > 0).map(|(bytes, name)| format!("{:>9}  {name}", size(*bytes)));
-    [format!("{:>9}  since the hub started", size(total))].into_iter().chain(rows).collect()
+    let (periods, sharer) = (&status.wan.periods, format!("multiplexer-proxy-{}", status.node));
+    let mut columns = vec![("since the hub started".to_owned(), &status.wan.since_the_start)];
+    if let Some(date) = periods.date {
+        columns.insert(0, (format!("today ({date})"), &periods.today));
+        columns.insert(0, ("this month".into(), &periods.this_month));
+    }
+    let row = |name: &str, bytes: &dyn Fn(&Usage) -> u64| {
+        let cells = columns.iter().map(|(title, usage)| format!("{:>1$}  ", size(bytes(usage)), title.len()));
+        String::from_iter(cells) + name
+    };
+    let mut lines = vec![Vec::from_iter(columns.iter().map(|(title, _)| &**title)).join("  ")];
+    lines.push(row("in all", &|usage| usage.bytes));
+    lines.push(row("headers, TLS and pings", &|usage| usage.bytes.saturating_sub(usage.by_caller.values().sum())));
+    for (kind, by_name) in
+        [("resource", (|usage| &usage.by_resource) as fn(&Usage) -> &_), ("caller", |usage| &usage.by_caller)]
+    {
+        let mut names = Vec::from_iter(by_name(columns[0].1).iter().filter(|(_, bytes)| **bytes > 0));
+        names.sort_by_key(|(_, bytes)| std::cmp::Reverse(**bytes));
+        for (name, _) in names.into_iter().take(MOST_ROWS) {
+            let shown = if *name == sharer { "Services and endpoints, shared" } else { name };
+            lines.push(row(&format!("{kind}: {shown}"), &|usage| by_name(usage).get(name).copied().unwrap_or(0)));
+        }
+    }
+    lines
 }
 
 #[cfg(test)]

@@ -69,7 +69,16 @@ pub(super) fn follow_settings(filters: &Arc<Filters>, mut settings: watch::Recei
     let apply = move |settings: &BTreeMap<String, String>| {
         let agents = |list: &String| list.split(',').map(|agent| agent.trim().to_lowercase()).collect();
         let agents = names().into_iter().filter_map(|name| Some((name.to_owned(), agents(settings.get(name)?))));
-        filters.update(|inputs| inputs.agents = agents.collect());
+        let (agents, before) = (BTreeMap::from_iter(agents), filters.inputs());
+        if let Some(filtered) = filters.cache.entry(&Key::filtered()).filter(|_| agents != before.agents) {
+            // Some may now be due the whole slices.
+            filtered.collection.dismiss_watchers();
+        }
+        filters.update(|inputs| inputs.agents = agents);
+        // A leader needs the inputs for its followers, even if it has no client of the filter itself.
+        let is_filtered = filters.cache.policy.pooled(&Resource::endpoint_slices()).is_filtered();
+        follow_inputs(&filters, is_filtered, is_filtered);
+        filters.publish_view();
     };
     apply(&settings.borrow_and_update());
     tasks.spawn(async move {
@@ -112,13 +121,17 @@ pub(super) fn follow_inputs_of(filters: &Arc<Filters>, selector: &Selector) -> b
     let chosen = Vec::from_iter(selector.chosen(&filters.inputs()).map(|spec| spec.name));
     let topology = chosen.contains(&service_topology::NAME);
     let pool = topology || chosen.contains(&node_port_isolation::NAME);
+    follow_inputs(filters, topology, pool);
+    pool
+}
+
+fn follow_inputs(filters: &Arc<Filters>, topology: bool, pool: bool) {
     if topology && !filters.following.topology.started.swap(true, Relaxed) {
         filters.tasks.spawn(follow_topology(Arc::clone(filters)));
     }
     if pool && filters.config.pool.is_empty() && !filters.following.pool.started.swap(true, Relaxed) {
         filters.tasks.spawn(follow_pool(Arc::clone(filters)));
     }
-    pool
 }
 
 fn review_wanted_pool(filters: &Filters) {

@@ -5,26 +5,27 @@ use std::{
     time::Duration,
 };
 
-use http::{Request, StatusCode, header};
-use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::{
     sync::watch,
     time::{Instant, sleep, sleep_until, timeout},
 };
-use tokio_rustls::TlsConnector;
 use tokio_util::sync::CancellationToken;
 
-use super::{idle, pacing::Pacing, streams::Streams};
+use super::{
+    idle,
+    pacing::Pacing,
+    streams::Streams,
+    upgrade::{secure, upgrade},
+};
 use crate::{
-    api::response,
     cache::Cache,
     identity::NodeCredential,
     node::{ManagerSettings, TunnelTarget},
     pool::Coordinator,
     sys::{retries::Retry, tasks::Tasks},
-    upstream::{self, Dialer, Direct, Error, Io, Link, Reply, Socket, Traffic, Via},
+    upstream::{Dialer, Direct, Error, Io, Link, Socket, Traffic, Via},
 };
 
 const OPEN_LIMIT: Duration = Duration::from_secs(20);
@@ -136,21 +137,12 @@ impl Tunnel {
     }
 
     async fn open(&self, target: &TunnelTarget, via: Via) -> Result<Box<dyn Io>, Error> {
-        let TunnelTarget { address, authorities } = target;
-        let tls = TlsConnector::from(Arc::new(self.credential.client_config_for(Arc::clone(authorities))?));
         let dialled = match via {
             Via::Peer => Box::pin(self.coordinator.dial_the_manager()).await?,
-            _ => Direct.dial(address).await?,
+            _ => Direct.dial(&target.address).await?,
         };
         let socket = Socket::new(dialled.stream, &self.traffic, CancellationToken::new());
-        let stream = tls.connect(address.server_name.clone(), socket).await?;
-        let request =
-            Request::get(idle::PATH).header(header::CONNECTION, "upgrade").header(header::UPGRADE, idle::PROTOCOL);
-        let request = request.body(response::body("")).map_err(|error| Error::from_cause(&error))?;
-        let reply = upstream::send_on(stream, address.authority(), request).await?;
-        if reply.status() != StatusCode::SWITCHING_PROTOCOLS {
-            return Err(Error::Failed(Reply::read(reply, OPEN_LIMIT, || {}).await?.message()));
-        }
-        Ok(Box::new(TokioIo::new(hyper::upgrade::on(reply).await.map_err(|error| Error::from_cause(&error))?)))
+        let stream = secure(socket, target, &self.credential).await?;
+        Ok(upgrade(stream, target, idle::PATH, idle::PROTOCOL).await?.0)
     }
 }

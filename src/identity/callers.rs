@@ -22,6 +22,8 @@ const SETTLING: Duration = Duration::from_secs(180);
 const SETTLED: &str = "since-by-the-cloud";
 const ANONYMOUS: &str = "anonymous";
 
+const NODE_FILTERED: &str = "node-filtered";
+
 /// Free of spaces, so that it can begin a key.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Identity(String);
@@ -30,6 +32,11 @@ impl Identity {
     /// The identity of kubelet and root's other programs.
     pub fn node() -> Self {
         Self("node".into())
+    }
+
+    /// The owner of what the node holds for the clients of a filter alone. No caller has this identity.
+    pub fn node_filtered() -> Self {
+        Self(NODE_FILTERED.into())
     }
 
     /// Reads back what `Display` writes.
@@ -57,9 +64,14 @@ impl Identity {
         format!("user-{}-", digest(name.as_bytes()))
     }
 
-    /// Whether it is [`Self::node`].
+    /// Whether it is [`Self::node`] or [`Self::node_filtered`].
     pub fn is_node(&self) -> bool {
-        self.0 == "node"
+        self.0 == "node" || self.is_filtered()
+    }
+
+    /// Whether it is [`Self::node_filtered`].
+    pub fn is_filtered(&self) -> bool {
+        self.0 == NODE_FILTERED
     }
 }
 

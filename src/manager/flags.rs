@@ -1,14 +1,17 @@
 //! The manager's command line.
 
 use std::{
+    collections::BTreeSet,
     net::{IpAddr, SocketAddr},
     path::PathBuf,
     time::Duration,
 };
 
-use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand, error::ErrorKind};
 
 use crate::{
+    api::Resource,
+    cache,
     sys::logs::LogConfig,
     upstream::Address,
     values::{self, Format, Parsed, ValueError},
@@ -59,7 +62,21 @@ pub struct Flags {
     #[arg(value_parser = values::ip, help_heading = "Jobs")]
     pub hub_ips: Vec<IpAddr>,
 
-    /// Offer hubs a tunnel at this address, through which the API server reaches their kubelets
+    /// Serve hubs the pool-scoped resources as deltas, at --tunnel-addr
+    #[arg(long, default_value = "false", help_heading = "Jobs")]
+    pub deltas: bool,
+    /// The resources for that, beside Services and EndpointSlices
+    #[arg(long, value_name = "GROUP/VERSION/RESOURCE,...", value_delimiter = ',', value_parser = cache::pool_scoped)]
+    #[arg(help_heading = "Jobs")]
+    delta_resources: Vec<Resource>,
+    /// With --deltas, send a pool no change of another site's endpoints in a Service with pool topology
+    #[arg(long, default_value = "false", help_heading = "Jobs")]
+    pub filter_topology: bool,
+    /// Offer hubs a tunnel at --tunnel-addr, through which the API server reaches their kubelets
+    #[arg(long, default_value = "true", help_heading = "Jobs")]
+    pub tunnel: bool,
+
+    /// Where hubs reach the manager, for the tunnel and for deltas
     #[arg(long, value_name = "URL", value_parser = Address::parse, requires = "tunnel_tls_dir", help_heading = "Tunnel")]
     pub tunnel_addr: Option<Address>,
     /// Holds tls.crt and tls.key for that address, and their CA as ca.crt
@@ -93,7 +110,21 @@ impl Flags {
     /// From the process's arguments. The error is also how help and the version are given.
     pub fn read() -> Result<Self, clap::Error> {
         let mut command = Self::command().mut_args(as_in_go);
-        Self::from_arg_matches(&command.try_get_matches_from_mut(std::env::args_os())?)
+        let flags = Self::from_arg_matches(&command.try_get_matches_from_mut(std::env::args_os())?)?;
+        let lack = if flags.deltas && flags.tunnel_addr.is_none() {
+            "--deltas needs --tunnel-addr and --tunnel-tls-dir"
+        } else if !flags.deltas && (flags.filter_topology || !flags.delta_resources.is_empty()) {
+            "--filter-topology and --delta-resources need --deltas"
+        } else {
+            return Ok(flags);
+        };
+        Err(command.error(ErrorKind::MissingRequiredArgument, lack))
+    }
+
+    /// Those that are served as deltas.
+    pub fn delta_resources(&self) -> Vec<Resource> {
+        let all = self.delta_resources.iter().cloned().chain([Resource::services(), Resource::endpoint_slices()]);
+        Vec::from_iter(BTreeSet::from_iter(all.filter(|_| self.deltas)))
     }
 
     /// The level and the format.

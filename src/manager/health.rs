@@ -39,6 +39,9 @@ pub struct Figures {
     pub tunnels: AtomicUsize,
     pub streams: AtomicUsize,
     pub failed_streams: AtomicUsize,
+    pub delta_streams: AtomicUsize,
+    pub delta_bytes: AtomicUsize,
+    pub delta_comparisons: AtomicUsize,
     /// Empty unless this manager leads.
     pub sites: Arc<Sites>,
 }
@@ -97,6 +100,7 @@ impl Health {
             ("poolhub_manager_held_pods", "Pods whose toleration has been made unlimited.", figures.held_pods.load(Relaxed)),
             ("poolhub_manager_tunnels", "Hubs with a tunnel to this manager.", figures.tunnels.load(Relaxed)),
             ("poolhub_manager_streams", "Connections that it carries for API servers.", figures.streams.load(Relaxed)),
+            ("poolhub_manager_delta_streams", "Streams of deltas to hubs.", figures.delta_streams.load(Relaxed)),
         ] {
             out.gauge(name, help, &[], value as u64);
         }
@@ -107,6 +111,8 @@ impl Health {
             out.counter("poolhub_manager_certificates_total", "Hubs' requests.", &[("outcome", outcome)], count.load(Relaxed) as f64);
         }
         out.counter("poolhub_manager_failed_streams_total", "Streams that could not be opened.", &[], figures.failed_streams.load(Relaxed) as f64);
+        out.counter("poolhub_manager_delta_bytes_total", "Bytes of deltas sent.", &[], figures.delta_bytes.load(Relaxed) as f64);
+        out.counter("poolhub_manager_delta_comparisons_total", "Streams that could not begin from the history.", &[], figures.delta_comparisons.load(Relaxed) as f64);
         for (name, site) in figures.sites.views().iter() {
             let has_bad_report = site.condition("ReportsValid").is_some_and(|valid| valid.status == "False");
             for (metric, help, value) in [

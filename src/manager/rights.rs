@@ -12,6 +12,7 @@ use super::{
     sites::DEFINITION_NAME,
 };
 use crate::{
+    api::Resource,
     cache::SETTINGS_CONFIG_MAP,
     sys::{backoff::Backoff, problems::Problems, retries::Retry},
 };
@@ -26,7 +27,7 @@ pub struct Right {
     /// The flag or the command that needs it.
     needed_by: &'static str,
     verb: &'static str,
-    resource: &'static str,
+    resource: String,
     namespace: String,
     name: &'static str,
 }
@@ -41,12 +42,12 @@ impl fmt::Display for Right {
 }
 
 /// Each row has verbs, a resource, a namespace and a name. The last two may be empty.
-fn rights(needed_by: &'static str, rows: &[(&'static str, &'static str, &str, &'static str)]) -> Vec<Right> {
-    let of_row = |&(verbs, resource, namespace, name): &(&'static str, _, &str, _)| {
+fn rights(needed_by: &'static str, rows: &[(&'static str, &str, &str, &'static str)]) -> Vec<Right> {
+    let of_row = |&(verbs, resource, namespace, name): &(&'static str, &str, &str, _)| {
         Vec::from_iter(verbs.split(' ').map(|verb| Right {
             needed_by,
             verb,
-            resource,
+            resource: resource.into(),
             namespace: namespace.into(),
             name,
         }))
@@ -85,12 +86,16 @@ pub fn of_jobs(flags: &Flags) -> Vec<Right> {
         ("get", "endpointslices.discovery.k8s.io", "default", "kubernetes"),
         events,
     ];
+    let followed = Vec::from_iter(flags.delta_resources().iter().map(Resource::qualified));
+    let mut deltas = Vec::from_iter(followed.iter().map(|resource| ("list watch", &**resource, "", "")));
+    deltas.push(("create", "subjectaccessreviews.authorization.k8s.io", "", ""));
     let jobs = [
         (true, rights(NAME, &always)),
         (flags.leader_elect, of_the_lease("--leader-elect", namespace)),
         (flags.evictions, rights("--evictions", &evictions)),
         (flags.fleet_view, rights("--fleet-view", &fleet_view)),
         (flags.approve_certificates, rights("--approve-certificates", &certificates)),
+        (flags.deltas, rights("--deltas", &deltas)),
     ];
     jobs.into_iter().filter(|(is_on, _)| *is_on).flat_map(|(_, rights)| rights).collect()
 }
@@ -111,7 +116,7 @@ pub fn of_an_uninstall(namespace: &str) -> Vec<Right> {
 }
 
 async fn is_allowed(cluster: &Cluster, right: &Right) -> Result<bool, CallError> {
-    let (qualified, subresource) = right.resource.split_once('/').unwrap_or((right.resource, ""));
+    let (qualified, subresource) = right.resource.split_once('/').unwrap_or((&right.resource, ""));
     let (resource, group) = qualified.split_once('.').unwrap_or((qualified, ""));
     let attributes = json!({"verb": right.verb, "group": group, "resource": resource, "subresource": subresource,
         "namespace": right.namespace, "name": right.name});

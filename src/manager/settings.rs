@@ -1,4 +1,4 @@
-//! Tells every hub, through the live settings, that there is a manager and where its tunnel is.
+//! Tells every hub, through the live settings, that there is a manager, what it offers, and where.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -15,13 +15,13 @@ use super::{
 use crate::{
     api::{
         Resource, Scope,
-        fleet::{REPORTS_KEY, TUNNEL_ADDRESS_KEY, TUNNEL_CA_KEY},
+        fleet::{DELTAS_KEY, FILTER_KEY, REPORTS_KEY, TUNNEL_ADDRESS_KEY, TUNNEL_CA_KEY, TUNNEL_KEY},
     },
     cache::SETTINGS_CONFIG_MAP,
     sys::retries::Retry,
 };
 
-const KEYS: [&str; 3] = [REPORTS_KEY, TUNNEL_ADDRESS_KEY, TUNNEL_CA_KEY];
+const KEYS: [&str; 6] = [REPORTS_KEY, TUNNEL_ADDRESS_KEY, TUNNEL_CA_KEY, TUNNEL_KEY, DELTAS_KEY, FILTER_KEY];
 /// Each write reaches every hub, so two writers that disagree must not take turns quickly.
 const PAUSE: Duration = Duration::from_secs(5);
 /// For a change of the tunnel's CA.
@@ -38,7 +38,8 @@ pub fn resource() -> Resource {
 /// What the hubs are to be told.
 pub struct Wanted {
     namespace: String,
-    has_readers: bool,
+    /// The keys that only the flags decide.
+    fixed: Data,
     tunnel: Option<(String, Arc<Trust>)>,
 }
 
@@ -46,12 +47,19 @@ impl Wanted {
     /// `trust` is there if the tunnel is on.
     pub fn of(flags: &Flags, trust: Option<Arc<Trust>>) -> Self {
         let tunnel = flags.tunnel_addr.as_ref().map(ToString::to_string).zip(trust);
-        let has_readers = flags.evictions || flags.fleet_view || tunnel.is_some();
-        Self { namespace: flags.namespace.clone(), has_readers, tunnel }
+        let has_readers = flags.evictions || flags.fleet_view || (tunnel.is_some() && flags.tunnel);
+        let resources = Vec::from_iter(flags.delta_resources().iter().map(ToString::to_string)).join(",");
+        let fixed = [
+            has_readers.then(|| (REPORTS_KEY, "true".into())),
+            (tunnel.is_some() && !flags.tunnel).then(|| (TUNNEL_KEY, "false".into())),
+            flags.deltas.then_some((DELTAS_KEY, resources)),
+            flags.filter_topology.then(|| (FILTER_KEY, "true".into())),
+        ];
+        Self { namespace: flags.namespace.clone(), fixed: fixed.into_iter().flatten().collect(), tunnel }
     }
 
     fn data(&self) -> Data {
-        let mut data = Data::from_iter(self.has_readers.then(|| (REPORTS_KEY, "true".into())));
+        let mut data = self.fixed.clone();
         if let Some((address, trust)) = &self.tunnel {
             data.extend([(TUNNEL_ADDRESS_KEY, address.clone()), (TUNNEL_CA_KEY, trust.authority())]);
         }

@@ -1,4 +1,4 @@
-//! The tunnel's port. Hubs open tunnels on it, and API servers use it as their HTTP CONNECT proxy.
+//! The tunnel's port. Hubs open tunnels and streams of deltas on it, and API servers use it as their HTTP CONNECT proxy.
 
 mod hubs;
 mod replicas;
@@ -27,10 +27,10 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 use tracing::{debug, warn};
 
-use super::{Flags, health::Figures, node::Nodes};
+use super::{Flags, deltas::Deltas, health::Figures, node::Nodes};
 use crate::{
     api::{
-        Encoding, Status,
+        Encoding, Status, delta,
         fleet::REPORT_ANNOTATION,
         response::{self, Body},
     },
@@ -86,6 +86,8 @@ impl Failure {
 pub struct Port {
     trust: Arc<Trust>,
     nodes: Arc<Nodes>,
+    takes_tunnels: bool,
+    deltas: Option<Arc<Deltas>>,
     hubs: Hubs,
     replicas: Replicas,
     room: Arc<Semaphore>,
@@ -98,12 +100,15 @@ impl Port {
         flags: &Flags,
         trust: &Arc<Trust>,
         nodes: &Arc<Nodes>,
+        deltas: Option<Arc<Deltas>>,
         figures: &Arc<Figures>,
         tasks: &Tasks,
     ) -> Arc<Self> {
         Arc::new(Self {
             trust: Arc::clone(trust),
             nodes: Arc::clone(nodes),
+            takes_tunnels: flags.tunnel,
+            deltas,
             hubs: Hubs::new(figures),
             replicas: Replicas { addresses: flags.tunnel_replicas.clone(), trust: Arc::clone(trust) },
             room: Semaphore::new(STREAM_LIMIT).into(),
@@ -246,6 +251,11 @@ impl Handler for Port {
 
     async fn handle(self: Arc<Self>, caller: Caller, request: Request<Incoming>) -> Response<Body> {
         let answer = match (caller, request.method() == Method::CONNECT) {
+            (Caller::Hub(node, expires), false) if request.uri().path() == delta::PATH => match self.deltas.clone() {
+                Some(deltas) => Box::pin(deltas.open(node, expires, request)).await,
+                None => Err(Status::forbidden("the manager runs without --deltas")),
+            },
+            _ if !self.takes_tunnels => Err(Status::forbidden("the manager runs with --tunnel=false")),
             (Caller::Hub(node, expires), false) => self.take_tunnel(node, expires, request),
             (Caller::ApiServer, true) => Box::pin(self.connect(false, request)).await,
             (Caller::Replica, true) => Box::pin(self.connect(true, request)).await,

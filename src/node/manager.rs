@@ -7,22 +7,23 @@ use tokio::sync::watch;
 use tracing::warn;
 
 use crate::{
-    api::fleet::{REPORTS_KEY, TUNNEL_ADDRESS_KEY, TUNNEL_CA_KEY},
+    api::fleet::{REPORTS_KEY, TUNNEL_ADDRESS_KEY, TUNNEL_CA_KEY, TUNNEL_KEY},
     identity::{self, CredentialError, Pem},
     sys::tasks::{Tasks, send_if_changed},
     upstream::{Address, AddressError, HttpProxy},
 };
 
-/// The hub's own say in the tunnel.
+/// The hub's own say in the tunnel and the deltas.
 pub struct TunnelConfig {
     pub is_enabled: bool,
+    pub takes_deltas: bool,
     /// In the place of the live settings' address.
     pub address: Option<Address>,
     /// That of the API server.
     pub proxy: Option<HttpProxy>,
 }
 
-/// Where the manager takes tunnels.
+/// Where the manager takes tunnels, and serves deltas.
 #[derive(Clone)]
 pub struct TunnelTarget {
     pub address: Address,
@@ -40,6 +41,8 @@ impl PartialEq for TunnelTarget {
 #[derive(Clone, Default, PartialEq)]
 pub struct ManagerSettings {
     pub wants_reports: bool,
+    pub target: Option<TunnelTarget>,
+    /// The same, if the hub is to keep a tunnel there.
     pub tunnel: Option<TunnelTarget>,
 }
 
@@ -68,12 +71,15 @@ impl ManagerSettings {
     }
 
     fn read(config: &TunnelConfig, live: &BTreeMap<String, String>) -> Self {
-        let url = live.get(TUNNEL_ADDRESS_KEY).filter(|_| config.is_enabled);
-        let tunnel = url.map(|url| target(config, url, live.get(TUNNEL_CA_KEY).map_or("", String::as_str)));
-        let tunnel = tunnel.transpose().inspect_err(|error| warn!(%error, "ignoring the tunnel in the live settings"));
+        let url = live.get(TUNNEL_ADDRESS_KEY).filter(|_| config.is_enabled || config.takes_deltas);
+        let target = url.map(|url| target(config, url, live.get(TUNNEL_CA_KEY).map_or("", String::as_str)));
+        let target = target.transpose().inspect_err(|error| warn!(%error, "ignoring the tunnel in the live settings"));
+        let target = target.unwrap_or_default();
+        let has_tunnel = config.is_enabled && live.get(TUNNEL_KEY).is_none_or(|value| value != "false");
         Self {
             wants_reports: live.get(REPORTS_KEY).is_some_and(|value| value == "true"),
-            tunnel: tunnel.unwrap_or_default(),
+            tunnel: target.clone().filter(|_| has_tunnel),
+            target,
         }
     }
 }
@@ -95,7 +101,12 @@ mod tests {
     fn a_tunnel_needs_an_address_a_ca_and_the_hubs_consent() {
         let authority = identity::timeless_params("ca").self_signed(&identity::new_key().unwrap()).unwrap().pem();
         let read = |is_enabled, own: Option<&str>, url: &str, authority: &str| {
-            let config = TunnelConfig { is_enabled, address: own.map(|own| Address::parse(own).unwrap()), proxy: None };
+            let config = TunnelConfig {
+                is_enabled,
+                takes_deltas: true,
+                address: own.map(|own| Address::parse(own).unwrap()),
+                proxy: None,
+            };
             let live = [(TUNNEL_ADDRESS_KEY, url), (TUNNEL_CA_KEY, authority)].map(|(k, v)| (k.into(), v.into()));
             let address = ManagerSettings::read(&config, &live.into()).tunnel?.address;
             Some(format!("{address} {}", address.server_name.to_str()))

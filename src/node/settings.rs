@@ -13,7 +13,10 @@ use tokio_util::sync::CancellationToken;
 use tracing::warn;
 
 use crate::{
-    api::{LeasePattern, Resource, Scope},
+    api::{
+        LeasePattern, Resource, Scope,
+        fleet::{DELTAS_KEY, FILTER_KEY},
+    },
     cache::{Cache, FeedGuard, Observer, Rule, SETTINGS_CONFIG_MAP as CONFIG_MAP, Sharing},
     store::{Store, Table, Urgency},
     sys::tasks::{Tasks, send_if_changed},
@@ -158,6 +161,9 @@ impl LiveSettings {
         let is_known = list.is_some();
         let settings = list.and_then(|mut list| list.items.pop()?.to_json().ok()).unwrap_or_default();
         let data: BTreeMap<String, String> = serde_json::from_value(settings["data"].clone()).unwrap_or_default();
+        let offered = data.get(DELTAS_KEY).into_iter().flat_map(|list| list.split(','));
+        self.cache.manager.set_offered(offered.filter_map(|resource| resource.parse().ok()).collect());
+        self.cache.policy.set_filters_topology(data.get(FILTER_KEY).is_some_and(|value| value == "true"));
         send_if_changed(&self.data, data.clone());
         self.apply_pool_scoped(data.get(POOL_SCOPED_KEY).map_or("", String::as_str));
         self.apply_site_leases(is_known.then(|| data.get(SITE_LEASES_KEY).map_or("", String::as_str)));

@@ -199,6 +199,9 @@ impl Corrections {
     fn rewrite(&self, site: Site) -> Rewrite {
         let whole = |resource: Resource| {
             let mut entries = self.cache.readable(&Identity::node(), false, &resource);
+            if resource == Resource::endpoint_slices() {
+                self.cache.add_filtered(&mut entries);
+            }
             entries.retain(|entry| entry.key.shape == Shape::Whole);
             // The first is the newest. An older one that is not fed may hold objects that are gone.
             let mut entries = entries.into_iter();

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::{
     Answer, Exchange, access,
-    informer::{Serving, serve_view},
+    informer::{Serving, may_read_filtered, serve_view},
     plan::Objects,
     read::Read,
 };
@@ -53,7 +53,10 @@ pub fn held(exchange: &Exchange, read: &Read) -> Option<Result<Answer, Status>> 
     if standing == Some(false) {
         return Some(Err(Status::forbidden("the API server refused this request when it was last asked")));
     }
-    let entries = cache.readable(reader, standing == Some(true), &objects.scope.resource);
+    let mut entries = cache.readable(reader, standing == Some(true), &objects.scope.resource);
+    if (reader.is_node() || standing == Some(true)) && may_read_filtered(exchange, &objects.scope.resource) {
+        cache.add_filtered(&mut entries);
+    }
     match objects.target.verb {
         Verb::Get => held_get(exchange, reader, objects, &entries, kept),
         _ => held_list(exchange, objects, &entries, kept),

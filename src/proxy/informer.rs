@@ -31,7 +31,7 @@ pub struct Serving {
 pub async fn informer_read(exchange: &mut Exchange, read: &Read, objects: &Objects) -> Option<Result<Answer, Status>> {
     let (preferred, shape) = exchange.accept.preferred()?;
     let resource = &objects.scope.resource;
-    let shared = Key::shared(resource);
+    let shared = if may_read_filtered(exchange, resource) { Key::filtered() } else { Key::shared(resource) };
     if exchange.proxy.cache.policy.pool_scoped().contains(resource)
         && !exchange.proxy.cache.policy.excludes_collection(&shared)
         && let Some(filter) = shared.scope.narrow_to(&objects.scope, Shape::Whole)
@@ -50,6 +50,13 @@ pub async fn informer_read(exchange: &mut Exchange, read: &Read, objects: &Objec
     serve_from(exchange, own, Filter::default(), read, objects).await.ok().map(Ok)
 }
 
+/// Whether the pool follows the filtered slices, and this client would not see what they leave out.
+pub fn may_read_filtered(exchange: &Exchange, resource: &Resource) -> bool {
+    exchange.proxy.cache.policy.pooled(resource).is_filtered()
+        && exchange.accept.preferred().is_some_and(|(_, shape)| shape == Shape::Whole)
+        && exchange.selector.as_ref().is_some_and(|selector| exchange.proxy.filters.applies_topology(selector))
+}
+
 async fn serve_from(
     exchange: &mut Exchange,
     key: Key,
@@ -59,7 +66,7 @@ async fn serve_from(
 ) -> Result<Answer, Miss> {
     let cache = exchange.proxy.cache.clone();
     let resumes_from = objects.options.resumes_from().filter(|_| objects.target.verb == Verb::Watch);
-    let own = key.owner == read.caller.identity;
+    let own = key.owner == read.caller.identity || (key.is_filtered() && read.caller.identity.is_node());
     // Without a verdict, only the node may start a feed for what it has never been given.
     let known = cache.entry(&key).filter(|entry| entry.collection.version().is_some());
     let vouched = own && known.map_or(read.caller.identity.is_node(), |entry| entry.vouches_for_owner());

@@ -185,8 +185,22 @@ async fn the_status_follows_an_outage_and_says_who_used_the_link() {
     assert!((50_000..60_000).contains(&greedy) && (greedy..=hub.link.bytes()).contains(&all), "{wan}");
     assert_has(
         &run(&hub, "status").await.1,
-        &["n1: ready", "Source        cloud", "up, ", "node: valid, expires", "KiB  greedy"],
+        &[
+            "n1: ready",
+            "Source        cloud",
+            "up, ",
+            "node: valid, expires",
+            "KiB  caller: greedy",
+            "KiB  resource: configmaps",
+        ],
     );
+    hub.restart().await;
+    let wan = printed_json(&hub, "status -o json").await["wan"].clone();
+    for period in [&wan["today"], &wan["thisMonth"]] {
+        assert_eq!(period["byCaller"]["greedy"], greedy, "{wan}");
+        assert!((all..=hub.link.bytes()).contains(&period["bytes"].as_u64().unwrap()), "{wan}");
+    }
+    assert!(wan["bytes"].as_u64() < Some(greedy), "{wan}");
 
     let mut watching = tokio::process::Command::from(hub.command());
     let mut watching = watching.args(["status", "-w"]).stdout(Stdio::piped()).kill_on_drop(true).spawn().unwrap();

@@ -83,7 +83,14 @@ async fn a_lone_hub_serves_its_own_with_the_callers_rights_and_no_wan_bytes() {
     })
     .await;
 
-    hub.cut(Cut::Refused).await;
+    // A refusal stands offline only once the hub has confirmed it, which it does after it has answered.
+    until_eq("the stranger's refusal stands", 403, async || {
+        hub.heal().await;
+        hub.client.bearer(&stranger).get(&path).await;
+        hub.cut(Cut::Refused).await;
+        hub.client.bearer(&stranger).get(&path).await.code
+    })
+    .await;
     hub.until_status("/cache/unsaved", 0).await;
     hub.kill();
     hub.start().await;

@@ -75,6 +75,13 @@ impl ControlPlane {
         self.resume().await;
     }
 
+    /// Makes etcd forget every earlier version.
+    pub async fn compact(&self) {
+        let etcd = Client::plain((self.etcd_ip, 2379).into());
+        let status = etcd.post("/v3/maintenance/status", &serde_json::json!({})).await.ok();
+        etcd.post("/v3/kv/compaction", &serde_json::json!({"revision": status["header"]["revision"]})).await.ok();
+    }
+
     async fn resume(&mut self) {
         let (client, peer) = (format!("http://{}:2379", self.etcd_ip), format!("http://{}:2380", self.etcd_ip));
         let mut etcd = command(program("etcd"));

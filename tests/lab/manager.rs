@@ -18,6 +18,8 @@ use tokio_rustls::{TlsConnector, client::TlsStream};
 use super::{
     Home, Lab,
     client::Client,
+    hub::Hub,
+    link::Link,
     objects::{PODS, at},
     pki::{self, Pki},
     process::{self, Process},
@@ -60,6 +62,22 @@ impl Lab {
         let pair = Pki::new(&directory).server("own", [address.ip()]);
         ["tls.crt", "tls.key"].iter().for_each(|name| _ = fs::copy(&pair, directory.join(name)).unwrap());
         [format!("--tunnel-addr={address}"), format!("--tunnel-tls-dir={}", directory.display())]
+    }
+
+    /// A manager that serves deltas and does nothing else, not yet started.
+    pub fn delta_manager(&self, flags: &str) -> Manager {
+        let manager = self.manager(1);
+        let tunnel_flags = self.tunnel_flags(manager.tunnel_address());
+        let mut manager = manager.listening(&tunnel_flags);
+        let own = "--deltas --tunnel=false --evictions=false --fleet-view=false --leader-elect=false";
+        manager.flags.extend(own.split(' ').chain(flags.split_whitespace()).map(String::from));
+        manager
+    }
+
+    /// Waits until the live settings have this key of the manager's.
+    pub async fn until_setting(&self, key: &str) {
+        let uri = "/api/v1/namespaces/kube-system/configmaps/yurt-hub-cfg";
+        until(key, async || self.admin.get(uri).await.json()["data"].get(key).map(drop)).await;
     }
 
     /// The client certificate of the API server's, as kubeadm names it.
@@ -179,6 +197,13 @@ impl Manager {
     pub fn listening(mut self, flags: &[String]) -> Self {
         self.flags.extend(flags.iter().cloned().chain([format!("--tunnel-bind-address={}", self.tunnel_address())]));
         self
+    }
+
+    /// Gives a hub that has not started a link of its own to this manager.
+    pub fn link_from(&self, hub: &mut Hub) -> Link {
+        let link = Link::open((hub.link.address.ip(), 10281).into(), self.tunnel_address());
+        hub.flags.push(format!("--tunnel-addr={}", link.address));
+        link
     }
 
     fn command(&self) -> Command {

@@ -1,4 +1,5 @@
 {{- $tunnel := .Values.tunnel -}}
+{{- $listens := or $tunnel.enabled .Values.deltas.enabled -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -25,12 +26,20 @@ spec:
             - --fleet-view={{ .Values.fleetView.enabled }}
             - --approve-certificates={{ .Values.certificates.enabled }}
             - {{ print "--hub-ips=" (join "," .Values.certificates.hubIPs) | quote }}
-            {{- if $tunnel.enabled }}
-            {{- $host := required "tunnel.host is required with tunnel.enabled" $tunnel.host }}
+            {{- if $listens }}
+            {{- $host := required "tunnel.host is required with tunnel.enabled or deltas.enabled" $tunnel.host }}
             - {{ printf (ternary "--tunnel-addr=https://[%s]:%v" "--tunnel-addr=https://%s:%v" (contains ":" $host)) $host $tunnel.port | quote }}
+            - --tunnel={{ $tunnel.enabled }}
             - --tunnel-tls-dir=/etc/poolhub-manager
             - --tunnel-replicas=poolhub-manager-replicas.{{ .Release.Namespace }}.svc:10281
             - {{ print "--api-server-names=" (join "," $tunnel.apiServerNames) | quote }}
+            {{- end }}
+            {{- if .Values.deltas.enabled }}
+            - --deltas
+            - --filter-topology={{ .Values.deltas.filterTopology }}
+            {{- range .Values.deltas.resources }}
+            - {{ print "--delta-resources=" . | quote }}
+            {{- end }}
             {{- end }}
             {{- range .Values.extraArgs }}
             - {{ quote . }}
@@ -40,7 +49,7 @@ spec:
             - {name: tunnel, containerPort: 10281}
           livenessProbe: {httpGet: {path: /healthz, port: metrics}, timeoutSeconds: 5}
           readinessProbe: {httpGet: {path: /readyz, port: metrics}, timeoutSeconds: 5, periodSeconds: 3}
-          {{- if $tunnel.enabled }}
+          {{- if $listens }}
           volumeMounts: [{name: tls, mountPath: /etc/poolhub-manager, readOnly: true}]
       volumes: [{name: tls, secret: {secretName: {{ $tunnel.existingSecret | default "poolhub-manager-tls" | quote }}}}]
           {{- end }}

@@ -25,6 +25,12 @@ rules:
   - {apiGroups: [certificates.k8s.io], resources: [certificatesigningrequests/approval], verbs: [update]}
   - {apiGroups: [certificates.k8s.io], resources: [signers], resourceNames: [kubernetes.io/kubelet-serving], verbs: [approve]}
   {{- end }}
+  {{- if .Values.deltas.enabled }}
+  - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
+  {{- range concat (list "/v1/services" "discovery.k8s.io/v1/endpointslices") .Values.deltas.resources }}
+  - {apiGroups: [{{ splitList "/" . | first | quote }}], resources: [{{ splitList "/" . | last | quote }}], verbs: [list, watch]}
+  {{- end }}
+  {{- end }}
 {{- $settings := merge (dict "namespace" .Values.hubNamespace) $own }}
 {{- include "grant" $settings }}
 rules:

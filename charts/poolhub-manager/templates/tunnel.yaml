@@ -1,5 +1,5 @@
 {{- with .Values.tunnel }}
-{{- if .enabled }}
+{{- if or .enabled $.Values.deltas.enabled }}
 apiVersion: v1
 kind: Service
 metadata:

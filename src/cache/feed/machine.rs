@@ -61,6 +61,8 @@ pub struct CollectionState {
     pub is_known: bool,
     /// What is held is of a history that the cloud has abandoned.
     pub is_invalidated: bool,
+    /// Changes that were left out of it may matter now.
+    pub lacks_changes: bool,
     /// The source with which it has caught up, else the cache.
     pub current_with: Source,
     pub is_the_nodes: bool,
@@ -151,7 +153,9 @@ impl FeedMachine {
         let is_behind = source == Source::Cloud && collection.current_with != source;
         let step = match self.last_step {
             None if source == Source::Cloud && lacks_version && self.refused.is_none() => Step::HeadStart,
-            None | Some(Step::HeadStart) if lacks_version || collection.is_invalidated => Step::List,
+            None | Some(Step::HeadStart) if lacks_version || collection.is_invalidated || collection.lacks_changes => {
+                Step::List
+            }
             None | Some(Step::HeadStart | Step::List) if is_behind => Step::CatchUp { seconds: 1 },
             Some(Step::CatchUp { .. }) if is_behind => Step::CatchUp { seconds: 3 },
             _ => Step::Watch,

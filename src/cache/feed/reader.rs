@@ -1,13 +1,13 @@
 //! One feed's requests to one source.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use http::{Response, StatusCode};
 use tokio::time::{Instant, timeout};
 
 use super::machine::Failure;
 use crate::{
-    api::{Encoding, Malformed, Shape, list::List, response::Body},
+    api::{Encoding, Malformed, Scope, Shape, list::List, response::Body},
     budget::Charge,
     cache::{Cache, Entry, Source, entry::FeedState, name_kind},
     upstream::{self, Call, Credential, Link, Reply},
@@ -20,7 +20,7 @@ const PAGE: &str = "500";
 #[derive(Clone, Copy)]
 pub struct Reader<'a> {
     pub cache: &'a Cache,
-    pub entry: &'a Entry,
+    pub entry: &'a Arc<Entry>,
     pub link: &'a Link,
     /// What it means if the owner's buffers are full.
     pub lack_of_room: &'a upstream::Error,
@@ -29,12 +29,12 @@ pub struct Reader<'a> {
 impl Reader<'_> {
     /// A whole list, its pages joined. `first` are the parameters of its first page.
     pub async fn list(self, first: &[(&str, &str)]) -> Result<List, Failure> {
-        let (key, charge) = (&self.entry.key, &mut self.charge());
+        let (key, scope, charge) = (&self.entry.key, self.scope(), &mut self.charge());
         let mut page = async |parameters: &[(&str, &str)], starts_over: bool| {
             if starts_over {
                 charge.set(0);
             }
-            self.page(&key.scope.uri(parameters), key.shape, key.encoding, charge).await
+            self.page(&scope.uri(parameters), key.shape, key.encoding, charge).await
         };
         let limit = if key.scope.pages_reliably() { PAGE } else { "" };
         let mut list = page(&[first, &[("limit", limit)]].concat(), false).await?;
@@ -59,6 +59,14 @@ impl Reader<'_> {
             name_kind(self.cache, &self.credential(), &key.scope.resource, &mut list).await?;
         }
         Ok(list)
+    }
+
+    /// What the source calls the collection.
+    pub fn scope(self) -> Scope {
+        match self.entry.key.is_filtered() && !self.link.leads_to(&self.cache.cloud) {
+            true => Scope::all(self.cache.coordinator.borrow().name_of(&self.entry.key)),
+            false => self.entry.key.scope.clone(),
+        }
     }
 
     /// For a list that is to take the place of what is held.

@@ -32,7 +32,7 @@ impl<'a> Router<'a> {
             entry,
             cloud: cache.link_for(&entry.key).watch(),
             coordinator: cache.coordinator.subscribe(),
-            may_be_shared: entry.key == Key::shared(&entry.key.scope.resource),
+            may_be_shared: entry.key.is_filtered() || entry.key == Key::shared(&entry.key.scope.resource),
             fallback_until: None,
         }
     }
@@ -53,7 +53,7 @@ impl<'a> Router<'a> {
         Route::choose(
             cloud,
             usable.then_some(&coordinator),
-            &self.entry.key.scope.resource,
+            &coordinator.name_of(&self.entry.key),
             self.entry.collection.version(),
         )
     }

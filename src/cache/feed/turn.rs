@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::{pacing::Priority, reader::Reader};
 use crate::cache::{Cache, Entry, entry::FeedState};
@@ -52,7 +52,7 @@ pub async fn after_the_pods(reader: Reader<'_>) {
 pub async fn with_the_fleet(reader: Reader<'_>, random: f32) {
     let Reader { cache, entry, .. } = reader;
     let turn = cache.pacing.lock().turn(priority_of(cache, entry), cache.size().1, random);
-    let Some(turn) = turn else { return };
+    let Some(turn) = turn.filter(|_| !cache.config.is_urgent) else { return };
     let mut readers = entry.waiting_readers.subscribe();
     reader.progress(turn.saturating_duration_since(Instant::now()));
     tokio::select! {
@@ -60,4 +60,14 @@ pub async fn with_the_fleet(reader: Reader<'_>, random: f32) {
         _ = readers.wait_for(|count| *count > 0) => {}
     }
     reader.progress(Duration::ZERO);
+}
+
+/// Waits briefly for the first live settings, which say whether a manager has the collection for less.
+pub async fn after_the_settings(reader: Reader<'_>) {
+    let Some(settings) = reader.cache.entry(reader.cache.policy.settings()) else { return };
+    let mut state = settings.feed.subscribe();
+    let is_settled = |state: &FeedState| !matches!(state, FeedState::Syncing { .. });
+    if settings.collection.version().is_none() {
+        let _ = timeout(reader.link.answer_deadline() / 2, state.wait_for(is_settled)).await;
+    }
 }

@@ -15,7 +15,7 @@ use tracing::warn;
 use super::client::Client;
 use crate::{
     api::{Resource, list::List, transcode::micro_time, watch::change_frame},
-    cache::{Cache, FeedGuard, Key, Source},
+    cache::{Cache, FeedGuard, Source},
     collection::{BatchKind, Start, Subscription, Update},
     pool::{
         PoolStatus, Role,
@@ -38,7 +38,7 @@ pub async fn run(node: String, client: Client, cache: Arc<Cache>, mut status: wa
     let (mut instance, mut pool_scoped) = (client.instance.subscribe(), cache.policy.watch_pool_scoped());
     loop {
         let resources = pool_scoped.borrow_and_update().clone();
-        let feed_guards = join_all(resources.iter().map(|resource| cache.pin(Key::shared(resource)))).await;
+        let feed_guards = join_all(resources.iter().map(|resource| cache.pin(cache.policy.pooled(resource)))).await;
         // A server that names no instance is not poolhub's, and holds only the election's Lease.
         let is_known = instance.borrow_and_update().is_some();
         let leads = is_known && status.borrow().role == Role::Leader;
@@ -67,7 +67,7 @@ pub async fn run(node: String, client: Client, cache: Arc<Cache>, mut status: wa
 }
 
 async fn keep_mirrored(client: &Client, cache: &Cache, feed_guard: &FeedGuard, progress: &Progress) -> Infallible {
-    let resource = &feed_guard.key.scope.resource;
+    let resource = &feed_guard.key.mirrored_as();
     let set = |state: Option<bool>| {
         progress.send_if_modified(|progress| match state {
             Some(mirrored) => progress.insert(resource.clone(), mirrored) != state,
@@ -103,11 +103,14 @@ async fn mirror(
     in_step: impl Fn(),
     retry: &Retry,
 ) -> Result<Infallible, Error> {
-    let (resource, collection) = (&feed_guard.key.scope.resource, &feed_guard.collection);
+    let (resource, collection) = (&feed_guard.key.mirrored_as(), &feed_guard.collection);
     let mut theirs = client.state().await?.versions.get(&resource.to_string()).copied();
     // Ahead of this hub is normal for a moment. Ahead of the cloud means that etcd was restored.
-    let rewind =
-        theirs > collection.version() && cache.history.cloud_version().await?.is_some_and(|cloud| Some(cloud) < theirs);
+    // The filtered slices of two leaders may differ at one version, and so may those of one.
+    let is_filtered = feed_guard.key.is_filtered();
+    let rewind = is_filtered
+        || theirs > collection.version()
+            && cache.history.cloud_version().await?.is_some_and(|cloud| Some(cloud) < theirs);
     theirs.take_if(|_| rewind);
     let dropped = || Error::Failed("the collection was dropped".into());
     let mut parameters = if rewind { &[("rewind", "true")][..] } else { &[] };
@@ -125,7 +128,10 @@ async fn mirror(
         }
         let list = collection.source_list().ok_or_else(dropped)?;
         theirs = Some(list.version);
-        put_list(client, &protocol::uri(MIRROR_PATH, resource, std::mem::take(&mut parameters)), list).await?;
+        put_list(client, &protocol::uri(MIRROR_PATH, resource, parameters), list).await?;
+        if !is_filtered {
+            parameters = &[];
+        }
     }
 }
 
@@ -161,7 +167,7 @@ async fn send_events(
                     ));
                 }
             }
-            Update::Batch(batch, _) if batch.kind == BatchKind::Local => {}
+            Update::Batch(batch, _) if batch.kind == BatchKind::Local && !batch.is_late() => {}
             _ => return Ok(false),
         }
         next = (frames.len() < BATCH_BYTES).then(|| subscription.ready()).flatten();
@@ -185,7 +191,7 @@ async fn vouch(node: &str, client: &Client, feed_guards: &[FeedGuard], progress:
         let settled = changes.borrow_and_update().clone();
         let state = |feed_guard: &FeedGuard| {
             settled
-                .get(&feed_guard.key.scope.resource)
+                .get(&feed_guard.key.mirrored_as())
                 .copied()
                 .filter(|&mirrored| !mirrored || feed_guard.source() == Source::Cloud)
         };
@@ -196,7 +202,7 @@ async fn vouch(node: &str, client: &Client, feed_guards: &[FeedGuard], progress:
         }
         let in_step = !mirrored.is_empty() && (is_whole || whole_at.elapsed() > STRAGGLING);
         let resources =
-            Vec::from_iter(mirrored.iter().map(|feed_guard| feed_guard.key.scope.resource.to_string())).join(",");
+            Vec::from_iter(mirrored.iter().map(|feed_guard| feed_guard.key.mirrored_as().to_string())).join(",");
         let renewed = in_step && retry.check("renew the sync Lease", renew(node, client, &resources).await).is_some();
         let _ = timeout(if renewed { SYNC_RENEWAL } else { RETRY }, changes.changed()).await;
     }
@@ -214,7 +220,7 @@ async fn drop_mirror(client: &Client, resource: &Resource) -> Result<(), Error> 
 /// Removes what an earlier leader mirrored and is not pool-scoped any more.
 async fn drop_stale(client: &Client, feed_guards: &[FeedGuard]) -> Result<(), Error> {
     for resource in client.state().await?.versions.keys().filter_map(|resource| resource.parse().ok()) {
-        if !feed_guards.iter().any(|feed_guard| feed_guard.key.scope.resource == resource) {
+        if !feed_guards.iter().any(|feed_guard| feed_guard.key.mirrored_as() == resource) {
             drop_mirror(client, &resource).await?;
         }
     }

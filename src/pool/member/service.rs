@@ -17,7 +17,7 @@ use tokio::{
 
 use crate::{
     api::{Object, Resource, elements},
-    cache::{Cache, Key},
+    cache::Cache,
     identity::PoolTrust,
     pool::{PoolStatus, Role},
     upstream::{Address, Dialer, Dialled, Direct, Error, Link},
@@ -49,7 +49,9 @@ impl ServiceDialer {
     }
 
     fn held(&self, resource: &Resource, wanted: impl Fn(&Object) -> bool) -> Vec<Value> {
-        let Some(list) = self.cache.entry(&Key::shared(resource)).and_then(|entry| entry.collection.list()) else {
+        let Some(list) =
+            self.cache.entry(&self.cache.policy.pooled(resource)).and_then(|entry| entry.collection.list())
+        else {
             return Vec::new();
         };
         let json = |item| list.format.decode(item).ok();

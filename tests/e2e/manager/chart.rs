@@ -80,9 +80,12 @@ async fn the_chart_gives_each_job_the_rights_that_it_needs_and_no_more() {
     let (mut powerless, mut managers) = (lab.manager(9), [1, 2].map(|index| lab.manager(index)));
     lab.kubectl(&["create", "serviceaccount", "powerless", "--namespace=kube-system"]).await;
     run_as(&lab, &mut powerless, "powerless").await;
-    for settings in ["evictions.enabled=false,fleetView.enabled=false", "certificates.enabled=true"] {
+    let deltas = "deltas.enabled=true,deltas.resources={/v1/endpoints},tunnel.host=127.0.0.1";
+    let files = &lab.tunnel_flags(([127, 0, 0, 1], 10281).into())[1];
+    for settings in [deltas, "evictions.enabled=false,fleetView.enabled=false", "certificates.enabled=true"] {
         lab.helm(&format!("{INSTALL} --no-hooks --set={settings}")).await.unwrap();
-        let refusal = powerless.run(&arguments(&lab).await.join(" ")).await.unwrap_err();
+        let line = arguments(&lab).await.join(" ").replace("--tunnel-tls-dir=/etc/poolhub-manager", files);
+        let refusal = powerless.run(&line).await.unwrap_err();
         let needed = refusal.lines().filter_map(|line| Some(line.split_once(" needs the right to ")?.1.to_owned()));
         assert_eq!(BTreeSet::from_iter(needed), granted(&lab, "poolhub-manager").await, "{settings}");
     }
@@ -94,6 +97,9 @@ async fn the_chart_gives_each_job_the_rights_that_it_needs_and_no_more() {
     for (line, cause) in [
         ("--longest-outage=0", "--longest-outage"),
         ("--tunnel-addr=a:1", "--tunnel-tls-dir"),
+        ("--deltas", "--deltas needs --tunnel-addr"),
+        ("--filter-topology", "need --deltas"),
+        ("--delta-resources=/v1/secrets", "cannot be pool-scoped"),
         ("--tunnel-addr=a:1 --tunnel-tls-dir=/none", "cannot read /none/ca.crt"),
         (&format!("--tunnel-addr=other:1 {}", lab.tunnel_flags(lab.cloud.address)[1]), "would not accept tls.crt"),
         ("--api-server-names=system:node:n1", "not a node's"),

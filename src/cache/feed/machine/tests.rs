@@ -3,6 +3,7 @@ use super::{HeldData::*, Source::*, Step::*, *};
 const STORED: CollectionState = CollectionState {
     is_known: true,
     is_invalidated: false,
+    lacks_changes: false,
     current_with: Cache,
     is_the_nodes: true,
     is_built_in: true,
@@ -31,13 +32,14 @@ fn pause_of(reaction: Reaction) -> f32 {
 #[test]
 fn the_steps_of_an_attempt() {
     let (short, longer) = (CatchUp { seconds: 1 }, CatchUp { seconds: 3 });
-    let attempts: [(_, _, &[_]); 8] = [
+    let attempts: [(_, _, &[_]); 9] = [
         ("a first list", Cloud, &[(UNKNOWN, HeadStart), (UNKNOWN, List), (CURRENT, Watch), (CURRENT, Watch)]),
         ("a head start", Cloud, &[(UNKNOWN, HeadStart), (STORED, short), (CURRENT, Watch)]),
         ("a list at an old version", Cloud, &[(UNKNOWN, HeadStart), (UNKNOWN, List), (STORED, short)]),
         ("a busy resume", Cloud, &[(STORED, short), (STORED, longer), (STORED, longer), (CURRENT, Watch)]),
         ("a feed that stayed current", Cloud, &[(CURRENT, Watch)]),
         ("after an etcd restore", Cloud, &[(INVALIDATED, List), (CURRENT, Watch)]),
+        ("a wider view", Cloud, &[(CollectionState { lacks_changes: true, ..CURRENT }, List), (CURRENT, Watch)]),
         ("a first list on site", Coordinator, &[(UNKNOWN, List), (STORED, Watch)]),
         ("a resume on site", Coordinator, &[(STORED, Watch)]),
     ];

@@ -1,0 +1,52 @@
+//! What the feeds know of poolhub-manager's deltas.
+
+use std::sync::{Arc, OnceLock};
+
+use futures_util::future::BoxFuture;
+use http::HeaderMap;
+use tokio::sync::watch;
+
+use crate::{
+    api::{Resource, delta::View},
+    sys::tasks::send_if_changed,
+    upstream::{Error, Io},
+};
+
+/// A connection that the manager has upgraded, and the headers of its reply.
+pub type Upgraded = (Box<dyn Io>, HeaderMap);
+
+/// The way to the manager.
+pub trait DeltaDialer: Send + Sync {
+    /// Asks for a stream of the resource's deltas.
+    fn open<'a>(&'a self, resource: &'a Resource) -> BoxFuture<'a, Result<Upgraded, Error>>;
+}
+
+/// The default is what holds with no manager.
+#[derive(Default)]
+pub struct ManagerSource {
+    pub(super) dialer: OnceLock<Arc<dyn DeltaDialer>>,
+    pub(super) offered: watch::Sender<Vec<Resource>>,
+    pub(super) view: watch::Sender<View>,
+}
+
+impl ManagerSource {
+    /// Without this, no feed reads deltas.
+    pub fn set_dialer(&self, dialer: Arc<dyn DeltaDialer>) {
+        let _ = self.dialer.set(dialer);
+    }
+
+    /// The resources whose deltas the manager serves.
+    pub fn offered(&self) -> Vec<Resource> {
+        self.offered.borrow().clone()
+    }
+
+    /// Takes them from the live settings.
+    pub fn set_offered(&self, resources: Vec<Resource>) {
+        send_if_changed(&self.offered, resources);
+    }
+
+    /// Says what matters to the readers of the filtered slices, on every hub of the pool.
+    pub fn set_view(&self, view: View) {
+        send_if_changed(&self.view, view);
+    }
+}
