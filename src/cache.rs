@@ -6,7 +6,7 @@ mod config;
 mod durability;
 mod entry;
 mod eviction;
-mod feed;
+pub mod feed;
 mod gap;
 mod garbage;
 mod history;
@@ -28,7 +28,10 @@ pub mod testing;
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use tokio::{sync::watch, time::Instant};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep},
+};
 use tracing::{info, warn};
 
 use crate::{
@@ -46,6 +49,7 @@ use crate::{
 pub use apis::name_kind;
 pub use client_lists::seed;
 pub use config::{CacheConfig, Sharing, pool_scoped};
+use entry::FeedState;
 pub use entry::{Entry, FeedGuard, Key, Settled};
 use eviction::Eviction;
 pub use feed::NEEDED_REFUSAL_GRACE;
@@ -167,6 +171,21 @@ impl Cache {
                     _ = cloud.changed() => break,
                     _ = coordinator.changed() => {}
                 }
+            }
+        }
+    }
+
+    /// On a new hub, waits briefly for the live settings. They say whether a manager has the pool-scoped resources for less.
+    pub async fn until_settings_are_read(&self) {
+        let settings = self.entry(self.policy.settings()).filter(|_| !*self.manager.is_known.borrow());
+        if let Some(settings) = settings
+            && self.cloud.judged_up().await
+        {
+            let (mut state, mut is_known) = (settings.feed.subscribe(), self.manager.is_known.subscribe());
+            tokio::select! {
+                _ = is_known.wait_for(|is_known| *is_known) => {}
+                _ = state.wait_for(|state| !matches!(state, FeedState::Syncing { .. } | FeedState::Live(_))) => {}
+                () = sleep(self.cloud.answer_deadline()) => {}
             }
         }
     }
@@ -362,7 +381,7 @@ impl Cache {
                 Ok(feed_guard) => return feed_guard,
                 Err(NoRoom) => retry.failed(format_args!("follow {}", key.scope), "--cache-max-bytes leaves no room"),
             }
-            tokio::time::sleep(entry::LINGER).await;
+            sleep(entry::LINGER).await;
         }
     }
 

@@ -32,6 +32,9 @@ mod offline;
 mod pods;
 mod pool;
 mod proxy;
+#[cfg(any(test, feature = "bench"))]
+#[doc(hidden)]
+pub mod simulation;
 #[cfg(test)]
 mod spelling;
 mod store;

@@ -96,7 +96,7 @@ fn rows_in_the_manual() -> BTreeMap<&'static str, usize> {
 
 #[test]
 fn a_module_imports_only_those_below_it_in_the_manual() {
-    const FOR_TESTS: [&str; 3] = ["fuzz", "hot_paths", "spelling"];
+    const FOR_TESTS: [&str; 4] = ["fuzz", "hot_paths", "simulation", "spelling"];
     let rows = rows_in_the_manual();
     let mut faults = Vec::new();
     for file in sources().iter().filter(|file| file.module() != "lib" && !FOR_TESTS.contains(&file.module())) {

@@ -4,7 +4,7 @@ mod connection;
 mod dial;
 mod framed;
 pub mod grpc;
-mod health;
+pub mod health;
 mod origin;
 mod packets;
 mod relay;

@@ -3,11 +3,14 @@
 mod fleet;
 mod idle;
 mod members;
+mod node;
 mod pool;
 mod report;
+mod stampede;
 mod stress;
 mod tunnel;
 mod usage;
+mod wan;
 mod workload;
 
 use std::path::PathBuf;
@@ -26,6 +29,8 @@ async fn main() {
     let earlier = std::env::var_os("POOLHUB_LAB_EARLIER").map(PathBuf::from);
     match &*which {
         "node" => workload::run(yurthub, earlier).await,
+        "wan" => wan::run(yurthub, earlier).await,
+        "stampede" => stampede::run(earlier).await,
         "idle" => idle::run(yurthub, earlier).await,
         "members" => members::run(earlier).await,
         "fleet" => fleet::run().await,

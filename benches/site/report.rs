@@ -13,11 +13,13 @@ pub enum Subject {
     NoHub,
     /// Another build of poolhub.
     Earlier,
+    /// poolhub, with deltas from a manager.
+    Managed,
 }
 
 impl Subject {
     fn name(self) -> &'static str {
-        ["poolhub", "YurtHub", "No hub", "Earlier"][self as usize]
+        ["poolhub", "YurtHub", "No hub", "Earlier", "With a manager"][self as usize]
     }
 
     /// The number of its node.
@@ -44,8 +46,9 @@ fn spread(values: &[f64]) -> Option<[f64; 3]> {
 }
 
 fn cell(values: &[f64]) -> String {
-    let short =
-        |value: f64| format!("{value:.*}", [100.0, 10.0, 1.0].iter().filter(|&&bound| value.abs() < bound).count());
+    let short = |value: f64| {
+        format!("{value:.*}", [100.0, 10.0, 1.0, 0.01].iter().filter(|&&bound| value.abs() < bound).count())
+    };
     match spread(values).map(|spread| spread.map(short)) {
         None => String::new(),
         Some([median, least, greatest]) if least == greatest => median,
@@ -58,8 +61,8 @@ impl Row {
         self.values.get(&subject).map_or(&[], Vec::as_slice)
     }
 
-    fn ratios_to(&self, other: Subject) -> Vec<f64> {
-        self.of(Subject::Poolhub).iter().zip(self.of(other)).map(|(ours, theirs)| ours / theirs).collect()
+    fn ratios(&self, own: Subject, other: Subject) -> Vec<f64> {
+        self.of(own).iter().zip(self.of(other)).map(|(ours, theirs)| ours / theirs).collect()
     }
 }
 
@@ -82,12 +85,14 @@ impl Report {
     pub fn table(&self, title: &str) -> String {
         let subjects = BTreeSet::from_iter(self.0.iter().flat_map(|row| row.values.keys().copied()));
         let others = || subjects.iter().filter(|subject| matches!(subject, Subject::YurtHub | Subject::Earlier));
+        let own = subjects.iter().filter(|subject| matches!(subject, Subject::Poolhub | Subject::Managed));
+        let pairs = Vec::from_iter(own.flat_map(|&own| others().map(move |&other| (own, other))));
         let mut heads = Vec::from_iter(subjects.iter().map(|subject| subject.name().to_owned()));
-        heads.extend(others().map(|other| format!("poolhub / {}", other.name())));
+        heads.extend(pairs.iter().map(|(own, other)| format!("{} / {}", own.name(), other.name())));
         let mut table = format!("| {title} | {} |\n|---|{}\n", heads.join(" | "), "---|".repeat(heads.len()));
         for row in &self.0 {
             let mut cells = Vec::from_iter(subjects.iter().map(|&subject| cell(row.of(subject))));
-            cells.extend(others().map(|&other| cell(&row.ratios_to(other))));
+            cells.extend(pairs.iter().map(|&(own, other)| cell(&row.ratios(own, other))));
             writeln!(table, "| {} | {} |", row.name, cells.join(" | ")).unwrap();
         }
         table
@@ -103,7 +108,7 @@ pub fn plot(reports: &[(String, Report)]) -> Option<String> {
         y += 26;
         writeln!(body, r#"<text x="10" y="{y}" font-weight="bold">{title}</text>"#).unwrap();
         for row in &report.0 {
-            let [ratio, ..] = spread(&row.ratios_to(Subject::YurtHub))?;
+            let [ratio, ..] = spread(&row.ratios(Subject::Poolhub, Subject::YurtHub))?;
             y += 18;
             let top = y - 11;
             writeln!(body, r#"<text x="{}" y="{y}" text-anchor="end">{}</text>"#, LEFT - 8.0, row.name).unwrap();

@@ -1,34 +1,23 @@
-//! The node workload: 69 protobuf informers behind poolhub, behind YurtHub, and with no hub.
+//! The node workload: 69 protobuf informers behind poolhub with a manager and without, behind YurtHub, and with no hub.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-    process::{Command, Stdio},
-    time::{Duration, Instant},
-};
+use std::{fs, path::PathBuf, time::Duration};
 
 use futures_util::future::join_all;
-use tokio::{
-    io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines},
-    process::{Child, ChildStdout},
-    time::sleep,
-};
+use tokio::time::sleep;
 
 use lab::{
     Lab,
     client::PROTOBUF,
     go,
-    hub::Hub,
     link::Cut,
-    objects::{self, ALL_SERVICES, ALL_SLICES},
-    process::{self, Process},
-    until, yurthub,
+    objects::{ALL_SERVICES, ALL_SLICES},
+    process,
 };
 
 use crate::{
+    node::Node,
     report::{Report, Subject, plot},
     setting,
-    usage::Usage,
 };
 
 const MEMORY: &str = "Resident memory, steady, MiB";
@@ -40,103 +29,6 @@ pub async fn job(lab: &Lab, server: Option<&str>, line: &str) -> Vec<f64> {
     let server = server.map_or(format!("https://{}", lab.cloud.address), String::from);
     command.args([name, &server]).arg(lab.path("admin.pem")).args(arguments.split(' '));
     process::output(command).await.unwrap().split_whitespace().map(|number| number.parse().unwrap()).collect()
-}
-
-struct Informers(Child, Lines<BufReader<ChildStdout>>);
-
-impl Informers {
-    /// How many slices they hold, and at which version.
-    async fn slices(&mut self) -> [f64; 2] {
-        self.0.stdin.as_mut().unwrap().write_all(b"\n").await.unwrap();
-        let line = self.1.next_line().await.unwrap().unwrap();
-        line.split_once(' ').map(|(count, version)| [count, version].map(|number| number.parse().unwrap())).unwrap()
-    }
-}
-
-struct Node {
-    subject: Subject,
-    /// Its link, its addresses and its disk, whatever runs there.
-    place: Hub,
-    yurthub: Option<PathBuf>,
-    process: Option<Process>,
-    informers: Option<Informers>,
-}
-
-impl Node {
-    fn is_hub(&self) -> bool {
-        self.subject != Subject::NoHub
-    }
-
-    fn url(&self) -> String {
-        if self.is_hub() { format!("http://{}", self.place.client.address) } else { self.place.link.url() }
-    }
-
-    fn command(&self, lab: &Lab, yurthub: &Path) -> Command {
-        let (disk, mut command) = (lab.path(&self.place.name), process::command("unshare"));
-        let flags = yurthub::prepare_disk(lab, &disk, &self.place.name, &self.place.link.url(), [self.place.ip; 2]);
-        let line = format!(
-            "mount -t overlay -o lowerdir=etc:/etc overlay /etc && mount --bind var-lib /var/lib && exec {yurthub:?} {flags}"
-        );
-        command.current_dir(disk).args(["--mount", "sh", "-c", &line]);
-        command
-    }
-
-    /// Starts the hub and then the informers, as systemd would. Returns the seconds until all have synced.
-    async fn start(&mut self, lab: &Lab) -> f64 {
-        let start = Instant::now();
-        if self.is_hub() {
-            let mut command =
-                self.yurthub.as_ref().map_or_else(|| self.place.command(), |yurthub| self.command(lab, yurthub));
-            self.process = Some(Process::spawn(&mut command, &self.place.log_path()));
-            while !self.place.admin.try_get("/v1/readyz").await.is_ok_and(|reply| reply.code == 200) {
-                assert!(start.elapsed().as_secs() < 120, "the hub is not ready");
-                sleep(Duration::from_millis(5)).await;
-            }
-        }
-        let mut command = tokio::process::Command::from(process::command(go::workload()));
-        command.args(["node", &self.url()]).arg(lab.path(&format!("{}.pem", self.place.name))).arg(&self.place.name);
-        let mut child = command
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::null())
-            .kill_on_drop(true)
-            .spawn()
-            .unwrap();
-        let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
-        tokio::time::timeout(Duration::from_secs(120), lines.next_line())
-            .await
-            .expect("the informers do not sync")
-            .unwrap();
-        self.informers = Some(Informers(child, lines));
-        start.elapsed().as_secs_f64()
-    }
-
-    async fn stop(&mut self) {
-        self.informers = None;
-        if let Some(process) = self.process.take() {
-            process.terminate().await;
-        }
-    }
-
-    async fn until_at(&mut self, version: f64) {
-        let informers = self.informers.as_mut().unwrap();
-        until("the informers have the last change", async || (informers.slices().await[1] >= version).then_some(()))
-            .await;
-    }
-
-    fn usage(&self) -> Usage {
-        self.process.as_ref().map_or_else(Usage::default, |process| Usage::of(process.id()))
-    }
-
-    fn wan_kb(&self) -> f64 {
-        self.place.link.bytes() as f64 / 1000.0
-    }
-
-    fn note(&self, report: &mut Report, name: &str, value: f64) {
-        if self.is_hub() || ["WAN", "Time", "Added"].iter().any(|word| name.starts_with(word)) {
-            report.add(name, self.subject, value);
-        }
-    }
 }
 
 /// Work for the processor is done in turn. The changes and the outage happen once, to all.
@@ -169,10 +61,10 @@ async fn round(lab: &Lab, nodes: &mut [Node], services: usize, report: &mut Repo
     }
 
     let before = Vec::from_iter(nodes.iter().map(Node::wan_kb));
-    join_all(nodes.iter_mut().map(|node| node.place.link.cut(Cut::BlackHole))).await;
+    join_all(nodes.iter_mut().map(|node| node.cut(Cut::BlackHole))).await;
     let version = job(lab, None, &format!("change {services} 10")).await[0];
     sleep(Duration::from_secs(55)).await;
-    nodes.iter_mut().for_each(|node| node.place.link.heal());
+    nodes.iter_mut().for_each(Node::heal);
     join_all(nodes.iter_mut().map(|node| node.until_at(version))).await;
     sleep(Duration::from_secs(10)).await;
     for (node, wan) in nodes.iter_mut().zip(before) {
@@ -190,7 +82,7 @@ async fn round(lab: &Lab, nodes: &mut [Node], services: usize, report: &mut Repo
         node.stop().await;
         for (cut, how) in [(Cut::Refused, "refused"), (Cut::BlackHole, "black-holed")] {
             if node.is_hub() && services <= 1000 {
-                node.place.link.cut(cut).await;
+                node.cut(cut).await;
                 let time = node.start(lab).await;
                 let [slices, _] = node.informers.as_mut().unwrap().slices().await;
                 assert_eq!(slices, services as f64, "a hub served part of the slices");
@@ -198,7 +90,7 @@ async fn round(lab: &Lab, nodes: &mut [Node], services: usize, report: &mut Repo
                 node.stop().await;
             }
         }
-        node.place.link.heal();
+        node.heal();
     }
     // With no hub this compares two direct watches, which shows the method's own noise.
     for node in nodes.iter_mut() {
@@ -215,23 +107,12 @@ async fn round(lab: &Lab, nodes: &mut [Node], services: usize, report: &mut Repo
 
 pub async fn run(yurthub: Option<PathBuf>, earlier: Option<PathBuf>) {
     let lab = Lab::start().await;
-    let names = &["n1", "n2", "n3", "n4"][..3 + usize::from(earlier.is_some())];
-    yurthub::prepare_cluster(&lab, names).await;
-    let mut nodes = Vec::new();
-    for subject in [Subject::Poolhub, Subject::YurtHub, Subject::NoHub, Subject::Earlier] {
-        let mut node = Node { subject, place: lab.hub(subject.node()), yurthub: None, process: None, informers: None };
-        match (subject, &yurthub, &earlier) {
-            (Subject::YurtHub, None, _) | (Subject::Earlier, _, None) => continue,
-            (Subject::YurtHub, ..) => node.yurthub.clone_from(&yurthub),
-            (Subject::Earlier, _, Some(binary)) => node.place.binary.clone_from(binary),
-            _ => {}
-        }
-        lab.admin.create("/api/v1/nodes", &objects::node(&node.place.name)).await;
-        nodes.push(node);
-    }
+    let mut manager = lab.delta_manager("");
+    let (mut nodes, names) = Node::all(&lab, &manager, yurthub, earlier).await;
+    manager.start().await;
     let (mut reports, mut sizes, mut made) = (Vec::new(), Vec::new(), 0);
     for services in setting("SERVICES", "1000,10000".to_owned()).split(',').map(|count| count.parse().unwrap()) {
-        job(&lab, None, &format!("populate {made} {services} {}", names.join(" "))).await;
+        job(&lab, None, &format!("populate {made} {services} {names}")).await;
         made = services;
         let mut report = Report::default();
         for _ in 0..setting("ROUNDS", 3) {

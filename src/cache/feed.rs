@@ -4,8 +4,8 @@ mod attempts;
 mod catch_up;
 mod deltas;
 mod lag;
-mod machine;
-mod pacing;
+pub mod machine;
+pub mod pacing;
 mod reader;
 mod resync;
 mod router;
@@ -264,7 +264,7 @@ impl<'a> Feed<'a> {
 
     /// The API server feeds the collection whenever the manager does not, and until a new stream is open.
     async fn prefer_the_manager(&mut self, reader: Reader<'_>, deltas: &mut Deltas) -> Result<Infallible, Failure> {
-        turn::after_the_settings(reader).await;
+        self.cache.until_settings_are_read().await;
         let mut opened = None;
         if deltas.comes_first(reader) {
             self.wait_for_turn(reader).await;
@@ -377,7 +377,7 @@ impl<'a> Feed<'a> {
         };
         let is_filtered = self.entry.key.is_filtered() && !self.state().is_invalidated;
         let list = if is_filtered { self.cache.amend(self.entry, list) } else { list };
-        // A coordinator's list of the filtered slices is wanted for its late changes, even if it is behind.
+        // A new leader begins the filtered slices anew, even if it is a little behind.
         let behind = Some(list.version) < held && !(is_filtered && source == Source::Coordinator);
         if behind && source == Source::Coordinator {
             return Err(Failure::Answered(StatusCode::CONFLICT));
@@ -430,6 +430,10 @@ impl<'a> Feed<'a> {
         let response = reader.open(Call { accept: &accept, gzip: false, ..Call::get(&uri) }).await?;
         if Encoding::of(response.headers()) != Some(format.encoding) {
             return Err(Failure::Expired);
+        }
+        // A coordinator's late changes have no events, and end only the watches that are open by then.
+        if source == Source::Coordinator && self.entry.key.is_filtered() {
+            self.cache.amend(self.entry, Box::pin(reader.list(&[])).await?);
         }
         reader.progress(if source == Source::Cloud { length } else { Duration::ZERO });
 

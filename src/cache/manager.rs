@@ -25,6 +25,8 @@ pub trait DeltaDialer: Send + Sync {
 #[derive(Default)]
 pub struct ManagerSource {
     pub(super) dialer: OnceLock<Arc<dyn DeltaDialer>>,
+    /// Whether the live settings have been read.
+    pub(super) is_known: watch::Sender<bool>,
     pub(super) offered: watch::Sender<Vec<Resource>>,
     pub(super) view: watch::Sender<View>,
 }
@@ -40,9 +42,10 @@ impl ManagerSource {
         self.offered.borrow().clone()
     }
 
-    /// Takes them from the live settings.
-    pub fn set_offered(&self, resources: Vec<Resource>) {
-        send_if_changed(&self.offered, resources);
+    /// Takes them from the live settings, or `None` while those are unknown.
+    pub fn set_offered(&self, resources: Option<Vec<Resource>>) {
+        send_if_changed(&self.is_known, resources.is_some());
+        send_if_changed(&self.offered, resources.unwrap_or_default());
     }
 
     /// Says what matters to the readers of the filtered slices, on every hub of the pool.

@@ -150,12 +150,11 @@ impl FeedMachine {
     /// The step to take, now that the last one has ended well.
     pub fn poll_step(&mut self, source: Source, collection: CollectionState) -> Step {
         let lacks_version = self.is_expired || !collection.is_known;
+        let must_list = collection.is_invalidated || (source == Source::Cloud && collection.lacks_changes);
         let is_behind = source == Source::Cloud && collection.current_with != source;
         let step = match self.last_step {
             None if source == Source::Cloud && lacks_version && self.refused.is_none() => Step::HeadStart,
-            None | Some(Step::HeadStart) if lacks_version || collection.is_invalidated || collection.lacks_changes => {
-                Step::List
-            }
+            None | Some(Step::HeadStart) if lacks_version || must_list => Step::List,
             None | Some(Step::HeadStart | Step::List) if is_behind => Step::CatchUp { seconds: 1 },
             Some(Step::CatchUp { .. }) if is_behind => Step::CatchUp { seconds: 3 },
             _ => Step::Watch,

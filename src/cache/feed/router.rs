@@ -70,8 +70,12 @@ impl<'a> Router<'a> {
     /// Waits until the feed must leave `route`.
     pub async fn departure(&mut self, route: Route) {
         // With several coordinators, an open watch may be on one that nobody feeds any more.
-        let instance = self.coordinator.borrow().instance.clone();
-        while self.route() == route && (route != Route::Coordinator || self.coordinator.borrow().instance == instance) {
+        let place = |router: &Self| {
+            let coordinator = router.coordinator.borrow();
+            (coordinator.instance.clone(), coordinator.name_of(&router.entry.key))
+        };
+        let first = place(self);
+        while self.route() == route && (route != Route::Coordinator || place(self) == first) {
             tokio::select! {
                 _ = self.cloud.changed() => {}
                 _ = self.coordinator.changed(), if self.may_be_shared => self.fallback_until = None,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep, sleep_until};
 
 use super::{pacing::Priority, reader::Reader};
 use crate::cache::{Cache, Entry, entry::FeedState};
@@ -60,14 +60,4 @@ pub async fn with_the_fleet(reader: Reader<'_>, random: f32) {
         _ = readers.wait_for(|count| *count > 0) => {}
     }
     reader.progress(Duration::ZERO);
-}
-
-/// Waits briefly for the first live settings, which say whether a manager has the collection for less.
-pub async fn after_the_settings(reader: Reader<'_>) {
-    let Some(settings) = reader.cache.entry(reader.cache.policy.settings()) else { return };
-    let mut state = settings.feed.subscribe();
-    let is_settled = |state: &FeedState| !matches!(state, FeedState::Syncing { .. });
-    if settings.collection.version().is_none() {
-        let _ = timeout(reader.link.answer_deadline() / 2, state.wait_for(is_settled)).await;
-    }
 }

@@ -35,6 +35,7 @@ type Progress = watch::Sender<BTreeMap<Resource, bool>>;
 
 /// Every hub of a pool keeps the pool-scoped collections fed, so that any can take over at once.
 pub async fn run(node: String, client: Client, cache: Arc<Cache>, mut status: watch::Receiver<PoolStatus>) {
+    cache.until_settings_are_read().await;
     let (mut instance, mut pool_scoped) = (client.instance.subscribe(), cache.policy.watch_pool_scoped());
     loop {
         let resources = pool_scoped.borrow_and_update().clone();
@@ -104,34 +105,31 @@ async fn mirror(
     retry: &Retry,
 ) -> Result<Infallible, Error> {
     let (resource, collection) = (&feed_guard.key.mirrored_as(), &feed_guard.collection);
-    let mut theirs = client.state().await?.versions.get(&resource.to_string()).copied();
-    // Ahead of this hub is normal for a moment. Ahead of the cloud means that etcd was restored.
-    // The filtered slices of two leaders may differ at one version, and so may those of one.
+    let theirs = client.state().await?.versions.get(&resource.to_string()).copied();
+    // Two lists of the filtered slices may differ at one version.
     let is_filtered = feed_guard.key.is_filtered();
-    let rewind = is_filtered
-        || theirs > collection.version()
-            && cache.history.cloud_version().await?.is_some_and(|cloud| Some(cloud) < theirs);
-    theirs.take_if(|_| rewind);
+    // Ahead of this hub is normal for a moment. Ahead of the cloud means that etcd was restored.
+    let mut rewind = is_filtered
+        || (theirs > collection.version()
+            && cache.history.cloud_version().await?.is_some_and(|cloud| Some(cloud) < theirs));
     let dropped = || Error::Failed("the collection was dropped".into());
-    let mut parameters = if rewind { &[("rewind", "true")][..] } else { &[] };
+    let mut subscription = theirs.filter(|_| !rewind).and_then(|version| collection.subscribe(Start::After(version)));
     loop {
-        if let Some(version) = theirs {
-            let mut subscription = collection.subscribe(Start::After(version)).ok_or_else(dropped)?;
+        if let Some(subscription) = &mut subscription {
             let in_step = || {
                 retry.succeeded();
                 in_step();
             };
-            while send_events(client, resource, &mut subscription, &in_step).await? {}
+            while send_events(client, resource, subscription, &in_step).await? {}
             if feed_guard.source() == Source::Cache {
                 return Err(Error::Failed("the feed has left the cloud".into()));
             }
         }
         let list = collection.source_list().ok_or_else(dropped)?;
-        theirs = Some(list.version);
+        // Before the list is sent, or a late change in that time would be lost.
+        subscription = collection.subscribe(Start::Now);
+        let parameters = if std::mem::replace(&mut rewind, is_filtered) { &[("rewind", "true")][..] } else { &[] };
         put_list(client, &protocol::uri(MIRROR_PATH, resource, parameters), list).await?;
-        if !is_filtered {
-            parameters = &[];
-        }
     }
 }
 

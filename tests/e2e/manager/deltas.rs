@@ -254,9 +254,10 @@ async fn a_pool_pays_nothing_for_other_sites_endpoints_until_a_client_is_due_the
     };
     let watch = proxies[0].inform(ALL_SLICES).await;
 
+    let wan = || links.iter().chain(hubs.iter().map(|hub| &hub.link)).map(Link::bytes).sum::<u64>();
     until("fifty changes elsewhere cost less than one here", async || {
         until_all_have(&replace_endpoint(&lab, "wide", 0, "n2").await).await;
-        let before = links[0].bytes() + links[1].bytes();
+        let before = wan();
         for index in 10..60 {
             replace_endpoint(&lab, "wide", index, "far-1").await;
         }
@@ -266,7 +267,7 @@ async fn a_pool_pays_nothing_for_other_sites_endpoints_until_a_client_is_due_the
             count(&proxies[1], "resourceVersion=0").await
         })
         .await;
-        (links[0].bytes() + links[1].bytes() - before < 600).then_some(())
+        (wan() - before < 1500).then_some(())
     })
     .await;
     assert_eq!(addresses(&proxies[1]).await.len(), 1);

@@ -68,15 +68,16 @@ func inParallel(count, workers int, work func(int)) {
 
 func named(name string) metav1.ObjectMeta { return metav1.ObjectMeta{Name: name} }
 
-// slice has ten new endpoints each time.
-func slice(index int) *discoveryv1.EndpointSlice {
-	name := fmt.Sprint("service-", index)
+func slice(index int) *discoveryv1.EndpointSlice { return sliceOf(fmt.Sprint("service-", index), 10) }
+
+// sliceOf has new endpoints each time.
+func sliceOf(name string, endpoints int) *discoveryv1.EndpointSlice {
 	made := &discoveryv1.EndpointSlice{
 		ObjectMeta:  metav1.ObjectMeta{Name: name, Labels: map[string]string{discoveryv1.LabelServiceName: name}},
 		AddressType: discoveryv1.AddressTypeIPv4,
 		Ports:       []discoveryv1.EndpointPort{{Name: ptr.To("http"), Port: ptr.To[int32](8080)}},
 	}
-	for range 10 {
+	for range endpoints {
 		pod := fmt.Sprintf("%s-%010x-%05x", name, rand.Int63n(1<<40), rand.Intn(1<<20))
 		made.Endpoints = append(made.Endpoints, discoveryv1.Endpoint{
 			Addresses:  []string{fmt.Sprintf("10.%d.%d.%d", 128+rand.Intn(64), rand.Intn(256), 1+rand.Intn(254))},
@@ -122,9 +123,23 @@ func change(client *kubernetes.Clientset, services int) string {
 	return changed.ResourceVersion
 }
 
-// node runs the informers of kubelet, kube-proxy and CoreDNS, and renews the Lease. It prints a line
+// replace makes a slice of 100 endpoints unless it exists, and gives one of them to a new pod so many times.
+func replace(client *kubernetes.Clientset, name string, times int) {
+	all := client.DiscoveryV1().EndpointSlices("default")
+	must(all.Create(ctx, sliceOf(name, 100), metav1.CreateOptions{}))
+	held := must(all.Get(ctx, name, metav1.GetOptions{}))
+	for range times {
+		// So that no two changes share a packet.
+		time.Sleep(20 * time.Millisecond)
+		held.Endpoints[rand.Intn(len(held.Endpoints))] = sliceOf(name, 1).Endpoints[0]
+		metav1.SetMetaDataAnnotation(&held.ObjectMeta, corev1.EndpointsLastChangeTriggerTime, time.Now().UTC().Format(time.RFC3339))
+		held = must(all.Update(ctx, held, metav1.UpdateOptions{}))
+	}
+}
+
+// node runs the informers of kube-proxy, CoreDNS and perhaps kubelet, and renews the Lease. It prints a line
 // when they have synced. For each line that it reads it prints how many slices they hold, and their version.
-func node(server, certificate, name string) {
+func node(server, certificate, name string, withKubelet bool) {
 	var all, ofSlices []cache.SharedIndexInformer
 	inform := func(client rest.Interface, resource, namespace string, selector fields.Set, example runtime.Object) {
 		source := cache.NewListWatchFromClient(client, resource, namespace, selector.AsSelector())
@@ -133,15 +148,17 @@ func node(server, certificate, name string) {
 	}
 	kubelet := connect(server, certificate, "kubelet")
 	core := kubelet.CoreV1().RESTClient()
-	inform(core, "nodes", "", fields.Set{"metadata.name": name}, &corev1.Node{})
-	inform(core, "pods", "", fields.Set{"spec.nodeName": name}, &corev1.Pod{})
-	inform(core, "services", "", nil, &corev1.Service{})
-	inform(kubelet.StorageV1().RESTClient(), "csidrivers", "", nil, &storagev1.CSIDriver{})
-	inform(kubelet.NodeV1().RESTClient(), "runtimeclasses", "", nil, &nodev1.RuntimeClass{})
-	for index := range podsPerNode {
-		own := fields.Set{"metadata.name": fmt.Sprint(name, "-", index)}
-		inform(core, "configmaps", "default", own, &corev1.ConfigMap{})
-		inform(core, "secrets", "default", own, &corev1.Secret{})
+	if withKubelet {
+		inform(core, "nodes", "", fields.Set{"metadata.name": name}, &corev1.Node{})
+		inform(core, "pods", "", fields.Set{"spec.nodeName": name}, &corev1.Pod{})
+		inform(core, "services", "", nil, &corev1.Service{})
+		inform(kubelet.StorageV1().RESTClient(), "csidrivers", "", nil, &storagev1.CSIDriver{})
+		inform(kubelet.NodeV1().RESTClient(), "runtimeclasses", "", nil, &nodev1.RuntimeClass{})
+		for index := range podsPerNode {
+			own := fields.Set{"metadata.name": fmt.Sprint(name, "-", index)}
+			inform(core, "configmaps", "default", own, &corev1.ConfigMap{})
+			inform(core, "secrets", "default", own, &corev1.Secret{})
+		}
 	}
 	for _, agent := range []string{"kube-proxy", "coredns"} {
 		client := connect(server, certificate, agent)
@@ -220,8 +237,10 @@ func main() {
 		}
 	case "delay":
 		delay(client, connect(rest[1], certificate, "kube-proxy"), number(rest[0]))
-	case "node":
-		node(server, certificate, rest[0])
+	case "replace":
+		replace(client, rest[0], number(rest[1]))
+	case "node", "proxies":
+		node(server, certificate, rest[0], job == "node")
 	default:
 		log.Fatal("no such job: ", job)
 	}
