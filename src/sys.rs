@@ -1,6 +1,7 @@
 //! What any daemon needs: tasks, files, logs, time, the allocator and the kernel's network interface.
 
 pub mod backoff;
+pub mod bursts;
 pub mod clock;
 pub mod files;
 pub mod heap;

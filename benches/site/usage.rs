@@ -7,6 +7,8 @@ pub struct Usage {
     pub cpu_seconds: f64,
     pub resident_mib: f64,
     pub peak_mib: f64,
+    /// Without the pages of files, which the kernel can take back.
+    pub anonymous_mib: f64,
     pub disk_bytes: f64,
     pub descriptors: usize,
 }
@@ -37,6 +39,7 @@ impl Usage {
         Self {
             cpu_seconds: (threads.filter_map(on_cpu).sum::<f64>() / 1e9).max(ticks / 100.0),
             resident_mib: field("status", "VmRSS:") / 1024.0,
+            anonymous_mib: field("status", "RssAnon:") / 1024.0,
             peak_mib: field("status", "VmHWM:") / 1024.0,
             disk_bytes: field("io", "write_bytes:"),
             descriptors: fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count(),

@@ -53,6 +53,7 @@ async fn round(lab: &Lab, nodes: &mut [Node], services: usize, report: &mut Repo
         node.note(report, "WAN for 2,000 changes, kB", node.wan_kb() - wan);
         node.note(report, "Disk writes for 2,000 changes, MB", (node.usage().disk_bytes - before.disk_bytes) / 1e6);
         node.note(report, MEMORY, node.usage().resident_mib);
+        node.note(report, "Of that, not pages of files, MiB", node.usage().anonymous_mib);
     }
     for node in nodes.iter().filter(|node| node.is_hub()) {
         let before = node.usage();

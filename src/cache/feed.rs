@@ -32,7 +32,7 @@ use crate::{
         watch::{Decoder, Message},
     },
     store::Urgency,
-    sys::{retries::Retry, tasks::beat},
+    sys::{bursts::Bursts, retries::Retry, tasks::beat},
     upstream::{self, Call, Link, Reply},
 };
 use catch_up::shows_currency;
@@ -443,7 +443,8 @@ impl<'a> Feed<'a> {
         let mut silence_limit = length + link.pause_limit();
         // An event may be 3 MiB, and a caller may have many feeds in the middle of one.
         let mut partial = self.entry.account().buffer();
-        while let Some(chunk) = Reply::next_chunk(&mut body, silence_limit).await? {
+        let mut bursts = Bursts::default();
+        while let Some(chunk) = bursts.next(Reply::next_chunk(&mut body, silence_limit)).await? {
             let messages = decoder.feed(&chunk)?;
             partial.set(0);
             if !partial.try_add(decoder.buffered()) {
@@ -469,8 +470,6 @@ impl<'a> Feed<'a> {
             {
                 return Err(Failure::Expired);
             }
-            // Lets watchers drain before the next chunk.
-            tokio::task::yield_now().await;
         }
         if !decoder.is_between_frames() || sent.elapsed() < Duration::from_millis(900) {
             return Err(Failure::Broken(upstream::Error::Failed("the watch ended early".into())));

@@ -12,7 +12,7 @@ use crate::{
         list::List,
     },
     cache::{Source, entry::FeedState},
-    sys::retries::Retry,
+    sys::{bursts::Bursts, retries::Retry},
     upstream::{Error, Framed},
 };
 
@@ -132,10 +132,10 @@ async fn follow(
         timeout(link.stall_limit(), stream.write(&message)).await.unwrap_or(Err(Error::Stalled))
     };
     write(&mut stream, delta::framed(&hello)).await?;
-    let (mut charge, mut quiet) = (reader.charge(), link.answer_deadline());
+    let (mut charge, mut quiet, mut bursts) = (reader.charge(), link.answer_deadline(), Bursts::default());
     loop {
         let silence_limit = quiet + link.answer_deadline() * if link.is_busy() { 8 } else { 2 };
-        let frame = stream.read(delta::SIZE_LIMIT, silence_limit, || reader.progress(Duration::ZERO)).await?;
+        let frame = bursts.next(stream.read(delta::SIZE_LIMIT, silence_limit, || reader.progress(Duration::ZERO))).await?;
         let items = || collection.source_list().map_or(Vec::new(), |list| list.items);
         let (changes, version) =
             match receiver.handle(delta::decode(frame)?, |key| collection.source_item(key), items)? {
@@ -171,8 +171,6 @@ async fn follow(
             entry.set_state(FeedState::Live(Source::Cloud), Duration::ZERO);
             caught_up();
         }
-        // Lets watchers drain before the next change.
-        tokio::task::yield_now().await;
     }
 }
 
