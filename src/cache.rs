@@ -544,12 +544,11 @@ impl Cache {
         }
     }
 
-    /// Takes a list's late changes, and gives the list that is then to be swapped in.
-    fn amend(&self, entry: &Arc<Entry>, mut list: List) -> List {
-        if let Some(batch) = entry.collection.amend(&mut list) {
+    /// Takes a list's late changes.
+    fn amend(&self, entry: &Arc<Entry>, list: &List) {
+        if let Some(batch) = entry.collection.amend(list) {
             self.changed(entry, &batch);
         }
-        list
     }
 
     /// Makes a collection unknown. Its watchers expire, and its feed lists again.

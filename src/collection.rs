@@ -211,19 +211,16 @@ impl Collection {
     }
 
     /// Takes from a list the changes that the collection's version has passed without them, and tells the watchers.
-    /// Where the list is older than a held item, it is given that item.
-    pub fn amend(&self, list: &mut List) -> Option<Arc<Batch>> {
+    pub fn amend(&self, list: &List) -> Option<Arc<Batch>> {
         self.change_locally(0, |held| {
-            let mut late = Vec::new();
-            for listed in list.items.iter_mut().filter(|listed| listed.version() <= held.version) {
-                match held.items.get(listed.key()).filter(|item| item.uid() == listed.uid()) {
-                    Some(item) if item.version() > listed.version() => *listed = item.clone(),
-                    Some(item) if item.encoding() == listed.encoding() && item.bytes() != listed.bytes() => {
-                        late.push(listed.clone());
-                    }
-                    _ => {}
-                }
-            }
+            let is_late = |listed: &&Object| {
+                held.items.get(*listed).is_some_and(|item| {
+                    (item.uid(), item.encoding()) == (listed.uid(), listed.encoding())
+                        && (item.version()..=held.version).contains(&listed.version())
+                        && item.bytes() != listed.bytes()
+                })
+            };
+            let late = Vec::from_iter(list.items.iter().filter(is_late).cloned());
             late.into_iter().filter_map(|item| held.apply(Change::Modified, item)).collect()
         })
     }

@@ -263,9 +263,12 @@ impl Filters {
         self.cache.manager.set_view(View::new(services.map(|(key, _)| key), nodes));
     }
 
-    /// Whether this client sees only the near endpoints of a Service that asks for that.
+    /// Whether this client sees only the near endpoints of a Service that asks for that, whatever the live settings say.
     pub fn applies_topology(&self, selector: &Selector) -> bool {
-        selector.chosen(&self.inputs()).any(|spec| spec.name == service_topology::NAME)
+        let spec = &service_topology::SLICES;
+        let is_its_agent =
+            [&*selector.agent].into_iter().chain(selector.component).any(|name| spec.agents.contains(&name));
+        is_its_agent && selector.chosen(&self.inputs()).any(|chosen| chosen.name == spec.name)
     }
 
     /// Says where pods can reach the hub, if anywhere.

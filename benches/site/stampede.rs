@@ -55,13 +55,17 @@ async fn renew(client: Client, node: String, longest_gap: Arc<Mutex<Duration>>) 
 }
 
 /// What the real hubs did, and a fleet with their sizes.
-async fn observe(lab: &mut Lab, count: u8, binary: Option<&PathBuf>) -> (Outcome, Fleet) {
+async fn observe(count: u8, binary: Option<&PathBuf>) -> (Outcome, Fleet) {
+    let mut lab = Lab::start().await;
+    job(&lab, None, "populate 0 1000").await;
+    for index in 0..count * 5 {
+        lab.admin.create(PODS, &pod(&format!("pod-{index}"), &format!("n{}", 1 + index % count))).await;
+    }
     let (mut hubs, mut clients, gap) = (Vec::<Hub>::new(), JoinSet::new(), Arc::<Mutex<Duration>>::default());
     for index in 1..=count {
         let mut hub = lab.hub(index);
-        let _ = std::fs::remove_dir_all(lab.path(&hub.name));
         binary.into_iter().for_each(|binary| hub.binary.clone_from(binary));
-        lab.admin.post(NODE_LEASES, &json!({"metadata": {"name": hub.name}})).await;
+        lab.admin.create(NODE_LEASES, &json!({"metadata": {"name": hub.name}})).await;
         hub.start().await;
         for uri in [&format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{}", hub.name), ALL_SERVICES, ALL_SLICES] {
             let client = hub.client.accept(&format!("{PROTOBUF},application/json"));
@@ -73,7 +77,7 @@ async fn observe(lab: &mut Lab, count: u8, binary: Option<&PathBuf>) -> (Outcome
         hubs.push(hub);
     }
     sleep(RENEWAL * 2).await;
-    let held_bytes = hubs[0].status().await["cache"]["objectBytes"].as_u64().unwrap() as usize;
+    let held_bytes = hubs[0].metric("poolhub_collection_bytes").await as usize;
     let by_resource = async |hub: &Hub| {
         let metrics = hub.admin.get("/metrics").await.text();
         ["pods", "services", "endpointslices"].map(|resource| {
@@ -127,20 +131,15 @@ fn print_row(name: &str, Outcome { list_bytes, longest_heartbeat_gap }: &Outcome
 }
 
 pub async fn run(earlier: Option<PathBuf>) {
-    let mut lab = Lab::start().await;
     let count: u8 = setting("HUBS", 40);
     assert!(count < 50, "the lab has addresses for 49 hubs");
-    job(&lab, None, "populate 0 1000").await;
-    for index in 0..count * 5 {
-        lab.admin.create(PODS, &pod(&format!("pod-{index}"), &format!("n{}", 1 + index % count))).await;
-    }
     println!(
         "| | MB in all | Peak, MB/s | Half by, s | 90 % by, s | Longest heartbeat gap, s |\n|---|---|---|---|---|---|"
     );
     for (name, binary) in
         [("poolhub", None)].into_iter().chain(earlier.as_ref().map(|binary| ("Earlier", Some(binary))))
     {
-        let (real, fleet) = observe(&mut lab, count, binary).await;
+        let (real, fleet) = observe(count, binary).await;
         eprintln!(
             "{name}: lists of {:?} bytes, an outage of {:?}, by second {:?}",
             fleet.list_bytes, fleet.outage, real.list_bytes

@@ -124,6 +124,9 @@ fn upstream(hub: &Hub, out: &mut Scrape) {
             out.counter("poolhub_upstream_bytes_total", "TCP payload exchanged with the API server.", &labels, *bytes as f64);
         }
     }
+    for (resource, bytes) in hub.deltas.iter().flat_map(|deltas| deltas.bytes()) {
+        out.counter("poolhub_delta_bytes_total", "TCP payload exchanged with the manager for deltas.", &[("resource", &resource)], bytes as f64);
+    }
     let servers = Vec::from_iter(servers.into_iter().chain(hub.cloud.relay_report()));
     for server in &servers {
         for (labels, series) in server.requests.series() {

@@ -48,6 +48,8 @@ use router::Router;
 const BOOKMARK_BYTES: usize = 4096;
 /// A watch that has had a bookmark gets one each minute, so this much silence means that it is stuck.
 const BOOKMARK_SILENCE: Duration = Duration::from_secs(200);
+/// On a thin link a list of metadata may outlast the API server's timeout, which a list in pages does not.
+const RESYNC_ATTEMPTS: u8 = 2;
 const AFTER_PANIC: Duration = Duration::from_secs(30);
 
 /// Feeds the collection until nobody has used it for a while.
@@ -91,6 +93,8 @@ struct Feed<'a> {
     retry: &'a Retry,
     machine: FeedMachine,
     has_been_current: bool,
+    /// Since the last list.
+    failed_resyncs: u8,
     /// For the present attempt. Only that of the filtered slices leaves anything out.
     view: View,
     lag: Lag,
@@ -104,7 +108,18 @@ impl<'a> Feed<'a> {
     fn new(cache: &'a Cache, entry: &'a Arc<Entry>, retry: &'a Retry) -> Self {
         let (machine, place) = (FeedMachine::default(), fastrand::f32());
         let (view, lag) = (View::default(), if entry.key.is_filtered() { Lag::Unknown } else { Lag::None });
-        Self { cache, entry, retry, machine, has_been_current: false, view, lag, place, deferred_until: None }
+        Self {
+            cache,
+            entry,
+            retry,
+            machine,
+            has_been_current: false,
+            failed_resyncs: 0,
+            view,
+            lag,
+            place,
+            deferred_until: None,
+        }
     }
 
     async fn run(mut self) -> Infallible {
@@ -141,7 +156,7 @@ impl<'a> Feed<'a> {
                 falls_back = attempt => falls_back,
                 () = router.departure(route) => false,
                 () = entry.restart_wanted.notified() => false,
-                () = lag::until_view_differs(views, &view), if entry.key.is_filtered() => false,
+                () = lag::until_view_differs(views, &view, entry), if entry.key.is_filtered() => false,
             };
             if falls_back {
                 router.fall_back();
@@ -329,8 +344,10 @@ impl<'a> Feed<'a> {
 
     /// What must come before any request to the cloud.
     async fn prepare(&self, reader: Reader<'_>) -> Result<(), Failure> {
-        self.cache.pacing.lock().handle_attempt(Instant::now(), reader.link.state().epoch);
-        if let Some(deferred_until) = self.deferred_until {
+        self.cache.pacing.lock().handle_attempt(Instant::now(), self.cache.cloud.state().epoch);
+        if let Some(deferred_until) = self.deferred_until.filter(|until| *until > Instant::now()) {
+            // No reader waits for that.
+            self.set(FeedState::Failing { at: Instant::now() });
             sleep_until(deferred_until).await;
         }
         if self.cache.cloud.is_up() {
@@ -370,15 +387,23 @@ impl<'a> Feed<'a> {
             reader.progress(Duration::ZERO);
             return Ok(());
         }
-        let can_reuse = source == Source::Cloud && !self.state().is_invalidated;
-        let list = match if can_reuse { resync::list(reader).await? } else { None } {
+        let is_invalidated = self.state().is_invalidated;
+        let mut resynced = None;
+        if source == Source::Cloud && !is_invalidated && self.failed_resyncs < RESYNC_ATTEMPTS {
+            let is_its_own_fault = |failure: &Failure| failure.deferral().is_none();
+            let outcome = resync::list(reader).await;
+            resynced = outcome.inspect_err(|failure| self.failed_resyncs += u8::from(is_its_own_fault(failure)))?;
+        }
+        let mut list = match resynced {
             Some(list) => list,
             None => reader.list(&[]).await?,
         };
-        let is_filtered = self.entry.key.is_filtered() && !self.state().is_invalidated;
-        let list = if is_filtered { self.cache.amend(self.entry, list) } else { list };
-        // A new leader begins the filtered slices anew, even if it is a little behind.
-        let behind = Some(list.version) < held && !(is_filtered && source == Source::Coordinator);
+        self.failed_resyncs = 0;
+        let behind = Some(list.version) < held;
+        if self.entry.key.is_filtered() && !is_invalidated && !behind {
+            lag::keep_equivalents(&mut list, &self.entry.collection, &self.view);
+            self.cache.amend(self.entry, &list);
+        }
         if behind && source == Source::Coordinator {
             return Err(Failure::Answered(StatusCode::CONFLICT));
         }
@@ -433,7 +458,7 @@ impl<'a> Feed<'a> {
         }
         // A coordinator's late changes have no events, and end only the watches that are open by then.
         if source == Source::Coordinator && self.entry.key.is_filtered() {
-            self.cache.amend(self.entry, Box::pin(reader.list(&[])).await?);
+            self.cache.amend(self.entry, &Box::pin(reader.list(&[])).await?);
         }
         reader.progress(if source == Source::Cloud { length } else { Duration::ZERO });
 

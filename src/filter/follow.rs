@@ -69,12 +69,7 @@ pub(super) fn follow_settings(filters: &Arc<Filters>, mut settings: watch::Recei
     let apply = move |settings: &BTreeMap<String, String>| {
         let agents = |list: &String| list.split(',').map(|agent| agent.trim().to_lowercase()).collect();
         let agents = names().into_iter().filter_map(|name| Some((name.to_owned(), agents(settings.get(name)?))));
-        let (agents, before) = (BTreeMap::from_iter(agents), filters.inputs());
-        if let Some(filtered) = filters.cache.entry(&Key::filtered()).filter(|_| agents != before.agents) {
-            // Some may now be due the whole slices.
-            filtered.collection.dismiss_watchers();
-        }
-        filters.update(|inputs| inputs.agents = agents);
+        filters.update(|inputs| inputs.agents = agents.collect());
         // A leader needs the inputs for its followers, even if it has no client of the filter itself.
         let is_filtered = filters.cache.policy.pooled(&Resource::endpoint_slices()).is_filtered();
         follow_inputs(&filters, is_filtered, is_filtered);

@@ -162,7 +162,9 @@ impl LiveSettings {
         let settings = list.and_then(|mut list| list.items.pop()?.to_json().ok()).unwrap_or_default();
         let data: BTreeMap<String, String> = serde_json::from_value(settings["data"].clone()).unwrap_or_default();
         let offered = data.get(DELTAS_KEY).into_iter().flat_map(|list| list.split(','));
-        self.cache.manager.set_offered(is_known.then(|| offered.filter_map(|resource| resource.parse().ok()).collect()));
+        self.cache
+            .manager
+            .set_offered(is_known.then(|| offered.filter_map(|resource| resource.parse().ok()).collect()));
         self.cache.policy.set_filters_topology(data.get(FILTER_KEY).is_some_and(|value| value == "true"));
         send_if_changed(&self.data, data.clone());
         self.apply_pool_scoped(data.get(POOL_SCOPED_KEY).map_or("", String::as_str));

@@ -235,7 +235,9 @@ impl Server {
     fn hubs_copy(&self, resource: &Resource) -> Option<Arc<Entry>> {
         let cache = &self.member.as_ref()?.cache;
         let entry = cache.policy.pool_scoped().contains(resource).then(|| cache.entry(&Key::shared(resource)))??;
-        entry.collection.version().is_some().then_some(entry)
+        // While the pool follows the filtered slices, the whole ones may have been left behind.
+        let is_followed = entry.is_fed() || !cache.policy.pooled(resource).is_filtered();
+        (is_followed && entry.collection.version().is_some()).then_some(entry)
     }
 
     /// Each readable resource, its kind, and whether it is namespaced.

@@ -20,7 +20,7 @@ use lab::{
 
 const TOLERATION: u64 = 45;
 const CHART: &str = "poolhub charts/poolhub-manager --namespace=kube-system --wait --timeout=120s";
-const TUNNEL: &str = "tunnel.enabled=true,tunnel.host=10.77.0.14,tunnel.port=30281,tunnel.service.type=NodePort";
+const TUNNEL: &str = "deltas.enabled=true,deltas.filterTopology=true,tunnel.enabled=true,tunnel.host=10.77.0.14,tunnel.port=30281,tunnel.service.type=NodePort";
 const IMAGE: &str = concat!("localhost/poolhub-manager:", env!("CARGO_PKG_VERSION"));
 
 /// Its pods prefer n3, and may run on any member.
@@ -53,6 +53,28 @@ async fn until_runs_elsewhere(survivors: &[Node], app: &str) {
         join_all(survivors.iter().map(Node::running)).await.iter().any(|running| running.contains(app))
     })
     .await;
+}
+
+/// A Service with pool topology has an endpoint in the pool, and one elsewhere.
+async fn until_deltas_reach_kube_proxy(lab: &Lab, members: &[Node]) {
+    until("the leader gets deltas", async || {
+        let statuses = join_all(members.iter().map(|node| node.fetch("http://127.0.0.1:10267/v1/status"))).await;
+        statuses.iter().any(|status| status.contains(r#""resources":["services","endpointslices"]"#)).then_some(())
+    })
+    .await;
+    let metadata = json!({"name": "near", "annotations": {"openyurt.io/topologyKeys": "openyurt.io/nodepool"}});
+    lab.admin.create(SERVICES, &json!({"metadata": metadata, "spec": {"ports": [{"port": 80}]}})).await;
+    let mut slice = wide_slice("near", ["n1", "far"]);
+    slice["ports"][0]["name"] = "".into();
+    lab.admin.create(SLICES, &slice).await;
+    let [near, far] = [0, 1].map(|index| format!("{}:80", slice["endpoints"][index]["addresses"][0].as_str().unwrap()));
+    for node in members {
+        until_eq("kube-proxy has the pool's endpoint alone", [true, false], async || {
+            let rules = node.shell("iptables-save -t nat").await.unwrap();
+            [rules.contains(&near), rules.contains(&far)]
+        })
+        .await;
+    }
 }
 
 async fn restart_the_managers(lab: &Lab) {
@@ -132,6 +154,7 @@ async fn the_manager_from_its_chart_tells_a_cut_and_a_split_from_a_death() {
         assert_eq!(lab.kubectl(&["exec", "db-0", "--", "hostname"]).await, "db-0\n");
     }
     let before = state(lab, &members).await;
+    until_deltas_reach_kube_proxy(lab, &members).await;
 
     // The site is cut off for three times its toleration, and the managers restart meanwhile.
     let minutes = std::env::var("POOLHUB_LAB_MINUTES").map_or(0, |minutes| minutes.parse().unwrap());

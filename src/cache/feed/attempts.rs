@@ -39,6 +39,11 @@ impl Attempts {
         self.due = self.due.max(Some(now + AFTER_AN_OFFER.mul_f32(random)));
     }
 
+    /// A stream has caught up. Its failures are forgotten only once it has lasted.
+    pub fn handle_success(&mut self) {
+        self.due = None;
+    }
+
     /// An attempt has failed, or a stream that `lasted` so long.
     pub fn handle_failure(&mut self, now: Instant, lasted: Duration, has_answered: bool, random: f32) {
         self.failures = if lasted >= STEADY { 1 } else { self.failures.saturating_add(1) };
@@ -65,6 +70,10 @@ mod tests {
         attempts.handle_epoch(0);
         assert!(attempts.due().is_some());
         attempts.handle_epoch(1);
+        assert_eq!(attempts.due(), None);
+        attempts.handle_offer(now, 0.5);
+        assert_eq!(attempts.due(), Some(now + AFTER_AN_OFFER / 2));
+        attempts.handle_success();
         assert_eq!(attempts.due(), None);
     }
 }

@@ -85,6 +85,7 @@ impl Deltas {
         let began = Instant::now();
         let caught_up = || {
             self.retry.succeeded();
+            self.attempts.handle_success();
             caught_up();
         };
         tokio::select! {
@@ -135,7 +136,8 @@ async fn follow(
     let (mut charge, mut quiet, mut bursts) = (reader.charge(), link.answer_deadline(), Bursts::default());
     loop {
         let silence_limit = quiet + link.answer_deadline() * if link.is_busy() { 8 } else { 2 };
-        let frame = bursts.next(stream.read(delta::SIZE_LIMIT, silence_limit, || reader.progress(Duration::ZERO))).await?;
+        let frame =
+            bursts.next(stream.read(delta::SIZE_LIMIT, silence_limit, || reader.progress(Duration::ZERO))).await?;
         let items = || collection.source_list().map_or(Vec::new(), |list| list.items);
         let (changes, version) =
             match receiver.handle(delta::decode(frame)?, |key| collection.source_item(key), items)? {
@@ -182,7 +184,7 @@ fn swap_in(reader: Reader<'_>, list: List) -> Result<(), Error> {
     if Some(list.version) < entry.collection.version() {
         return Err(Error::Failed("it is behind this hub".into()));
     }
-    let list = cache.amend(entry, list);
+    cache.amend(entry, &list);
     cache.replace(entry, list.clone());
     // Two lists of one version that differ are of two histories.
     if !entry.collection.agrees_with(&list) {

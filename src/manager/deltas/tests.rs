@@ -128,7 +128,7 @@ impl<'a> Stream<'a> {
                     News::Answer(answer) => holdings = answer,
                     News::Change(change, object) => drop(hub.append(vec![(change, object)], 0)),
                     News::Bookmark(version) => drop(hub.append(Vec::new(), version)),
-                    News::List(mut list) => drop((hub.amend(&mut list), hub.replace(list))),
+                    News::List(list) => drop((hub.amend(&list), hub.replace(list))),
                 }
             }
         }

@@ -6,6 +6,7 @@ use std::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
+    time::Duration,
 };
 
 use futures_util::future::join_all;
@@ -18,13 +19,13 @@ use tokio::{
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use lab::{
-    Lab, assert_has,
-    client::{Client, Watch, with},
-    hub::Hub,
+    Lab, announce, assert_has,
+    client::{Client, Watch, version, with},
+    hub::{Hub, until_settled},
     link::{Cut, Link},
-    manager::ask,
+    manager::{Manager, ask},
     objects::*,
-    pki, until, until_eq,
+    pki, process, until, until_eq,
 };
 
 const TOPOLOGY: &str = "openyurt.io/topologyKeys";
@@ -181,6 +182,17 @@ async fn a_hub_holds_the_api_servers_bytes_through_restarts_compaction_damaged_f
     until_on_deltas(&lab, &hub, ALL).await;
     churn(&lab, 5).await;
     until_exact(&lab, &hub, &watches).await;
+
+    // The hub cannot tell this restore by the version, which has passed its own by the time that it is back.
+    lab.cloud.back_up().await;
+    replace_endpoint(&lab, "wide", 50, "far-0").await;
+    until_exact(&lab, &hub, &watches).await;
+    let lost = version(&lab.admin.get(ALL_SLICES).await.ok());
+    hub.cut(Cut::Refused).await;
+    lab.cloud.restore().await;
+    while version(&lab.admin.label(&at(SLICES, "s0"), "noise", &noise(9)).await) < lost + 20 {}
+    hub.heal().await;
+    until_exact(&lab, &hub, &[]).await;
 }
 
 #[tokio::test]
@@ -228,16 +240,22 @@ async fn addresses(client: &Client) -> Vec<Value> {
     list["items"][0]["endpoints"].as_array().into_iter().flatten().map(|one| one["addresses"][0].clone()).collect()
 }
 
-#[tokio::test]
-async fn a_pool_pays_nothing_for_other_sites_endpoints_until_a_client_is_due_them() {
-    let lab = Lab::start().await;
+/// A manager that filters, and the Service `wide`, which has pool topology and 100 endpoints at other sites.
+async fn filtering_manager(lab: &Lab, flags: &str) -> Manager {
     let mut near = service("wide");
     near["metadata"]["annotations"] = json!({TOPOLOGY: "openyurt.io/nodepool"});
     lab.admin.create(SERVICES, &near).await;
     lab.admin.create(SLICES, &wide_slice("wide", far_nodes(100))).await;
-    let mut manager = lab.delta_manager("--filter-topology");
+    let mut manager = lab.delta_manager(&format!("--filter-topology {flags}"));
     manager.start().await;
     lab.until_setting("manager_filters_topology").await;
+    manager
+}
+
+#[tokio::test]
+async fn a_pool_pays_nothing_for_other_sites_endpoints_until_a_client_is_due_them() {
+    let lab = Lab::start().await;
+    let mut manager = filtering_manager(&lab, "").await;
     let [leader, follower, _] = lab.pool(1).await;
     let mut hubs = [leader, follower].map(Hub::unhurried);
     let links = hubs.each_mut().map(|hub| manager.link_from(hub));
@@ -296,4 +314,74 @@ async fn a_pool_pays_nothing_for_other_sites_endpoints_until_a_client_is_due_the
     follower.cut(Cut::Refused).await;
     follower.restart().await;
     assert_eq!(proxies[1].get(ALL_SLICES).await.names(), lab.admin.get(ALL_SLICES).await.names());
+}
+
+#[tokio::test]
+#[ignore = "it needs POOLHUB_LAB_EARLIER"]
+async fn a_released_pool_member_never_gets_filtered_slices_whoever_leads() {
+    let lab = Lab::start().await;
+    let _manager = filtering_manager(&lab, "").await;
+    let mut hubs = lab.pool(1).await;
+    hubs[0].binary = process::earlier_poolhub();
+    for hub in &mut hubs {
+        hub.start().await;
+    }
+    for leader in [1, 0, 2] {
+        let others = [(leader + 1) % 3, (leader + 2) % 3];
+        for other in others {
+            hubs[other].cut(Cut::Refused).await;
+        }
+        hubs[leader].until_status("/role", "Leader").await;
+        for other in others {
+            hubs[other].heal().await;
+        }
+        assert_eq!(until_settled(&hubs.each_ref()).await, leader);
+        let near = replace_endpoint(&lab, "wide", 0, "n2").await;
+        replace_endpoint(&lab, "wide", 1, "far-1").await;
+        for (index, hub) in hubs.iter().enumerate() {
+            let proxy = hub.client.header("user-agent", "kube-proxy/v1.34.3");
+            until_eq("kube-proxy has the pool's endpoint", [near.clone()], async || addresses(&proxy).await).await;
+            if index != leader {
+                hub.until_status("/poolScopedSource", "coordinator").await;
+            }
+        }
+        hubs[0].client.until_same_bytes(&lab.admin, ALL_SLICES).await;
+    }
+}
+
+#[tokio::test]
+#[ignore = "it takes 16 minutes"]
+async fn a_quiet_pool_keeps_its_streams_and_loses_one_whose_right_is_taken_away() {
+    const QUIET: Duration = Duration::from_secs(900);
+    let lab = Lab::start().await;
+    let right = lab.grant("system:nodes", "list,watch", "namespaces").await;
+    let manager = filtering_manager(&lab, "--delta-resources=/v1/namespaces").await;
+    let (mut hubs, mut lone) = (lab.auto_pool(&[]).await, lab.hub(4));
+    let links = hubs.each_mut().map(|hub| manager.link_from(hub));
+    for hub in &mut hubs {
+        hub.start().await;
+    }
+    let leader = until_settled(&hubs.each_ref()).await;
+    lone.flags.push("--pool-scope-resources=/v1/namespaces".into());
+    lone.start().await;
+    let _namespaces = lone.client.inform("/api/v1/namespaces").await;
+    lone.until_status("/deltas/resources", vec!["namespaces"]).await;
+    lab.kubectl(&["delete", "clusterrolebinding", &right]).await;
+    let proxy = hubs[(leader + 1) % 3].client.header("user-agent", "kube-proxy/v1.34.3");
+    let watch = proxy.inform(ALL_SLICES).await;
+    tokio::time::sleep(QUIET / 15).await;
+
+    let (before, logs) = (links.each_ref().map(Link::bytes), hubs.each_ref().map(Hub::log));
+    tokio::time::sleep(QUIET).await;
+    let used: u64 = links.iter().zip(before).map(|(link, before)| link.bytes() - before).sum();
+    announce(&format!(
+        "figure: a quiet pool's deltas: {} kB of TCP payload a day",
+        used * 86_400 / QUIET.as_secs() / 1000
+    ));
+    assert!(used < 5000, "{used} bytes: a stream has been opened again");
+    assert_eq!(hubs.each_ref().map(Hub::log), logs);
+    lone.until_status_has("/retrying", "may not list namespaces").await;
+    replace_endpoint(&lab, "wide", 0, "n1").await;
+    watch.until_story(&["MODIFIED wide"]).await;
+    announce(&hubs[leader].run(&["status"]).await.unwrap());
 }
