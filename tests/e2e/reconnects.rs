@@ -33,6 +33,7 @@ async fn after_a_restart_of_the_api_server_only_metadata_and_what_has_changed_ar
         lab.admin.create(collection, &large(collection, "o3")).await;
     }
     lab.cloud.restart().await;
+    lab.until_served("widgets").await;
     let before = hub.link.bytes();
     hub.heal().await;
     for watch in &watches {

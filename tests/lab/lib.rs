@@ -165,15 +165,18 @@ impl Lab {
             },
         });
         self.admin.create(objects::DEFINITIONS, &definition).await;
-        until_eq("it is served", 200, async || {
-            self.admin.get(&format!("/apis/example.test/v1/{plural}?resourceVersion=0")).await.code
-        })
-        .await;
+        self.until_served(plural).await;
         until_eq("discovery has it", true, async || {
             self.admin.get("/apis/example.test/v1").await.text().contains(plural)
         })
         .await;
         self.let_nodes_read("example.test").await;
+    }
+
+    /// The API server answers 429 for a custom resource at first, also after a restart.
+    pub async fn until_served(&self, plural: &str) {
+        let uri = format!("/apis/example.test/v1/{plural}?resourceVersion=0");
+        until_eq("it is served", 200, async || self.admin.get(&uri).await.code).await;
     }
 
     pub async fn let_nodes_read(&self, api_group: &str) {

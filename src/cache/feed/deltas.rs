@@ -100,7 +100,7 @@ impl Deltas {
         // An outage has its own report.
         if reader.link.is_up() {
             let resource = reader.entry.key.scope.resource.qualified();
-            self.retry.failed(format_args!("get {resource} from the manager, in place of the API server"), error);
+            self.retry.failed(format_args!("get deltas of {resource} from the manager"), error);
         }
     }
 }

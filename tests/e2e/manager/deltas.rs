@@ -2,6 +2,7 @@
 
 use std::{
     net::SocketAddr,
+    path::Path,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -74,6 +75,23 @@ async fn until_on_deltas(lab: &Lab, hub: &Hub, resources: &[&str]) {
     .await;
 }
 
+/// The status line of the manager's reply to a request for deltas.
+async fn ask_for(manager: &Manager, certificate: Option<&Path>, resource: &str) -> String {
+    let head = format!(
+        "GET /poolhub/v1/deltas?resource={resource} HTTP/1.1\r\nConnection: upgrade\r\nUpgrade: poolhub-deltas"
+    );
+    ask(&Arc::new(pki::client_tls(certificate)).into(), manager.tunnel_address(), &head).await.unwrap().0
+}
+
+/// Waits until the API server and the manager both serve every resource.
+async fn until_current(lab: &Lab, manager: &Manager) {
+    lab.until_served("widgets").await;
+    let node = lab.pki.node("n9");
+    for resource in ["/v1/services", "discovery.k8s.io/v1/endpointslices", "example.test/v1/widgets"] {
+        until_eq(resource, "101 Switching Protocols", async || ask_for(manager, Some(&node), resource).await).await;
+    }
+}
+
 /// Stands between n1 and the manager with both their keys, and flips a bit in as many writes as `flips` says.
 async fn corrupt(lab: &Lab, address: SocketAddr, manager: SocketAddr, flips: Arc<AtomicUsize>) -> JoinSet<()> {
     let acceptor = TlsAcceptor::from(Arc::new(pki::server_tls(&lab.path("tunnel/tls.crt"))));
@@ -111,7 +129,7 @@ async fn a_hub_holds_the_api_servers_bytes_through_restarts_compaction_damaged_f
     lab.define("widgets", "Widget", "WidgetList").await;
     lab.admin.create(SLICES, &wide_slice("wide", far_nodes(100))).await;
     join_all(
-        (0..30)
+        (0..50)
             .map(|index| wide_slice(&format!("s{index}"), far_nodes(100)))
             .map(async |slice| lab.admin.create(SLICES, &slice).await),
     )
@@ -158,6 +176,7 @@ async fn a_hub_holds_the_api_servers_bytes_through_restarts_compaction_damaged_f
     churn(&lab, 2).await;
     lab.cloud.compact().await;
     manager.start().await;
+    until_current(&lab, &manager).await;
     let before = link.bytes() + hub.link.bytes();
     hub.heal().await;
     until_exact(&lab, &hub, &watches).await;
@@ -169,6 +188,7 @@ async fn a_hub_holds_the_api_servers_bytes_through_restarts_compaction_damaged_f
     hub.cut(Cut::Refused).await;
     churn(&lab, 3).await;
     lab.cloud.back_up().await;
+    until_current(&lab, &manager).await;
     churn(&lab, 4).await;
     hub.heal().await;
     until_exact(&lab, &hub, &watches).await;
@@ -176,6 +196,7 @@ async fn a_hub_holds_the_api_servers_bytes_through_restarts_compaction_damaged_f
     assert_eq!(manager.metric("poolhub_manager_delta_comparisons_total").await, Some(3));
 
     lab.cloud.restore().await;
+    until_current(&lab, &manager).await;
     join_all(watches.iter().map(Watch::ended)).await;
     until_exact(&lab, &hub, &[]).await;
     let watches = inform(&hub.client).await;
@@ -185,11 +206,13 @@ async fn a_hub_holds_the_api_servers_bytes_through_restarts_compaction_damaged_f
 
     // The hub cannot tell this restore by the version, which has passed its own by the time that it is back.
     lab.cloud.back_up().await;
+    until_current(&lab, &manager).await;
     replace_endpoint(&lab, "wide", 50, "far-0").await;
     until_exact(&lab, &hub, &watches).await;
     let lost = version(&lab.admin.get(ALL_SLICES).await.ok());
     hub.cut(Cut::Refused).await;
     lab.cloud.restore().await;
+    until_current(&lab, &manager).await;
     while version(&lab.admin.label(&at(SLICES, "s0"), "noise", &noise(9)).await) < lost + 20 {}
     hub.heal().await;
     until_exact(&lab, &hub, &[]).await;
@@ -210,11 +233,7 @@ async fn a_manager_serves_only_what_the_api_server_would_and_one_that_is_behind_
         (Some(&user), "/v1/services", "403"),
         (None, "/v1/services", "403"),
     ] {
-        let tls = Arc::new(pki::client_tls(certificate.map(AsRef::as_ref))).into();
-        let head = format!(
-            "GET /poolhub/v1/deltas?resource={resource} HTTP/1.1\r\nConnection: upgrade\r\nUpgrade: poolhub-deltas"
-        );
-        assert_has(&ask(&tls, manager.tunnel_address(), &head).await.unwrap().0, &[answer]);
+        assert_has(&ask_for(&manager, certificate.map(AsRef::as_ref), resource).await, &[answer]);
     }
 
     lab.apply_rbac().await;
