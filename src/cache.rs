@@ -465,6 +465,12 @@ impl Cache {
         }
     }
 
+    /// A quiet watch without bookmarks has no other sign that it is current.
+    fn confirm(&self, entry: &Arc<Entry>) {
+        entry.confirm();
+        self.save_if_known(entry, Urgency::Hour);
+    }
+
     /// Saving an unknown collection deletes it, and the disk may hold one that could not be read at start.
     fn save_if_known(&self, entry: &Arc<Entry>, urgency: Urgency) {
         if entry.collection.version().is_some() {

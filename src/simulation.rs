@@ -169,10 +169,6 @@ impl Fleet {
         if hub.connected_at.is_none_or(|at| now < at) {
             return 0.0;
         }
-        hub.pacing.handle_attempt(now, 1);
-        for feed in hub.feeds.iter_mut().filter(|feed| !feed.has_seat && feed.due <= now) {
-            self.take_step(feed, &mut hub.pacing, now, server, rng);
-        }
         let lists = hub.feeds.iter().filter(|feed| feed.has_seat).count().max(1);
         let link = self.link_bytes_per_second.min(WINDOW_BYTES / self.round_trip.as_secs_f64());
         let (allowed, mut sent) = (share.min(link / lists as f64) * TICK.as_secs_f64(), 0.0);
@@ -182,6 +178,10 @@ impl Fleet {
             server.lists -= usize::from(feed.bytes_left <= 0.0);
             feed.bytes_left > 0.0
         });
+        hub.pacing.handle_attempt(now, 1);
+        for feed in hub.feeds.iter_mut().filter(|feed| !feed.has_seat && feed.due <= now) {
+            self.take_step(feed, &mut hub.pacing, now, server, rng);
+        }
         sent
     }
 

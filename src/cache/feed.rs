@@ -10,6 +10,7 @@ mod reader;
 mod resync;
 mod router;
 mod turn;
+mod watch;
 
 use std::{convert::Infallible, panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
@@ -25,17 +26,10 @@ use super::{
     route::Route,
 };
 use crate::{
-    api::{
-        Encoding,
-        delta::View,
-        is_built_in,
-        watch::{Decoder, Message},
-    },
-    store::Urgency,
-    sys::{bursts::Bursts, retries::Retry, tasks::beat},
-    upstream::{self, Call, Link, Reply},
+    api::{delta::View, is_built_in},
+    sys::{retries::Retry, tasks::beat},
+    upstream::{self, Call, Link},
 };
-use catch_up::shows_currency;
 use deltas::Deltas;
 use lag::Lag;
 pub use machine::NEEDED_REFUSAL_GRACE;
@@ -43,11 +37,9 @@ use machine::{CollectionState, Failure, FeedMachine, Grace, HeldData, Reaction, 
 pub use pacing::Pacing;
 use reader::Reader;
 use router::Router;
+use watch::Watch;
+pub(super) use watch::needs_bookmarks;
 
-/// A bookmark a minute, with its packets, for the length of a watch.
-const BOOKMARK_BYTES: usize = 4096;
-/// A watch that has had a bookmark gets one each minute, so this much silence means that it is stuck.
-const BOOKMARK_SILENCE: Duration = Duration::from_secs(200);
 /// On a thin link a list of metadata may outlast the API server's timeout, which a list in pages does not.
 const RESYNC_ATTEMPTS: u8 = 2;
 const AFTER_PANIC: Duration = Duration::from_secs(30);
@@ -75,15 +67,6 @@ pub async fn run(cache: Arc<Cache>, entry: Arc<Entry>) {
         () = unused => {}
         () = feeding.instrument(error_span!("feed", collection = entry.id)) => {}
     }
-}
-
-/// Bookmarks spare a relist, but those of one watch cost more than a small list does. The pool and
-/// the overlay compare versions, so theirs must move on; so must any after an etcd restore.
-pub(super) fn needs_bookmarks(cache: &Cache, entry: &Entry) -> bool {
-    entry.collection.size() > Some(BOOKMARK_BYTES)
-        || cache.policy.is_shared(&entry.key)
-        || entry.key.scope.resource.is_among("pods nodes")
-        || entry.collection.version() <= Some(cache.history.invalidated_up_to())
 }
 
 /// Takes the steps that its machine asks for.
@@ -132,7 +115,7 @@ impl<'a> Feed<'a> {
             if previous.replace(route) != Some(route) {
                 self.note_success();
                 if entry.source() != Source::Cache {
-                    self.confirm();
+                    self.cache.confirm(entry);
                 }
                 self.set(match route {
                     Route::Nowhere => FeedState::NoSource,
@@ -425,118 +408,8 @@ impl<'a> Feed<'a> {
 
     /// Runs one watch, and says whether it has shown the collection to be current.
     async fn watch(&mut self, reader: Reader<'_>, source: Source, seconds: u64) -> Result<bool, Failure> {
-        let key = &self.entry.key;
-        let is_bulk = key.owner.is_node() && !key.scope.resource.is_among("pods nodes");
-        let backlog = reader.link.next_backlog();
-        tokio::select! {
-            is_current = self.watch_to_its_end(reader, source, seconds) => is_current,
-            () = backlog, if is_bulk => Ok(false),
-        }
-    }
-
-    async fn watch_to_its_end(&mut self, reader: Reader<'_>, source: Source, seconds: u64) -> Result<bool, Failure> {
-        let (collection, link) = (&self.entry.collection, reader.link);
-        let (Some(version), Some(format)) = (collection.version(), collection.format()) else {
-            return Err(Failure::Expired);
-        };
-        let (version, timeout) = (version.to_string(), seconds.to_string());
-        let mut parameters = vec![
-            ("watch", "true"),
-            (
-                "allowWatchBookmarks",
-                if seconds <= 3 || needs_bookmarks(self.cache, self.entry) { "true" } else { "false" },
-            ),
-            ("resourceVersion", &version),
-            ("timeoutSeconds", &timeout),
-        ];
-        parameters.extend((source == Source::Coordinator).then_some((super::serve::FEED_PARAMETER, "true")));
-        let (uri, accept) = (reader.scope().uri(&parameters), self.entry.key.shape.accept(format.encoding, false));
-        let (length, sent) = (Duration::from_secs(seconds), Instant::now());
-        let response = reader.open(Call { accept: &accept, gzip: false, ..Call::get(&uri) }).await?;
-        if Encoding::of(response.headers()) != Some(format.encoding) {
-            return Err(Failure::Expired);
-        }
-        // A coordinator's late changes have no events, and end only the watches that are open by then.
-        if source == Source::Coordinator && self.entry.key.is_filtered() {
-            self.cache.amend(self.entry, &Box::pin(reader.list(&[])).await?);
-        }
-        reader.progress(if source == Source::Cloud { length } else { Duration::ZERO });
-
-        let (mut body, mut decoder, mut last_change) = (response.into_body(), Decoder::new(format.encoding), None);
-        let is_behind_on_pods = self.entry.source() == Source::Cache && self.entry.key == self.cache.own_pods();
-        let mut replayed = 0;
-        let mut silence_limit = length + link.pause_limit();
-        // An event may be 3 MiB, and a caller may have many feeds in the middle of one.
-        let mut partial = self.entry.account().buffer();
-        let mut bursts = Bursts::default();
-        while let Some(chunk) = bursts.next(Reply::next_chunk(&mut body, silence_limit)).await? {
-            let messages = decoder.feed(&chunk)?;
-            partial.set(0);
-            if !partial.try_add(decoder.buffered()) {
-                return Err(self.machine.lack_of_room(self.state()).into());
-            }
-            if source == Source::Cloud && messages.iter().any(|message| matches!(message, Message::Bookmark(_))) {
-                silence_limit = silence_limit.min(BOOKMARK_SILENCE);
-            }
-            reader.progress(if source == Source::Cloud {
-                length.saturating_sub(sent.elapsed())
-            } else {
-                Duration::ZERO
-            });
-            last_change = Some(Instant::now()).filter(|_| !chunk.is_empty()).or(last_change);
-            self.apply(messages, source)?;
-            replayed += chunk.len();
-            // kubelet waits for these, and on a thin link the list is then the quicker way.
-            if is_behind_on_pods
-                && seconds <= 3
-                && link.is_busy()
-                && sent.elapsed() > length * 2
-                && Some(replayed) > collection.size()
-            {
-                return Err(Failure::Expired);
-            }
-        }
-        if !decoder.is_between_frames() || sent.elapsed() < Duration::from_millis(900) {
-            return Err(Failure::Broken(upstream::Error::Failed("the watch ended early".into())));
-        }
-        self.note_success();
-        self.confirm();
-        Ok(shows_currency(length, sent.elapsed(), last_change.map(|at| at.elapsed()), link.is_busy()))
-    }
-
-    fn apply(&mut self, messages: Vec<Message>, source: Source) -> Result<(), Failure> {
-        let (mut changes, mut bookmark, mut error) = (Vec::new(), None, None);
-        for message in messages {
-            match message {
-                Message::Change(change, object) => changes.push((change, object)),
-                Message::Bookmark(version) => bookmark = Some(version),
-                Message::Error(code) => {
-                    error = u16::try_from(code)
-                        .ok()
-                        .and_then(|code| StatusCode::from_u16(code).ok())
-                        .or(Some(StatusCode::BAD_GATEWAY))
-                }
-            }
-        }
-        if !changes.is_empty() || bookmark.is_some() {
-            self.note_success();
-        }
-        if let Some(batch) = self.entry.collection.append(changes, bookmark.unwrap_or(0)) {
-            self.cache.changed(self.entry, &batch);
-        }
-        if self.entry.collection.size() > Some(self.cache.budget.list_limit(&self.entry.key.owner)) {
-            return Err(upstream::Error::TooLarge.into());
-        }
-        if bookmark.is_some() {
-            self.set(FeedState::Live(source));
-        }
-        error.map_or(Ok(()), |code| Err(code.into()))
-    }
-
-    /// A quiet watch without bookmarks has no other sign that it is current.
-    fn confirm(&self) {
-        self.entry.confirm();
-        self.cache.save_if_known(self.entry, Urgency::Hour);
+        let (state, retry) = (self.state(), self.retry);
+        Watch { reader, source, seconds, machine: &mut self.machine, state, retry }.run().await
     }
 
     fn set(&self, state: FeedState) {

@@ -384,7 +384,7 @@ async fn a_quiet_pool_keeps_its_streams_and_loses_one_whose_right_is_taken_away(
     lone.flags.push("--pool-scope-resources=/v1/namespaces".into());
     lone.start().await;
     let _namespaces = lone.client.inform("/api/v1/namespaces").await;
-    lone.until_status("/deltas/resources", vec!["namespaces"]).await;
+    lone.until_status_has("/deltas/resources", "namespaces").await;
     lab.kubectl(&["delete", "clusterrolebinding", &right]).await;
     let proxy = hubs[(leader + 1) % 3].client.header("user-agent", "kube-proxy/v1.34.3");
     let watch = proxy.inform(ALL_SLICES).await;
