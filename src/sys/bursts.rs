@@ -1,4 +1,4 @@
-//! Lets a loop take a burst of input in batches. Most of the time that a change costs goes on waking, and on writing it alone.
+//! Lets a loop take a burst of input in batches. That saves waking for each input, and writing each alone.
 
 use std::{pin::pin, time::Duration};
 

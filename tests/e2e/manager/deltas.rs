@@ -383,7 +383,7 @@ async fn a_quiet_pool_keeps_its_streams_and_loses_one_whose_right_is_taken_away(
     let leader = until_settled(&hubs.each_ref()).await;
     lone.flags.push("--pool-scope-resources=/v1/namespaces".into());
     lone.start().await;
-    let _namespaces = lone.client.inform("/api/v1/namespaces").await;
+    let namespaces = lone.client.inform("/api/v1/namespaces").await;
     lone.until_status_has("/deltas/resources", "namespaces").await;
     lab.kubectl(&["delete", "clusterrolebinding", &right]).await;
     let proxy = hubs[(leader + 1) % 3].client.header("user-agent", "kube-proxy/v1.34.3");
@@ -399,7 +399,8 @@ async fn a_quiet_pool_keeps_its_streams_and_loses_one_whose_right_is_taken_away(
     ));
     assert!(used < 5000, "{used} bytes: a stream has been opened again");
     assert_eq!(hubs.each_ref().map(Hub::log), logs);
-    lone.until_status_has("/retrying", "may not list namespaces").await;
+    assert!(!namespaces.is_open());
+    assert_eq!(lone.client.get("/api/v1/namespaces?resourceVersion=0").await.code, 403);
     replace_endpoint(&lab, "wide", 0, "n1").await;
     watch.until_story(&["MODIFIED wide"]).await;
     announce(&hubs[leader].run(&["status"]).await.unwrap());
