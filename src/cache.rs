@@ -550,6 +550,13 @@ impl Cache {
         }
     }
 
+    /// Applies a source's events, and moves on to at least `version`.
+    fn append(&self, entry: &Arc<Entry>, changes: Vec<(Change, Object)>, version: Option<u64>) {
+        if let Some(batch) = entry.collection.append(changes, version.unwrap_or(0)) {
+            self.changed(entry, &batch);
+        }
+    }
+
     /// Takes a list's late changes.
     fn amend(&self, entry: &Arc<Entry>, list: &List) {
         if let Some(batch) = entry.collection.amend(list) {

@@ -257,7 +257,7 @@ impl Filters {
 
     /// Tells the cache which changes of EndpointSlices no hub of the pool would pass on.
     fn publish_view(&self) {
-        let (inputs, is_on) = (self.inputs(), self.cache.policy.pooled(&Resource::endpoint_slices()).is_filtered());
+        let (inputs, is_on) = (self.inputs(), self.cache.policy.filters_topology());
         let services = inputs.topology.iter().filter(|(_, reach)| is_on && **reach == service_topology::Topology::Pool);
         let nodes = inputs.members.iter().chain([&inputs.node]);
         self.cache.manager.set_view(View::new(services.map(|(key, _)| key), nodes));

@@ -54,11 +54,16 @@ impl Policy {
 
     /// The collection of a pool-scoped resource that every member follows, and that the leader mirrors.
     pub fn pooled(&self, resource: &Resource) -> Key {
-        let is_filtered = self.filters_topology.load(Relaxed) && *resource == Resource::endpoint_slices();
+        let is_filtered = self.filters_topology() && *resource == Resource::endpoint_slices();
         if is_filtered { Key::filtered() } else { Key::shared(resource) }
     }
 
-    /// Says whether the manager filters by pool topology.
+    /// Whether the manager filters by pool topology.
+    pub fn filters_topology(&self) -> bool {
+        self.filters_topology.load(Relaxed)
+    }
+
+    /// Changes [`Self::filters_topology`].
     pub fn set_filters_topology(&self, filters: bool) {
         if self.filters_topology.swap(filters, Relaxed) != filters {
             self.pool_scoped.send_modify(|_| {});

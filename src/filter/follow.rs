@@ -71,7 +71,7 @@ pub(super) fn follow_settings(filters: &Arc<Filters>, mut settings: watch::Recei
         let agents = names().into_iter().filter_map(|name| Some((name.to_owned(), agents(settings.get(name)?))));
         filters.update(|inputs| inputs.agents = agents.collect());
         // A leader needs the inputs for its followers, even if it has no client of the filter itself.
-        let is_filtered = filters.cache.policy.pooled(&Resource::endpoint_slices()).is_filtered();
+        let is_filtered = filters.cache.policy.filters_topology();
         follow_inputs(&filters, is_filtered, is_filtered);
         filters.publish_view();
     };

@@ -56,8 +56,7 @@ impl Deltas {
 
     /// TCP payload since the hub started, both ways, by resource.
     pub fn bytes(&self) -> Vec<(String, u64)> {
-        let total = |traffic: &Traffic| traffic.received.load(Relaxed) + traffic.sent.load(Relaxed);
-        self.traffic.lock().iter().map(|(resource, traffic)| (resource.plural.clone(), total(traffic))).collect()
+        self.traffic.lock().iter().map(|(resource, traffic)| (resource.plural.clone(), traffic.total())).collect()
     }
 
     async fn connect(&self, resource: &Resource) -> Result<Upgraded, Error> {

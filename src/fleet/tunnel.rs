@@ -83,7 +83,7 @@ impl Tunnel {
 
     /// TCP payload since the hub started, both ways.
     pub fn bytes(&self) -> u64 {
-        self.traffic.received.load(Relaxed) + self.traffic.sent.load(Relaxed)
+        self.traffic.total()
     }
 
     async fn run(self: Arc<Self>) {

@@ -52,6 +52,13 @@ pub struct Traffic {
     pub backlog: tokio::sync::watch::Sender<Option<Instant>>,
 }
 
+impl Traffic {
+    /// The bytes of both directions.
+    pub fn total(&self) -> u64 {
+        self.received.load(Relaxed) + self.sent.load(Relaxed)
+    }
+}
+
 const BLOCK_BYTES: u64 = 4096;
 
 /// What a socket shares with those who watch over it.

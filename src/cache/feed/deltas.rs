@@ -162,9 +162,7 @@ async fn follow(
                     continue;
                 }
             };
-        if let Some(batch) = collection.append(changes, version.unwrap_or(0)) {
-            cache.changed(entry, &batch);
-        }
+        cache.append(entry, changes, version);
         if collection.size().is_none_or(|size| size > reader.size_limit()) {
             return Err(Error::TooLarge);
         }

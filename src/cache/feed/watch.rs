@@ -144,9 +144,7 @@ impl Watch<'_> {
         if !changes.is_empty() || bookmark.is_some() {
             self.note_success();
         }
-        if let Some(batch) = entry.collection.append(changes, bookmark.unwrap_or(0)) {
-            cache.changed(entry, &batch);
-        }
+        cache.append(entry, changes, bookmark);
         if entry.collection.size() > Some(self.reader.size_limit()) {
             return Err(upstream::Error::TooLarge.into());
         }
