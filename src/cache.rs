@@ -55,7 +55,7 @@ use eviction::Eviction;
 pub use feed::NEEDED_REFUSAL_GRACE;
 pub use gap::{Gap, Missed, fill_gap};
 pub use layout::{Layout, Superseded};
-pub use manager::{DeltaDialer, Upgraded};
+pub use manager::DeltaDialer;
 use needs::Needs;
 pub use needs::is_still_needed;
 pub use observer::Observer;
@@ -435,7 +435,7 @@ impl Cache {
 
     /// Adds the filtered slices, if they are held, to collections of slices that are newest first.
     pub fn add_filtered(&self, entries: &mut Vec<Arc<Entry>>) {
-        entries.extend(self.entry(&Key::filtered()).filter(|entry| entry.collection.version().is_some()));
+        entries.extend(self.readable(&Identity::node_filtered(), false, &Resource::endpoint_slices()));
         entries.sort_by_cached_key(|entry| std::cmp::Reverse(entry.collection.version()));
     }
 

@@ -1,7 +1,6 @@
 //! What any daemon needs: tasks, files, logs, time, the allocator and the kernel's network interface.
 
 pub mod backoff;
-pub mod bursts;
 pub mod clock;
 pub mod files;
 pub mod heap;
@@ -10,4 +9,5 @@ pub mod netlink;
 pub mod problems;
 pub mod retries;
 pub mod scrape;
+pub mod sockets;
 pub mod tasks;

@@ -1,5 +1,6 @@
 //! Connections to a set of equivalent servers: their health, the choice among them, and deadlines.
 
+mod bursts;
 mod connection;
 mod dial;
 mod framed;
@@ -12,6 +13,7 @@ mod reply;
 mod server;
 mod server_set;
 mod single;
+mod socket;
 mod timing;
 mod watchdog;
 mod window;
@@ -35,7 +37,7 @@ use crate::{
     store::Table,
     sys::{netlink, tasks::Tasks},
 };
-pub use connection::{STREAM_WINDOW, Socket, Traffic};
+pub use connection::STREAM_WINDOW;
 pub use dial::{Address, AddressError, Dialer, Dialled, Direct, HttpProxy, Io, Tls};
 pub use framed::Framed;
 pub use health::Reachability;
@@ -43,7 +45,8 @@ pub use relay::Tunnels;
 pub use reply::Reply;
 use server::Server;
 use server_set::{Relay, ServerSet};
-pub use single::{ask_plainly, secure, send_on};
+pub use single::{Upgraded, ask_plainly, secure, send_on, upgrade, upgrade_request};
+pub use socket::{Socket, Traffic};
 pub use timing::Timing;
 
 const USER_AGENT: &str = concat!("poolhub/", env!("CARGO_PKG_VERSION"));

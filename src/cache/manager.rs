@@ -3,17 +3,13 @@
 use std::sync::{Arc, OnceLock};
 
 use futures_util::future::BoxFuture;
-use http::HeaderMap;
 use tokio::sync::watch;
 
 use crate::{
     api::{Resource, delta::View},
     sys::tasks::send_if_changed,
-    upstream::{Error, Io},
+    upstream::{Error, Upgraded},
 };
-
-/// A connection that the manager has upgraded, and the headers of its reply.
-pub type Upgraded = (Box<dyn Io>, HeaderMap);
 
 /// The way to the manager.
 pub trait DeltaDialer: Send + Sync {

@@ -14,10 +14,10 @@ use tokio_util::sync::CancellationToken;
 use super::upgrade::{secure, upgrade};
 use crate::{
     api::{Resource, delta},
-    cache::{DeltaDialer, Upgraded},
+    cache::DeltaDialer,
     identity::NodeCredential,
     node::ManagerSettings,
-    upstream::{Dialer, Direct, Error, Link, Socket, Traffic},
+    upstream::{Dialer, Direct, Error, Link, Socket, Traffic, Upgraded},
 };
 
 /// The deltas, as the status shows them.

@@ -9,8 +9,7 @@ use futures_util::{
     FutureExt,
     future::{BoxFuture, select_ok},
 };
-use http::{Request, StatusCode, header};
-use hyper_util::rt::TokioIo;
+use http::HeaderValue;
 use parking_lot::Mutex;
 use tokio::{
     sync::watch,
@@ -23,10 +22,9 @@ use super::{
     protocol::Class,
 };
 use crate::{
-    api::response,
     identity::PoolTrust,
     node::{EventRecorder, EventType},
-    upstream::{Address, Dialer, Dialled, Error, Link, LinkState, Reply, Tunnels, Via},
+    upstream::{self, Address, Dialer, Dialled, Error, Link, LinkState, Tunnels, Via},
 };
 
 /// On the port for peers.
@@ -99,24 +97,13 @@ impl TunnelDialer {
     }
 
     async fn open(&self, path: &str, address: SocketAddr) -> Result<(Dialled, Class), Error> {
-        let request = Request::get(path)
-            .header(header::CONNECTION, "upgrade")
-            .header(header::UPGRADE, PROTOCOL)
-            .header(CLASS_HEADER, self.class.name());
-        let request = request.body(response::body("")).map_err(|error| Error::from_cause(&error))?;
+        let mut request = upstream::upgrade_request(path, PROTOCOL)?;
+        request.headers_mut().insert(CLASS_HEADER, HeaderValue::from_static(self.class.name()));
         let (_, reply) = direct::ask(&self.trust, address, request).await?;
-        if reply.status() != StatusCode::SWITCHING_PROTOCOLS {
-            return Err(Error::Failed(Reply::read(reply, OPEN_LIMIT, || {}).await?.message()));
-        }
-        let headers = reply.headers();
-        let text = move |name| headers.get(name).and_then(|value| value.to_str().ok());
-        let (class, server) = (text(CLASS_HEADER).and_then(Class::named), text(SERVER_HEADER).map(String::from));
-        let upgrade = hyper::upgrade::on(reply);
-        let stream = upgrade.await.map_err(|error| Error::from_cause(&error))?;
-        Ok((
-            Dialled { stream: Box::new(TokioIo::new(stream)), server, local: None },
-            class.unwrap_or(Class::Heartbeat).min(self.class),
-        ))
+        let (stream, headers) = upstream::upgrade(reply).await?;
+        let text = |name| headers.get(name).and_then(|value| value.to_str().ok());
+        let class = text(CLASS_HEADER).and_then(Class::named).unwrap_or(Class::Heartbeat);
+        Ok((Dialled { stream, server: text(SERVER_HEADER).map(String::from), local: None }, class.min(self.class)))
     }
 }
 

@@ -1,6 +1,6 @@
 //! From a server's address to a TLS stream, directly or through an HTTP proxy.
 
-use std::{fmt, net::IpAddr, sync::Arc};
+use std::{any::Any, fmt, net::IpAddr, sync::Arc};
 
 use futures_util::{FutureExt, TryFutureExt, future::BoxFuture};
 use http::{HeaderValue, Uri, uri::Authority};
@@ -39,7 +39,7 @@ pub trait Tls: Send + Sync {
 }
 
 /// Any stream of bytes: TCP, TLS or a tunnel.
-pub trait Io: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
+pub trait Io: AsyncRead + AsyncWrite + Send + Unpin + Any {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin + 'static> Io for T {}
 

@@ -23,8 +23,8 @@ use tokio::{
 };
 
 use super::{
-    Address, Credential, Error, LinkConfig, Reachability, ServerReport,
-    connection::{Connection, Socket},
+    Address, Credential, Error, LinkConfig, Reachability, ServerReport, Socket,
+    connection::Connection,
     origin::{self, Expectation},
     timing::RoundTrip,
 };

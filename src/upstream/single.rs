@@ -2,7 +2,7 @@
 
 use std::{fmt::Display, net::SocketAddr, sync::Arc, time::Duration};
 
-use http::{HeaderValue, Method, Request, Response, header};
+use http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, header};
 use hyper_util::rt::TokioIo;
 use rustls::ClientConfig;
 use tokio::{net::TcpStream, time::timeout};
@@ -12,6 +12,9 @@ use super::{Error, Io, Reply};
 use crate::api::response::{self, Body};
 
 const REPLY_LIMIT: Duration = Duration::from_secs(30);
+
+/// A connection that the server has upgraded, and the headers of its reply.
+pub type Upgraded = (Box<dyn Io>, HeaderMap);
 
 /// Sends a request in plain HTTP to a hub on this machine, and reads the reply whole.
 pub async fn ask_plainly(address: SocketAddr, method: Method, uri: &str, body: &str) -> Result<Reply, Error> {
@@ -39,4 +42,20 @@ pub async fn send_on(stream: impl Io, host: impl Display, mut request: Request<B
     request.headers_mut().extend(host.to_string().parse().ok().map(|host| (header::HOST, host)));
     request.headers_mut().insert(header::USER_AGENT, HeaderValue::from_static(super::USER_AGENT));
     Ok(sender.send_request(request).await.map_err(failed)?.map(response::incoming))
+}
+
+/// Asks for a change to another protocol.
+pub fn upgrade_request(uri: &str, protocol: &str) -> Result<Request<Body>, Error> {
+    let request = Request::get(uri).header(header::CONNECTION, "upgrade").header(header::UPGRADE, protocol);
+    request.body(response::body("")).map_err(|error| Error::from_cause(&error))
+}
+
+/// Takes the reply to an [`upgrade_request`]. A refusal's message becomes the error.
+pub async fn upgrade(reply: Response<Body>) -> Result<Upgraded, Error> {
+    if reply.status() != StatusCode::SWITCHING_PROTOCOLS {
+        return Err(Error::Failed(Reply::read(reply, REPLY_LIMIT, || {}).await?.message()));
+    }
+    let headers = reply.headers().clone();
+    let stream = hyper::upgrade::on(reply).await.map_err(|error| Error::from_cause(&error))?;
+    Ok((Box::new(TokioIo::new(stream)), headers))
 }

@@ -12,7 +12,7 @@ use crate::{
         list::List,
     },
     cache::{Source, entry::FeedState},
-    sys::{bursts::Bursts, retries::Retry},
+    sys::retries::Retry,
     upstream::{Error, Framed},
 };
 
@@ -133,11 +133,12 @@ async fn follow(
         timeout(link.stall_limit(), stream.write(&message)).await.unwrap_or(Err(Error::Stalled))
     };
     write(&mut stream, delta::framed(&hello)).await?;
-    let (mut charge, mut quiet, mut bursts) = (reader.charge(), link.answer_deadline(), Bursts::default());
+    let (mut charge, mut quiet) = (reader.charge(), link.answer_deadline());
     loop {
+        // A backlog is read without waiting, and the watchers need their turn.
+        tokio::task::coop::consume_budget().await;
         let silence_limit = quiet + link.answer_deadline() * if link.is_busy() { 8 } else { 2 };
-        let frame =
-            bursts.next(stream.read(delta::SIZE_LIMIT, silence_limit, || reader.progress(Duration::ZERO))).await?;
+        let frame = stream.read(delta::SIZE_LIMIT, silence_limit, || reader.progress(Duration::ZERO)).await?;
         let items = || collection.source_list().map_or(Vec::new(), |list| list.items);
         let (changes, version) =
             match receiver.handle(delta::decode(frame)?, |key| collection.source_item(key), items)? {
@@ -183,9 +184,10 @@ fn swap_in(reader: Reader<'_>, list: List) -> Result<(), Error> {
         return Err(Error::Failed("it is behind this hub".into()));
     }
     cache.amend(entry, &list);
-    cache.replace(entry, list.clone());
-    // Two lists of one version that differ are of two histories.
-    if !entry.collection.agrees_with(&list) {
+    if Some(list.version) > entry.collection.version() {
+        cache.replace(entry, list);
+    } else if !entry.collection.agrees_with(&list) {
+        // Two lists of one version that differ are of two histories.
         cache.changed(entry, &entry.collection.reset(Some(list)));
     }
     Ok(())

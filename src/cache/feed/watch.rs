@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
+use futures_util::StreamExt;
 use http::StatusCode;
-use tokio::time::Instant;
+use http_body_util::BodyExt;
+use tokio::time::{Instant, timeout};
 
 use super::{
     catch_up::shows_currency,
@@ -16,14 +18,16 @@ use crate::{
         watch::{Decoder, Message},
     },
     cache::{Cache, Entry, Source, entry::FeedState, serve::FEED_PARAMETER},
-    sys::{bursts::Bursts, retries::Retry},
-    upstream::{self, Call, Reply},
+    sys::retries::Retry,
+    upstream::{self, Call},
 };
 
 /// A bookmark a minute, with its packets, for the length of a watch.
 const BOOKMARK_BYTES: usize = 4096;
 /// A watch that has had a bookmark gets one each minute, so this much silence means that it is stuck.
 const BOOKMARK_SILENCE: Duration = Duration::from_secs(200);
+/// Of the parts of a reply that have arrived, so many are applied as one batch.
+const BATCH_CHUNKS: usize = 32;
 
 /// Bookmarks spare a relist, but those of one watch cost more than a small list does. The pool and
 /// the overlay compare versions, so theirs must move on; so must any after an etcd restore.
@@ -64,12 +68,12 @@ impl Watch<'_> {
         let (Some(version), Some(format)) = (collection.version(), collection.format()) else {
             return Err(Failure::Expired);
         };
-        let (version, timeout) = (version.to_string(), seconds.to_string());
+        let (version, seconds_text) = (version.to_string(), seconds.to_string());
         let mut parameters = vec![
             ("watch", "true"),
             ("allowWatchBookmarks", if seconds <= 3 || needs_bookmarks(cache, entry) { "true" } else { "false" }),
             ("resourceVersion", &version),
-            ("timeoutSeconds", &timeout),
+            ("timeoutSeconds", &seconds_text),
         ];
         parameters.extend((source == Source::Coordinator).then_some((FEED_PARAMETER, "true")));
         let (uri, accept) = (reader.scope().uri(&parameters), entry.key.shape.accept(format.encoding, false));
@@ -84,15 +88,21 @@ impl Watch<'_> {
         }
         reader.progress(if source == Source::Cloud { length } else { Duration::ZERO });
 
-        let (mut body, mut decoder, mut last_change) = (response.into_body(), Decoder::new(format.encoding), None);
+        let mut body = response.into_body().into_data_stream().ready_chunks(BATCH_CHUNKS);
+        let (mut decoder, mut last_change) = (Decoder::new(format.encoding), None);
         let is_behind_on_pods = entry.source() == Source::Cache && entry.key == cache.own_pods();
         let mut replayed = 0;
         let mut silence_limit = length + link.pause_limit();
         // An event may be 3 MiB, and a caller may have many feeds in the middle of one.
         let mut partial = entry.account().buffer();
-        let mut bursts = Bursts::default();
-        while let Some(chunk) = bursts.next(Reply::next_chunk(&mut body, silence_limit)).await? {
-            let messages = decoder.feed(&chunk)?;
+        while let Some(chunks) = timeout(silence_limit, body.next()).await.map_err(|_| upstream::Error::Stalled)? {
+            let (mut messages, mut arrived) = (Vec::new(), 0);
+            let decoded = chunks.into_iter().try_for_each(|chunk| {
+                let chunk = chunk.map_err(|error| upstream::Error::from_cause(&error))?;
+                arrived += chunk.len();
+                messages.extend(decoder.feed(&chunk)?);
+                Ok::<_, Failure>(())
+            });
             partial.set(0);
             if !partial.try_add(decoder.buffered()) {
                 return Err(self.machine.lack_of_room(self.state).into());
@@ -105,9 +115,10 @@ impl Watch<'_> {
             } else {
                 Duration::ZERO
             });
-            last_change = Some(Instant::now()).filter(|_| !chunk.is_empty()).or(last_change);
+            last_change = Some(Instant::now()).filter(|_| arrived > 0).or(last_change);
             self.apply(messages)?;
-            replayed += chunk.len();
+            decoded?;
+            replayed += arrived;
             // kubelet waits for these, and on a thin link the list is then the quicker way.
             if is_behind_on_pods
                 && seconds <= 3

@@ -16,7 +16,6 @@ use crate::{
     api::delta::{self, BOOKMARK_AFTER, Hello, Holdings, Message},
     cache::Source,
     manager::health::Figures,
-    sys::bursts::Bursts,
     upstream::{Error, Framed},
 };
 
@@ -85,7 +84,7 @@ impl Stream<'_> {
 
     async fn follow(&mut self, sender: &mut Sender, mut position: u64) -> Result<Infallible, Error> {
         let (mut changes, mut bookmark_at, mut lost_at) = (self.origin.changes(), Instant::now(), None);
-        let (mut has_caught_up, mut bursts) = (false, Bursts::default());
+        let mut has_caught_up = false;
         loop {
             changes.mark_unchanged();
             let (steps, version) = {
@@ -111,7 +110,7 @@ impl Stream<'_> {
                 bookmark_at = Instant::now() + BOOKMARK_AFTER;
             }
             tokio::select! {
-                _ = bursts.next(changes.changed()) => {}
+                _ = changes.changed() => {}
                 () = sleep_until(lost_at.map_or(bookmark_at, |at| at + LAG_LIMIT)) => if lost_at.is_some() { return Err(behind()) },
                 // The hub has nothing more to say.
                 ended = self.hub.read(0, Duration::MAX, || {}) => return Err(ended.err().unwrap_or(Error::TooLarge)),

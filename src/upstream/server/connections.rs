@@ -10,11 +10,8 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     sys::tasks::Tasks,
     upstream::{
-        Address, Credential, Dialer, Error, LinkConfig, Timing, Tls,
-        connection::{Connection, Socket, Traffic},
-        dial,
-        timing::RoundTrip,
-        watchdog::Watchdog,
+        Address, Credential, Dialer, Error, LinkConfig, Socket, Timing, Tls, Traffic, connection::Connection, dial,
+        timing::RoundTrip, watchdog::Watchdog,
     },
 };
 
