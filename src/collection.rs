@@ -26,6 +26,8 @@ pub use unwritten::Unwritten;
 
 /// A watch that resumes from before the history gets a 410, and lists from the hub.
 const HISTORY_BYTES: usize = 1 << 20;
+/// So many of its newest batches are searched for frames that no watcher needs any more.
+const UNWRITTEN_BATCHES: usize = 4;
 
 /// What the hub needs for an item beside its bytes: its key, its labels and its place in the set.
 const ITEM_OVERHEAD: usize = 256;
@@ -365,6 +367,8 @@ impl Contents {
             self.changed_at = to;
         }
         if kind == BatchKind::Difference || !batch.events.is_empty() {
+            // Every watcher has written those that only the history holds.
+            self.history.iter_mut().rev().take(UNWRITTEN_BATCHES).filter_map(Arc::get_mut).for_each(Batch::drop_frames);
             self.history_size += batch.size();
             self.history.push_back(Arc::clone(&batch));
         }
@@ -377,7 +381,8 @@ impl Contents {
     }
 
     fn apply(&mut self, change: Change, object: Object) -> Option<Event> {
-        let item = self.items.take(&object);
+        let item =
+            if change == Change::Deleted { self.items.take(&object) } else { self.items.replace(object.clone()) };
         self.size = self.size.saturating_sub(item.as_ref().map_or(0, |item| item.bytes().len()));
         self.touched.remove(object.key());
         let previous = self.overrides.take(&object).or(item);
@@ -385,7 +390,6 @@ impl Contents {
             return Some(Event::delete(object, previous?));
         }
         self.size += object.bytes().len();
-        self.items.insert(object.clone());
         let Some(shown) = self.rewriter.as_ref().and_then(|rewrite| rewrite(&object)) else {
             return Some(Event::put(object, previous));
         };

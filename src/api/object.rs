@@ -88,10 +88,11 @@ struct Inner {
     bytes: Bytes,
     /// The key, the UID, then a `label=value` line per label: selectors never decode the object.
     index: Box<str>,
-    name_start: u32,
+    name_start: u16,
     key_end: u32,
     uid_end: u32,
     version: u64,
+    checksum: u32,
     encoding: Encoding,
     names_its_kind: bool,
 }
@@ -190,18 +191,21 @@ impl Object {
         }
         let mut index = Self::key_of(&metadata.namespace, &metadata.name);
         let key_end = index.len();
+        let labels = metadata.labels.iter().flatten().map(|(label, value)| label.len() + value.len() + 2);
+        index.reserve_exact(metadata.uid.len() + labels.sum::<usize>());
         index.push_str(&metadata.uid);
         let uid_end = index.len();
         for (label, value) in metadata.labels.iter().flatten() {
             index.extend([&**label, "=", value, "\n"]);
         }
-        let offset = |at: usize| u32::try_from(at).map_err(|_| Malformed::new("the object's name is too long"));
+        let too_long = |_| Malformed::new("the object's name is too long");
         Ok(Self(Arc::new(Inner {
+            checksum: crc32fast::hash(&bytes),
             bytes: bytes.into_boxed_slice().into(),
             index: index.into(),
-            name_start: offset(key_end - metadata.name.len())?,
-            key_end: offset(key_end)?,
-            uid_end: offset(uid_end)?,
+            name_start: (key_end - metadata.name.len()).try_into().map_err(too_long)?,
+            key_end: key_end.try_into().map_err(too_long)?,
+            uid_end: uid_end.try_into().map_err(too_long)?,
             version: metadata.resource_version.parse().unwrap_or(0),
             encoding,
             names_its_kind,
@@ -252,6 +256,11 @@ impl Object {
     /// The resourceVersion; 0 if it is absent or not a number.
     pub fn version(&self) -> u64 {
         self.0.version
+    }
+
+    /// The CRC-32 of [`Self::bytes`]. It is kept, since each commit of a collection needs that of every item.
+    pub fn checksum(&self) -> u32 {
+        self.0.checksum
     }
 
     /// The encoding of [`Self::bytes`].

@@ -28,7 +28,7 @@ fn hash(value: impl Hash) -> u64 {
 }
 
 fn digest(item: &Object) -> u64 {
-    hash((item.key(), item.version(), crc32fast::hash(item.bytes())))
+    hash((item.key(), item.version(), item.checksum()))
 }
 
 impl Layout {

@@ -102,6 +102,11 @@ impl Batch {
         self.kind == BatchKind::Local && self.events.iter().any(is_newer)
     }
 
+    /// A watcher that needs one later makes it again.
+    pub(super) fn drop_frames(&mut self) {
+        self.events.iter_mut().for_each(|event| event.frames = Default::default());
+    }
+
     /// About the bytes that holding it takes.
     pub fn size(&self) -> usize {
         let objects = self.events.iter().flat_map(|event| event.previous.iter().chain([&event.object]));

@@ -56,6 +56,23 @@ fn unknown_is_not_empty() {
 }
 
 #[test]
+fn the_history_keeps_no_frame_that_every_watcher_has_had() {
+    let collection = holding(list(1, []));
+    let frame_of_the_first_change = || {
+        let mut subscription = collection.subscribe(Start::After(1)).unwrap();
+        let Some(Update::Batch(batch, _)) = subscription.ready() else { panic!() };
+        let form = Form::Objects(Encoding::Json, Shape::Whole);
+        batch.events[0].frame(&Filter::default(), &subscription.format, form).unwrap().unwrap()
+    };
+    collection.append(vec![(Change::Added, pod("a", 1, 2, ""))], 0);
+    let frame = frame_of_the_first_change();
+    assert!(!frame.is_unique());
+    collection.append(vec![(Change::Added, pod("b", 2, 3, ""))], 0);
+    assert!(frame.is_unique());
+    assert_eq!(frame_of_the_first_change(), frame);
+}
+
+#[test]
 fn a_relist_is_a_difference_that_cannot_be_entered_halfway() {
     let collection = holding(list(
         10,

@@ -2,7 +2,7 @@
 
 use std::{panic::AssertUnwindSafe, sync::LazyLock, time::Duration};
 
-use futures_util::FutureExt;
+use futures_util::{FutureExt, future::BoxFuture};
 use tokio::{
     sync::watch,
     time::{Instant, sleep_until},
@@ -29,13 +29,13 @@ pub async fn panicked() {
     PANICKED.cancelled().await;
 }
 
-async fn supervised(task: impl Future<Output = ()>) {
+async fn supervised(task: BoxFuture<'static, ()>) {
     if AssertUnwindSafe(task).catch_unwind().await.is_err() {
         PANICKED.cancel();
     }
 }
 
-/// A handle on one group of tasks.
+/// A handle on one group of tasks. Each is boxed, or its wrappers would hold room for it twice, and be compiled for it anew.
 #[derive(Clone, Default)]
 pub struct Tasks {
     tracker: TaskTracker,
@@ -45,23 +45,22 @@ pub struct Tasks {
 impl Tasks {
     /// Runs a task that is dropped, wherever it waits, when the group stops.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        // Unboxed, the wrappers would hold room for the task twice.
-        self.spawn_for_request(supervised(Box::pin(task)));
+        self.spawn_for_request(supervised(task.boxed()));
     }
 
     /// Runs a task that watches [`Self::stopping`] and winds up by itself.
     pub fn spawn_graceful(&self, task: impl Future<Output = ()> + Send + 'static) {
-        self.tracker.spawn(supervised(Box::pin(task)));
+        self.tracker.spawn(supervised(task.boxed()));
     }
 
     /// As [`Self::spawn`], for work that one client has asked for. A panic ends only that work.
     pub fn spawn_for_request(&self, task: impl Future<Output = ()> + Send + 'static) {
-        self.tracker.spawn(self.stop.clone().run_until_cancelled_owned(Box::pin(task)));
+        self.tracker.spawn(self.stop.clone().run_until_cancelled_owned(task.boxed()));
     }
 
     /// As [`Self::spawn_graceful`], for one client's connection. A panic ends only that connection.
     pub fn spawn_for_connection(&self, task: impl Future<Output = ()> + Send + 'static) {
-        self.tracker.spawn(task);
+        self.tracker.spawn(task.boxed());
     }
 
     /// Cancelled when the group is told to stop.
