@@ -285,5 +285,10 @@ pub async fn connect(manager: SocketAddr, certificate: Option<&Path>, target: &s
     ask(&tls, manager, &format!("CONNECT {target} HTTP/1.1")).await.unwrap()
 }
 
+/// The head with which a hub asks for the deltas of a resource.
+pub fn deltas_request(resource: &str) -> String {
+    format!("GET /poolhub/v1/deltas?resource={resource} HTTP/1.1\r\nConnection: upgrade\r\nUpgrade: poolhub-deltas")
+}
+
 /// The head with which a hub opens its tunnel.
 pub const TUNNEL_REQUEST: &str = "GET /poolhub/v1/kubelet HTTP/1.1\r\nConnection: upgrade\r\nUpgrade: poolhub-kubelet";

@@ -297,6 +297,39 @@ async fn heartbeats_and_pods_pass_many_watches_a_download_and_an_upload() {
 }
 
 #[tokio::test]
+async fn heartbeats_and_pods_pass_a_backlog_of_deltas_and_a_first_sync_from_the_manager() {
+    let lab = tun::lab().await;
+    let mut manager = lab.manager(1);
+    manager.flags.extend(lab.tunnel_flags((tun::SERVER, 10281).into()));
+    manager.flags.extend(["--deltas".into(), "--tunnel=false".into()]);
+    manager.start().await;
+    lab.until_setting("manager_deltas").await;
+    lab.admin.create(SERVICES, &service("busy")).await;
+    let ((steady, kubelet), (mut afresh, stopped)) =
+        tokio::join!(Edge::start(&lab, 1, THIN), Edge::start(&lab, 2, THIN));
+    steady.hub.until_status("/deltas/resources", ["services"]).await;
+    drop(stopped);
+    afresh.hub.stop().await;
+    std::fs::remove_dir_all(afresh.hub.store()).unwrap();
+    churn_a_service(&lab).await;
+    for name in (0..6).map(|index| format!("large-{index}")) {
+        lab.admin.create(SERVICES, &service(&name)).await;
+        change(&lab, &at(SERVICES, &name), 200_000).await;
+    }
+
+    let first_sync = async {
+        afresh.hub.spawn().await;
+        let kubelet = Kubelet::start(&afresh.hub, &afresh.link);
+        afresh.judge(&lab, &kubelet, "a first sync from the manager").await
+    };
+    assert_none(&<[_; 2]>::from(tokio::join!(steady.judge(&lab, &kubelet, "60 deltas of a Service"), first_sync)));
+    for hub in [&steady.hub, &afresh.hub] {
+        let status = hub.status().await;
+        assert_eq!((&status["deltas"]["resources"], &status["retrying"]), (&json!(["services"]), &json!([])));
+    }
+}
+
+#[tokio::test]
 async fn heartbeats_and_pods_pass_eight_busy_streams_in_the_tunnel_either_way() {
     let lab = tun::lab().await;
     let (address, mut manager) = ((tun::SERVER, 10281).into(), lab.manager(1));

@@ -24,7 +24,7 @@ use lab::{
     client::{Client, Watch, version, with},
     hub::{Hub, until_settled},
     link::{Cut, Link},
-    manager::{Manager, ask},
+    manager::{Manager, ask, deltas_request},
     objects::*,
     pki, process, until, until_eq,
 };
@@ -77,9 +77,7 @@ async fn until_on_deltas(lab: &Lab, hub: &Hub, resources: &[&str]) {
 
 /// The status line of the manager's reply to a request for deltas.
 async fn ask_for(manager: &Manager, certificate: Option<&Path>, resource: &str) -> String {
-    let head = format!(
-        "GET /poolhub/v1/deltas?resource={resource} HTTP/1.1\r\nConnection: upgrade\r\nUpgrade: poolhub-deltas"
-    );
+    let head = deltas_request(resource);
     ask(&Arc::new(pki::client_tls(certificate)).into(), manager.tunnel_address(), &head).await.unwrap().0
 }
 
