@@ -1,9 +1,11 @@
 //! What `scripts/bench` runs. It measures and prints; it asserts no figure.
 
+mod deltas;
 mod fleet;
 mod idle;
 mod members;
 mod node;
+mod order;
 mod pool;
 mod report;
 mod stampede;
@@ -34,7 +36,9 @@ async fn main() {
         "idle" => idle::run(yurthub, earlier).await,
         "members" => members::run(earlier).await,
         "fleet" => fleet::run().await,
+        "deltas" => deltas::run().await,
         "tunnel" => tunnel::run().await,
+        "order" => order::run().await,
         "pool" => pool::run().await,
         "overload" => stress::overload().await,
         "soak" => stress::soak().await,

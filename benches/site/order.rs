@@ -1,0 +1,117 @@
+//! Records which functions a hub runs on real nodes, for the linker script that puts them side by side.
+
+use std::{collections::BTreeSet, fs};
+
+use serde_json::json;
+
+use lab::{
+    node::{Node, Site, web_pod},
+    objects::{self, *},
+    process, repository,
+};
+
+use crate::workload::job;
+
+const SCRIPT: &str = "packaging/code-order.ld";
+const MANAGER: &str = "10.77.0.1:10281";
+/// Enough for lists in pages, and for large pages of sled's.
+const SERVICE_COUNT: usize = 1000;
+
+/// A real node whose hub runs under callgrind.
+fn recorded_node(site: &Site, index: u8, flags: &str) -> Node {
+    let node = site.node(index, Some(&format!("--heartbeat-timeout-seconds=4 {flags}")), "");
+    let script = node.disk.join("hub.sh");
+    let valgrind = format!(
+        "exec valgrind -q --tool=callgrind --demangle=no --compress-strings=no --callgrind-out-file={}/calls",
+        node.disk.display()
+    );
+    fs::write(&script, fs::read_to_string(&script).unwrap().replacen("exec", &valgrind, 1)).unwrap();
+    node
+}
+
+/// Turns the node off, and gives the symbols of the functions that its hub has run.
+async fn stop(node: &mut Node) -> BTreeSet<String> {
+    node.shell("pid=$(pgrep -o callgrind) && kill $pid && tail --pid=$pid -f /dev/null").await.unwrap();
+    node.power_off();
+    let calls = fs::read_to_string(node.disk.join("calls")).unwrap();
+    // A recursive call has its depth after an apostrophe.
+    calls.lines().filter_map(|line| Some(line.strip_prefix("fn=")?.split('\'').next()?.into())).collect()
+}
+
+/// A pod and a Service come and go, endpoints change, and the hub is monitored.
+async fn live(site: &Site, node: &Node, name: &str, has_an_outage: bool) {
+    let admin = &site.lab.admin;
+    site.until_ready(node).await;
+    admin.create(PODS, &web_pod(name, &node.name, None)).await;
+    node.until_running(&[name]).await;
+    admin.create(SERVICES, &service(name)).await;
+    job(&site.lab, None, &format!("change {SERVICE_COUNT} 1000")).await;
+    admin.patch(&at(CONFIG_MAPS, "config"), &json!({"data": {"pod": name}})).await.ok();
+    for path in ["metrics", "v1/healthz", "v1/readyz"] {
+        node.fetch(&format!("127.0.0.1:10267/{path}")).await;
+    }
+    if has_an_outage {
+        node.cut().await;
+        node.until_hub("/cloud/healthy", false).await;
+        node.doctor().await;
+        node.heal().await;
+        node.until_hub("/cloud/healthy", true).await;
+    }
+    node.until_hub("/cache/unsaved", 0).await;
+    admin.delete(&at(SERVICES, name)).await;
+    admin.delete(&at(PODS, name)).await;
+    node.until_running(&[]).await;
+}
+
+/// A first start, a start from the store, and an outage.
+async fn lone_hub(site: &Site) -> [BTreeSet<String>; 3] {
+    let (mut node, mut ran) = (recorded_node(site, 1, "--nodepool-name=lone"), <[_; 3]>::default());
+    for (round, ran) in ran.iter_mut().enumerate() {
+        node.boot();
+        live(site, &node, &format!("lone-{round}"), round == 2).await;
+        *ran = stop(&mut node).await;
+    }
+    ran
+}
+
+/// A leader and a follower, under a manager with deltas and a tunnel.
+async fn pool(site: &Site) -> BTreeSet<String> {
+    let mut manager = site.lab.manager(1);
+    manager.flags.extend(site.lab.tunnel_flags(MANAGER.parse().unwrap()).into_iter().chain(["--deltas".into()]));
+    manager.start().await;
+    let (mut nodes, mut ran) = ([2, 3].map(|index| recorded_node(site, index, "--pool=auto")), BTreeSet::new());
+    for node in &mut nodes {
+        site.lab.admin.create("/api/v1/nodes", &objects::node(&node.name)).await;
+        node.boot();
+        node.until_hub("/coordinator/ready", true).await;
+    }
+    for node in &nodes {
+        live(site, node, &node.name, true).await;
+    }
+    for node in &mut nodes {
+        ran.extend(stop(node).await);
+    }
+    ran
+}
+
+pub async fn run() {
+    let site = Site::start().await;
+    let admin = &site.lab.admin;
+    admin.create(CONFIG_MAPS, &config_map("config", "config,")).await;
+    admin.create(SECRETS, &json!({"metadata": {"name": "secret"}, "stringData": {"key": "secret"}})).await;
+    let settings = json!({"metadata": {"name": "yurt-hub-cfg"}, "data": {"pool_scope_resources": "/v1/services"}});
+    admin.create("/api/v1/namespaces/kube-system/configmaps", &settings).await;
+    job(&site.lab, None, &format!("populate 0 {SERVICE_COUNT}")).await;
+    let [first, again, outage] = lone_hub(&site).await;
+    let groups = json!([
+        ["Any hub", &first | &again],
+        ["An outage, and the doctor's questions", outage],
+        ["A pool, and a manager", pool(&site).await],
+    ]);
+    fs::write(site.lab.path("groups.json"), groups.to_string()).unwrap();
+    let mut python = process::command("python3");
+    python.arg(repository().join("benches/site/linker_script.py"));
+    python.args([process::poolhub(), site.lab.path("groups.json")]);
+    fs::write(repository().join(SCRIPT), process::output(python).await.unwrap()).unwrap();
+    println!("Wrote {SCRIPT}");
+}
