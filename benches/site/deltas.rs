@@ -32,8 +32,8 @@ const DELTA: u8 = 3 << 3 | 2;
 const BOOKMARK: u8 = 5 << 3;
 
 /// Returns once the stream has caught up. The task that it gives ends when every change has come.
-async fn open(tls: &TlsConnector, manager: SocketAddr, resource: &str) -> impl Future<Output = impl Sized> + use<> {
-    let (status, mut stream) = ask(tls, manager, &deltas_request(resource)).await.unwrap();
+async fn open(tls: TlsConnector, manager: SocketAddr, resource: &'static str) -> impl Future<Output = impl Send> {
+    let (status, mut stream) = ask(&tls, manager, &deltas_request(resource)).await.unwrap();
     assert_eq!(status, "101 Switching Protocols");
     stream.write_all(HELLO).await.unwrap();
     let mut stream = BufReader::new(stream);
@@ -67,8 +67,8 @@ pub async fn run() {
 
     let (start, mut streams) = ((Instant::now(), usage()), JoinSet::new());
     let site = async |index| {
-        let tls = Arc::new(pki::client_tls(Some(&lab.pki.node(&format!("node-{index}"))))).into();
-        [open(&tls, address, RESOURCES[0]).await, open(&tls, address, RESOURCES[1]).await]
+        let tls = TlsConnector::from(Arc::new(pki::client_tls(Some(&lab.pki.node(&format!("node-{index}"))))));
+        [open(tls.clone(), address, RESOURCES[0]).await, open(tls, address, RESOURCES[1]).await]
     };
     for opened in stream::iter(0..sites).map(site).buffer_unordered(64).collect::<Vec<_>>().await {
         opened.into_iter().for_each(|stream| _ = streams.spawn(stream));

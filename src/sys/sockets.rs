@@ -5,7 +5,7 @@ use std::{
     os::fd::{AsRawFd, BorrowedFd},
 };
 
-/// Has Linux wake no reader until so many bytes wait, or the connection ends. Lowering it wakes one if enough do.
+/// Has Linux wake no reader until so many bytes wait, or the connection ends.
 #[expect(unsafe_code, reason = "neither rustix nor tokio has SO_RCVLOWAT")]
 pub fn set_low_water_mark(socket: BorrowedFd<'_>, bytes: u16) -> io::Result<()> {
     let value = libc::c_int::from(bytes);

@@ -15,9 +15,9 @@ const GAP: Duration = Duration::from_millis(8);
 const LENGTH: Duration = Duration::from_secs(2);
 /// The most that a message is delayed.
 const PAUSE: Duration = Duration::from_millis(25);
-/// A pause that gathers more may have filled the connection's window, and so slowed a download.
+/// A pause that gathers more may have filled the connection's window, and so slowed a watch's backlog.
 pub const GATHER_BYTES: u16 = 40 << 10;
-/// How long there is no pause after that, and after a request, whose reply somebody waits for.
+/// How long there is no pause after that.
 const HOLD_OFF: Duration = Duration::from_millis(100);
 
 /// The recent pace of what arrives on one connection.
@@ -28,6 +28,8 @@ pub struct Bursts {
     burst_ends: Option<Instant>,
     held_off_until: Option<Instant>,
     paused_until: Option<Instant>,
+    /// Replies that somebody waits for.
+    awaited: usize,
     /// Since the socket last had nothing to read.
     bytes: usize,
 }
@@ -60,30 +62,41 @@ impl Bursts {
 
     /// The socket has nothing more to read.
     pub fn handle_drained(&mut self, now: Instant) {
-        let pauses = self.bytes > 0 && Some(now) < self.burst_ends && Some(now) >= self.held_off_until;
+        let pauses =
+            self.bytes > 0 && self.awaited == 0 && Some(now) < self.burst_ends && Some(now) >= self.held_off_until;
         self.paused_until = pauses.then(|| now + PAUSE);
         self.bytes = 0;
     }
 
-    /// A request is about to be sent.
-    pub fn handle_request(&mut self, now: Instant) {
+    /// A request is about to be sent. There is no pause until its reply has come.
+    pub fn handle_request(&mut self) {
         self.paused_until = None;
-        self.held_off_until = Some(now + HOLD_OFF);
+        self.awaited += 1;
+    }
+
+    /// Nobody waits for one of the replies any more.
+    pub fn handle_reply(&mut self) {
+        self.awaited = self.awaited.saturating_sub(1);
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::ops::Range;
+
     use super::*;
 
     /// How often a reader wakes for messages of this size that arrive in these milliseconds, and each one's delay.
-    fn read(arrivals: impl IntoIterator<Item = u64>, size: usize, requests: &[u64]) -> (usize, Vec<u64>) {
+    fn read(arrivals: impl IntoIterator<Item = u64>, size: usize, awaited: Range<u64>) -> (usize, Vec<u64>) {
         let (start, mut bursts, arrivals) = (Instant::now(), Bursts::default(), Vec::from_iter(arrivals));
         let (mut wakes, mut delays) = (0, Vec::new());
         for tick in 0..arrivals.last().unwrap() + 100 {
             let now = start + Duration::from_millis(tick);
-            if requests.contains(&tick) {
-                bursts.handle_request(now);
+            if tick == awaited.start {
+                bursts.handle_request();
+            }
+            if tick == awaited.end {
+                bursts.handle_reply();
             }
             if bursts.pause(now).is_some() {
                 continue;
@@ -102,7 +115,7 @@ mod tests {
 
     #[test]
     fn a_burst_takes_few_wakes_and_a_bounded_delay() {
-        let (wakes, delays) = read((0..8000).step_by(4), 1800, &[]);
+        let (wakes, delays) = read((0..8000).step_by(4), 1800, 0..0);
         assert!(wakes < delays.len() / 5, "{wakes}");
         assert_eq!(delays.iter().max(), Some(&24));
     }
@@ -111,16 +124,17 @@ mod tests {
     fn nothing_else_is_delayed() {
         let burst = || (0..200).step_by(4);
         let is_prompt = |(_, delays): (usize, Vec<u64>), from: usize| delays[from..].iter().all(|delay| *delay == 0);
-        assert!(is_prompt(read((0..5000).step_by(10), 1800, &[]), 0), "a steady flow");
-        assert!(is_prompt(read([5; 100], 100, &[]), 0), "one message in many packets");
-        assert!(is_prompt(read(burst().chain([300, 310]), 1800, &[]), 50), "after a burst");
-        assert!(is_prompt(read(burst().chain((200..4000).step_by(10)), 1800, &[]), 240), "a flow after a burst");
-        assert!(is_prompt(read(burst(), 1800, &[100]), 25), "a reply during a burst");
+        assert!(is_prompt(read((0..5000).step_by(10), 1800, 0..0), 0), "a steady flow");
+        assert!(is_prompt(read([5; 100], 100, 0..0), 0), "one message in many packets");
+        assert!(is_prompt(read(burst().chain([300, 310]), 1800, 0..0), 50), "after a burst");
+        assert!(is_prompt(read(burst().chain((200..4000).step_by(10)), 1800, 0..0), 240), "a flow after a burst");
+        assert!(is_prompt(read(burst(), 1800, 100..300), 25), "a reply during a burst");
+        assert!(is_prompt(read(0..5000, 1200, 0..5000), 0), "a download");
     }
 
     #[test]
-    fn a_download_is_mostly_left_alone() {
-        let (_, delays) = read(0..5000, 4000, &[]);
+    fn a_large_backlog_is_mostly_left_alone() {
+        let (_, delays) = read(0..5000, 4000, 0..0);
         assert!(delays.iter().filter(|delay| **delay > 0).count() < delays.len() / 4);
     }
 }

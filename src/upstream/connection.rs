@@ -121,15 +121,20 @@ impl Connection {
         request: Request<Body>,
     ) -> Result<Response<Body>, (Error, Option<Box<Request<Body>>>)> {
         *self.last_used.lock() = Instant::now();
-        self.activity.note_request();
+        let is_watch = request.uri().query().is_some_and(|query| query.split('&').any(|pair| pair == "watch=true"));
+        let awaited = self.activity.await_reply();
         let sending: BoxFuture<Result<Response<Incoming>, TrySendError<_>>> = match &mut *self.sender.lock() {
             Sender::Http2(sender, _) => sender.try_send_request(request).boxed(),
             Sender::Http1(sender) => sender.try_send_request(request).boxed(),
         };
         match sending.await {
             Ok(response) => Ok(response.map(|body| {
-                // The body holds the connection, and so counts towards its load.
-                body.inspect_frame(move |_| self.activity.note_taken()).map_err(io::Error::other).boxed_unsync()
+                // The body holds the connection, and so counts towards its load. Of a watch, only the head is awaited.
+                let awaited = Some(awaited).filter(|_| !is_watch);
+                body.inspect_frame(move |_| self.activity.note_taken())
+                    .inspect_frame(move |_| _ = &awaited)
+                    .map_err(io::Error::other)
+                    .boxed_unsync()
             })),
             Err(mut error) => Err((Error::from_cause(error.error()), error.take_message().map(Box::new))),
         }

@@ -60,7 +60,7 @@ impl From<TcpStream> for Dialled {
         }
         Self {
             local: stream.local_addr().ok().map(|local| local.ip()),
-            stream: Box::new(ThinLinkSocket(stream)),
+            stream: Box::new(ThinLinkSocket::new(stream)),
             server: None,
         }
     }

@@ -2,15 +2,21 @@
 
 use std::{
     io::{self, IoSlice},
+    os::fd::AsFd,
     pin::Pin,
     task::{Context, Poll, ready},
 };
 
-use rustix::net::SendFlags;
+use rustix::{
+    io::Errno,
+    net::{RecvFlags, SendFlags},
+};
 use tokio::{
     io::{AsyncRead, AsyncWrite, Interest, ReadBuf},
     net::TcpStream,
 };
+
+use crate::sys::sockets::set_low_water_mark;
 
 const GATHER_BYTES: usize = 4096;
 /// Linux looks at the send buffer's limit only when it begins a segment, which may grow to 64 KiB. So a larger write is
@@ -77,11 +83,33 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for CoalescedWrites<S> {
 
 /// A socket that keeps each write to [`SEGMENT_BYTES`], and acknowledges a reply's head and body together. After a
 /// pause Linux would acknowledge each at once, and it forgets the setting, so that is made again with each write.
-pub struct ThinLinkSocket(pub TcpStream);
+pub struct ThinLinkSocket {
+    stream: TcpStream,
+    /// Before 4.18, Linux does not signal bytes that arrived under a higher low-water mark.
+    may_have_unsignalled_bytes: bool,
+}
+
+impl ThinLinkSocket {
+    pub fn new(stream: TcpStream) -> Self {
+        Self { stream, may_have_unsignalled_bytes: false }
+    }
+
+    /// From now on the kernel wakes nobody for fewer bytes.
+    pub fn wake_after(&mut self, bytes: u16) -> io::Result<()> {
+        self.may_have_unsignalled_bytes = true;
+        set_low_water_mark(self.stream.as_fd(), bytes)
+    }
+}
 
 impl AsyncRead for ThinLinkSocket {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_read(cx, buf)
+        if self.may_have_unsignalled_bytes {
+            match rustix::net::recv(&self.stream, buf.initialize_unfilled(), RecvFlags::empty()) {
+                Err(Errno::AGAIN) => self.may_have_unsignalled_bytes = false,
+                read => return Poll::Ready(read.map(|(length, _)| buf.advance(length)).map_err(io::Error::from)),
+            }
+        }
+        Pin::new(&mut self.stream).poll_read(cx, buf)
     }
 }
 
@@ -95,16 +123,16 @@ impl AsyncWrite for ThinLinkSocket {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let _ = self.0.set_quickack(false);
+        let _ = self.stream.set_quickack(false);
         let is_large = bufs.iter().map(|buf| buf.len()).sum::<usize>() > SEGMENT_BYTES;
         let Some(first) = bufs.iter().find(|buf| is_large && !buf.is_empty()) else {
-            return Pin::new(&mut self.0).poll_write_vectored(cx, bufs);
+            return Pin::new(&mut self.stream).poll_write_vectored(cx, bufs);
         };
         let segment = &first[..first.len().min(SEGMENT_BYTES)];
-        let send = || Ok(rustix::net::send(&self.0, segment, SendFlags::EOR | SendFlags::NOSIGNAL)?);
+        let send = || Ok(rustix::net::send(&self.stream, segment, SendFlags::EOR | SendFlags::NOSIGNAL)?);
         loop {
-            ready!(self.0.poll_write_ready(cx))?;
-            match self.0.try_io(Interest::WRITABLE, send) {
+            ready!(self.stream.poll_write_ready(cx))?;
+            match self.stream.try_io(Interest::WRITABLE, send) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 sent => return Poll::Ready(sent),
             }
@@ -116,11 +144,11 @@ impl AsyncWrite for ThinLinkSocket {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_flush(cx)
+        Pin::new(&mut self.stream).poll_flush(cx)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.0).poll_shutdown(cx)
+        Pin::new(&mut self.stream).poll_shutdown(cx)
     }
 }
 

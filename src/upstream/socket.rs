@@ -3,7 +3,6 @@
 use std::{
     any::Any,
     io,
-    os::fd::AsFd,
     pin::Pin,
     sync::{
         Arc,
@@ -25,7 +24,6 @@ use super::{
     bursts::{Bursts, GATHER_BYTES},
     packets::ThinLinkSocket,
 };
-use crate::sys::sockets::set_low_water_mark;
 
 /// What has crossed all the connections to one server.
 #[derive(Default)]
@@ -83,9 +81,19 @@ impl SocketActivity {
         *self.bursts.lock() = Some(Bursts::default());
     }
 
-    /// Ends a pause, for the reply to a request.
-    pub fn note_request(&self) {
-        self.bursts.lock().iter_mut().for_each(|bursts| bursts.handle_request(Instant::now()));
+    /// Call it before a request is sent.
+    pub fn await_reply(self: &Arc<Self>) -> AwaitedReply {
+        self.bursts.lock().iter_mut().for_each(Bursts::handle_request);
+        AwaitedReply(Arc::clone(self))
+    }
+}
+
+/// Reads do not pause while it lives.
+pub struct AwaitedReply(Arc<SocketActivity>);
+
+impl Drop for AwaitedReply {
+    fn drop(&mut self) {
+        self.0.bursts.lock().iter_mut().for_each(Bursts::handle_reply);
     }
 }
 
@@ -128,7 +136,7 @@ impl Socket {
         let (now, before) = (Instant::now(), buf.filled().len());
         if bursts.pause(now).is_none() {
             if self.pause.take().is_some() {
-                wake_after(&*self.stream, 1)?;
+                wake_after(&mut *self.stream, 1)?;
             }
             if let Poll::Ready(read) = Pin::new(&mut self.stream).poll_read(cx, buf) {
                 bursts.handle_data(now, buf.filled().len() - before);
@@ -138,7 +146,7 @@ impl Socket {
         }
         let Some(until) = bursts.pause(now) else { return Poll::Pending };
         if self.pause.is_none() {
-            wake_after(&*self.stream, GATHER_BYTES)?;
+            wake_after(&mut *self.stream, GATHER_BYTES)?;
         }
         if self.pause.get_or_insert_with(|| Box::pin(sleep_until(until))).as_mut().poll(cx).is_ready() {
             cx.waker().wake_by_ref();
@@ -148,8 +156,8 @@ impl Socket {
 }
 
 /// Otherwise each packet would wake the thread, even while nobody reads. A stream through a peer cannot be told.
-fn wake_after(stream: &dyn Any, bytes: u16) -> io::Result<()> {
-    stream.downcast_ref().map_or(Ok(()), |ThinLinkSocket(socket)| set_low_water_mark(socket.as_fd(), bytes))
+fn wake_after(stream: &mut dyn Any, bytes: u16) -> io::Result<()> {
+    stream.downcast_mut().map_or(Ok(()), |socket: &mut ThinLinkSocket| socket.wake_after(bytes))
 }
 
 impl Drop for Socket {
@@ -217,6 +225,8 @@ impl AsyncWrite for Socket {
 
 #[cfg(test)]
 mod tests {
+    use std::os::fd::AsFd;
+
     use futures_util::FutureExt;
     use rustix::event::{PollFd, PollFlags, poll};
     use tokio::{
@@ -273,7 +283,10 @@ mod tests {
             tokio::task::yield_now().await;
         }
         assert!(!is_readable());
-        socket.activity.note_request();
-        assert_eq!(timeout(Duration::from_secs(30), socket.read_u8()).await.unwrap().unwrap(), b'x');
+        let _reply = socket.activity.await_reply();
+        assert_eq!(socket.read_u8().now_or_never().unwrap().unwrap(), b'x', "with no word from the kernel");
+        assert!(socket.read_u8().now_or_never().is_none());
+        far.write_all(b"y").await.unwrap();
+        assert_eq!(timeout(Duration::from_secs(30), socket.read_u8()).await.unwrap().unwrap(), b'y');
     }
 }

@@ -16,6 +16,9 @@ use crate::{
     upstream::{Error, Framed},
 };
 
+/// A backlog is read without waiting, and a small frame may be a large object. So the watchers get a turn after so many.
+const FRAMES_IN_A_ROW: u32 = 16;
+
 /// One feed's use of the manager.
 #[derive(Default)]
 pub struct Deltas {
@@ -134,9 +137,12 @@ async fn follow(
     };
     write(&mut stream, delta::framed(&hello)).await?;
     let (mut charge, mut quiet) = (reader.charge(), link.answer_deadline());
+    let mut frames_in_a_row = 0;
     loop {
-        // A backlog is read without waiting, and the watchers need their turn.
-        tokio::task::coop::consume_budget().await;
+        frames_in_a_row = (frames_in_a_row + 1) % FRAMES_IN_A_ROW;
+        if frames_in_a_row == 0 {
+            tokio::task::yield_now().await;
+        }
         let silence_limit = quiet + link.answer_deadline() * if link.is_busy() { 8 } else { 2 };
         let frame = stream.read(delta::SIZE_LIMIT, silence_limit, || reader.progress(Duration::ZERO)).await?;
         let items = || collection.source_list().map_or(Vec::new(), |list| list.items);
