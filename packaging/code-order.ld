@@ -1,7 +1,7 @@
 /* Written by `scripts/bench order`. docs/performance.md says what it is for. */
 SECTIONS { .text.used : {
-*(.text .text.*9crc32fast* .text.*6memchr4arch* .text.*ring_core_*)
-/* Any hub: up to 3820 KiB */
+*(.text .text.*9crc32fast* .text.*6memchr4arch* .text.*ring_core_* .text.*4sled*)
+/* Any hub: up to 3825 KiB */
 *(
 .text*._RINCNCNCNvMNtNtNt*
 .text*._RINv*20signal_hook_registry8registerNCNCNvNtNt*
@@ -139,6 +139,8 @@ SECTIONS { .text.used : {
 .text*._RINvMs0_NtNtNt*6marker5ImmutNtNt*6string6StringINtNt*
 .text*._RINvMs0_NtNtNt*7poolhub5cache5entry5EntryENt*
 .text*._RINvMs0_NtNtNt*7poolhub5store3log13ValueLocationNt*
+.text*._RINvMs0_NtNtNt*7poolhub5store8DocumentEL_ENt*
+.text*._RINvMs0_NtNtNt*7poolhub6values6FormatE*
 .text*._RINvMs0_NtNtNtNt*12serde_saphyr12anchor_store11AnchorStateEuE16get_or_init_slowNvNv*
 .text*._RINvMs0_NtNtNtNt*12sharded_slab3tid12RegistrationuE16get_or_init_slowNvNv*
 .text*._RINvMs0_NtNtNtNt*15crossbeam_epoch9collector11LocalHandleuE16get_or_init_slowNvNvNt*
@@ -146,6 +148,7 @@ SECTIONS { .text.used : {
 .text*._RINvMs0_NtNtNtNt*4sync4mpmc7context7ContextEEuE16get_or_init_slowNvNvNvM*
 .text*._RINvMs0_NtNtNtNt*5hyper6common4date10CachedDateEuE16get_or_init_slowNvNv*
 .text*._RINvMs10_NtNtNt*16BalancingContextNtNtNt*7set_val9SetValZSTE8do_mergeNCINv*
+.text*._RINvMs10_NtNtNt*7poolhub5store3log13ValueLocationE8do_mergeNCINv*
 .text*._RINvMs16_Nt*4Path4joinNtNt*
 .text*._RINvMs1_Nt*12serde_saphyr2de9key_nodes14KeyFingerprintuNtNtNt*
 .text*._RINvMs1_Nt*17CertificateParams11self_signedNtNt*
@@ -244,7 +247,6 @@ SECTIONS { .text.used : {
 .text*._RINvMs_Nt*4core3net7ip_addr6IpAddrE8dedup_byNCNvMs4_*
 .text*._RINvMs_Nt*4http10extensionsNt*10Extensions3getNtNt*
 .text*._RINvMs_Nt*6webpki11signed_data20SubjectPublicKeyInfoNtNt*
-.text*._RINvMs_Nt*7poolhub5cache12client_lists10UnfinishedE10retain_mutNCINv*
 .text*._RINvMs_Nt*7poolhub5meter10OnBehalfOfE*
 .text*._RINvMs_Nt*7poolhub8upstream10connection10ConnectionEE10retain_mutNCINv*
 .text*._RINvMs_Nt*8atomic649AtomicF64E3newNtNt*
@@ -275,7 +277,7 @@ SECTIONS { .text.used : {
 .text*._RINvMs_NtNtNt*3ops5range9RangeFullE4nextNCNvMNt*
 .text*._RINvMs_NtNtNt*3std4time7InstantmENt*
 .text*._RINvMs_NtNtNt*4core3net7ip_addr6IpAddrjNt*jE9remove_kv0NtNt*
-.text*._RINvMs_NtNtNt*4sync4WeakDNtNt*7poolhub5store8DocumentEL_ENt*
+.text*._RINvMs_NtNtNt*4sync4WeakDNtNt*
 .text*._RINvMs_NtNtNt*5Deque9pop_frontINtNt*
 .text*._RINvMs_NtNtNt*5Deque9pop_frontNtNt*
 .text*._RINvMs_NtNtNt*5Deque9push_backINtNt*
@@ -325,6 +327,7 @@ SECTIONS { .text.used : {
 .text*._RINvMsi_NtNtNt*10collection10CollectionEE3get*
 .text*._RINvMsi_NtNtNt*3set8BTreeSetyEE12remove_entryyE*
 .text*._RINvMsi_NtNtNt*4sled4ivec4IVecyE3getShE*
+.text*._RINvMsi_NtNtNt*5alloc11collections5btree3mapINt*8BTreeMapNtNt*6string6String*E3get*E*9kube_core*
 .text*._RINvMsi_NtNtNt*6result5ErrorEEE9split_offyE*
 .text*._RINvMsi_NtNtNt*6string6StringyE3get*
 .text*._RINvMsi_NtNtNt*7poolhub3sys7retries7FailingE12remove_entryyE*
@@ -340,7 +343,6 @@ SECTIONS { .text.used : {
 .text*._RINvMsi_NtNtNt*8BTreeMapxyE12remove_entryxE*
 .text*._RINvMsi_NtNtNt*8BTreeMapxyE27bulk_build_from_sorted_iterINtNt*
 .text*._RINvMsi_NtNtNt*8DocumentEL_EEEE27bulk_build_from_sorted_iterINtNt*
-.text*._RINvMsi_NtNtNt*9kube_core*
 .text*._RINvMsi_NtNtNt*E27bulk_build_from_sorted_iterINtNt*9kube_core*
 .text*._RINvMsi_NtNtNt*Kj1_ENCINvMse_Nt*
 .text*._RINvMsj_Nt*11collections5btree3set8IntoIterReENvY*
@@ -440,7 +442,7 @@ SECTIONS { .text.used : {
 .text*._RINvNt*12LiveSettings6follow0E*
 .text*._RINvNt*12LocalCallers5judge0E*
 .text*._RINvNt*12LocalCallers5judge0s_0EEE*
-.text*._RINvNt*12clap_builder4util2id2IdEE*13clap_complete*
+.text*._RINvNt*12clap_builder4util2id2IdEE*7poolhub*
 .text*._RINvNt*12clap_builder4util5graph10ChildGraphNtNt*
 .text*._RINvNt*12clap_builder4util9any_value8AnyValueEE*
 .text*._RINvNt*12clap_builder4util9any_value8AnyValueEEE*
@@ -453,13 +455,13 @@ SECTIONS { .text.used : {
 .text*._RINvNt*12clap_builder7builder12value_parser11ValueParserEE*
 .text*._RINvNt*12clap_builder7builder14possible_value13PossibleValueEE*
 .text*._RINvNt*12clap_builder7builder3arg3ArgEE*
-.text*._RINvNt*12clap_builder7builder3str3StrEE*13clap_complete*
+.text*._RINvNt*12clap_builder7builder3str3StrEE*7poolhub*
 .text*._RINvNt*12clap_builder7builder3str3StrbEEE*
 .text*._RINvNt*12clap_builder7builder6os_str5OsStrEE*
 .text*._RINvNt*12clap_builder7builder7command7CommandE*7poolhub*
 .text*._RINvNt*12clap_builder7builder7command7CommandEE*
 .text*._RINvNt*12clap_builder7builder9arg_group8ArgGroupEE*
-.text*._RINvNt*12clap_builder7mkeymap3KeyEE*11clap_mangen*
+.text*._RINvNt*12clap_builder7mkeymap3KeyEE*7poolhub*
 .text*._RINvNt*12clap_builder7mkeymap7MKeyMapE*7poolhub*
 .text*._RINvNt*12futures_util6future10try_future11into_future10IntoFutureNCNvMs2_NtNt*
 .text*._RINvNt*12futures_util6future6future12catch_unwind11CatchUnwindINtNtNt*
@@ -475,12 +477,12 @@ SECTIONS { .text.used : {
 .text*._RINvNt*12serde_saphyr2de11live_events12GranitParserE*11kube_client*
 .text*._RINvNt*12serde_saphyr2de11live_events22PendingTrailingCommentE*
 .text*._RINvNt*12serde_saphyr2de11live_events22PendingTrailingCommentEE*
-.text*._RINvNt*12serde_saphyr2de11live_events8RecFrameEE*11kube_client*
-.text*._RINvNt*12serde_saphyr2de12deserializer16YamlDeserializerE*11kube_client*
+.text*._RINvNt*12serde_saphyr2de11live_events8RecFrameEE*7poolhub*
+.text*._RINvNt*12serde_saphyr2de12deserializer16YamlDeserializerE*7poolhub*
 .text*._RINvNt*12serde_saphyr2de20properties_redaction18ScalarRedactionCtxEE*
 .text*._RINvNt*12serde_saphyr2de6budget14BudgetEnforcerEE*
 .text*._RINvNt*12serde_saphyr2de6events14RecordedEventsE*
-.text*._RINvNt*12serde_saphyr2de6events2EvEEEE*11kube_client*
+.text*._RINvNt*12serde_saphyr2de6events2EvEEEE*7poolhub*
 .text*._RINvNt*12serde_saphyr2de9key_nodes7KeyNodeE*11kube_client*
 .text*._RINvNt*12tracing_core8callsite11dispatchers9RebuilderE*
 .text*._RINvNt*13HttpConnector10call_async0E*
@@ -531,9 +533,9 @@ SECTIONS { .text.used : {
 .text*._RINvNt*2h25proto7streams7streams5InnerEE*
 .text*._RINvNt*2h25proto7streams7streams7ActionsE*
 .text*._RINvNt*2h25proto7streams7streams7StreamsINtNtNt*
+.text*._RINvNt*2h25proto7streams7streams9StreamRefINtNtNt*
 .text*._RINvNt*2h25proto9ping_pong14UserPingsInnerE*
 .text*._RINvNt*2h25proto9ping_pong8PingPongE*
-.text*._RINvNt*2h25share10RecvStreamE*11kube_client*
 .text*._RINvNt*2h26client11SendRequestINtNtNt*
 .text*._RINvNt*2id2IdINtNt*
 .text*._RINvNt*3Hub5route0E*
@@ -562,7 +564,7 @@ SECTIONS { .text.used : {
 .text*._RINvNt*3std2io5error5ErrorEEINtNtNt*
 .text*._RINvNt*3std2io5error5ErrorEj2_E*
 .text*._RINvNt*3std2io8buffered9bufwriter9BufWriterRNtNt*
-.text*._RINvNt*3std3ffi6os_str8OsStringEE*12clap_builder*
+.text*._RINvNt*3std3ffi6os_str8OsStringEE*7poolhub*
 .text*._RINvNt*3std3ffi6os_str8OsStringEEE*
 .text*._RINvNt*3std4path7PathBufEE*4sled*
 .text*._RINvNt*3std4path7PathBufNtNtNt*
@@ -650,6 +652,7 @@ SECTIONS { .text.used : {
 .text*._RINvNt*4core3ptr13drop_in_placeNCINvMs1_NtNt*
 .text*._RINvNt*4core3ptr13drop_in_placeNCINvMs3_Nt*
 .text*._RINvNt*4core3ptr13drop_in_placeNCNCINvNtNt*
+.text*._RINvNt*4core3ptr13drop_in_placeNCNCNCNvMNtNt*7poolhub8upstream10connectionNt*
 .text*._RINvNt*4core3ptr13drop_in_placeNCNCNvMs_NtNt*7poolhub8identity5localNt*
 .text*._RINvNt*4core3ptr13drop_in_placeNCNvMNt*5Cache3pin0E*
 .text*._RINvNt*4core3ptr13drop_in_placeNCNvMNtNtNt*11Connections4dial0E*
@@ -673,6 +676,7 @@ SECTIONS { .text.used : {
 .text*._RINvNt*4core3ptr13drop_in_placeNtNt*10serde_json5error5ErrorE*7poolhub*
 .text*._RINvNt*4core3ptr13drop_in_placeNtNt*10serde_json5value5ValueE*
 .text*._RINvNt*4core3ptr13drop_in_placeNtNt*12serde_saphyr12anchor_store11AnchorStateE*
+.text*._RINvNt*4core3ptr13drop_in_placeNtNt*2h25share10RecvStreamE*7poolhub*
 .text*._RINvNt*4core3ptr13drop_in_placeNtNt*3std4path7PathBufE*
 .text*._RINvNt*4core3ptr13drop_in_placeNtNt*4http3uri3UriE*7poolhub*
 .text*._RINvNt*4core3ptr13drop_in_placeNtNt*4sled6result5ErrorE*
@@ -692,6 +696,7 @@ SECTIONS { .text.used : {
 .text*._RINvNt*4core3ptr13drop_in_placeNtNtNt*3std2io5error5ErrorE*
 .text*._RINvNt*4core3ptr13drop_in_placeNtNtNt*4sled9pagecache7segment7SegmentE*
 .text*._RINvNt*4core3ptr13drop_in_placeNtNtNt*5hyper4body8incoming8IncomingE*
+.text*._RINvNt*4core3ptr13drop_in_placeNtNtNt*5tokio4sync9semaphore20OwnedSemaphorePermitE*
 .text*._RINvNt*4core3ptr13drop_in_placeNtNtNt*5tokio4time5sleep5SleepE*
 .text*._RINvNt*4core3ptr13drop_in_placeNtNtNt*5tokio7runtime7runtime7RuntimeE*
 .text*._RINvNt*4core3ptr13drop_in_placeNtNtNt*6rustls4msgs7persist23Tls13ClientSessionValueE*
@@ -723,7 +728,7 @@ SECTIONS { .text.used : {
 .text*._RINvNt*4core3ptr13drop_in_placeNtNtNtNt*5tokio3net3tcp6stream9TcpStreamE*
 .text*._RINvNt*4core3ptr13drop_in_placeNtNtNtNt*5tokio7runtime2io12scheduled_io11ScheduledIoE*
 .text*._RINvNt*4core3ptr13drop_in_placeNtNtNtNt*5tokio7runtime8blocking4pool12BlockingPoolE*
-.text*._RINvNt*4core3ptr13drop_in_placeNtNvXs7_NtNt*11kube_client*
+.text*._RINvNt*4core3ptr13drop_in_placeNtNvXs7_NtNt*7poolhub*
 .text*._RINvNt*4core3ptr13drop_in_placeNtNvXsf_NtNt*
 .text*._RINvNt*4core3ptr13drop_in_placeSINt*8indexmap6BucketNtNt*
 .text*._RINvNt*4core3ptr13drop_in_placeSINtNt*12serde_saphyr2de9key_nodes12PendingEntryEE*
@@ -877,10 +882,12 @@ SECTIONS { .text.used : {
 .text*._RINvNt*5alloc11collections9vec_deque8VecDequeNtNtNt*12serde_saphyr2de9key_nodes12PendingEntryEE*
 .text*._RINvNt*5alloc11collections9vec_deque8VecDequeNtNtNtNt*
 .text*._RINvNt*5alloc11collections9vec_deque8VecDequeTNtNt*
+.text*._RINvNt*5alloc11collections9vec_deque8VecDequeTbINtNt*
 .text*._RINvNt*5alloc3str17join_generic_copyehNtNt*12clap_builder*
 .text*._RINvNt*5alloc3vec3VecI*hEEE*7poolhub*
 .text*._RINvNt*5alloc3vec3VecI*jEEE*
 .text*._RINvNt*5alloc3vec3VecINtNt*3std2io5error5ErrorEEE*
+.text*._RINvNt*5alloc3vec3VecINtNt*6borrow3CoweEEE*7poolhub*
 .text*._RINvNt*5alloc3vec3VecINtNt*6option6OptionTNtNtNt*
 .text*._RINvNt*5alloc3vec3VecNt*16rustls_pki_types14CertificateDerEE*
 .text*._RINvNt*5alloc3vec3VecNtNt*10serde_json5value5ValueEE*
@@ -937,8 +944,6 @@ SECTIONS { .text.used : {
 .text*._RINvNt*5hyper6common6either6EitherINtNtNtNt*10hyper_util2rt5tokio7TokioIoINtNtNt*
 .text*._RINvNt*5proxy5ProxyE0E*
 .text*._RINvNt*5proxy5ProxyENtNtNt*
-.text*._RINvNt*5proxy5ProxyEs_00E*
-.text*._RINvNt*5proxy5ProxyEs_0E*
 .text*._RINvNt*5proxy5ProxyNtNt*
 .text*._RINvNt*5rcgen11certificate14GeneralSubtreeE*
 .text*._RINvNt*5rcgen11certificate14GeneralSubtreeEE*
@@ -977,6 +982,7 @@ SECTIONS { .text.used : {
 .text*._RINvNt*5tokio4sync9once_cellINt*
 .text*._RINvNt*5tokio4task8join_set7JoinSetINtNt*
 .text*._RINvNt*5tokio4time5error7ElapsedENtNtNtNt*
+.text*._RINvNt*5tokio4time5sleep5SleepEEE*
 .text*._RINvNt*5tokio4time5sleep5SleepINtNtNt*
 .text*._RINvNt*5tokio4time7timeout7TimeoutNCINvMs7_NtNt*
 .text*._RINvNt*5tokio4time7timeout7TimeoutNCNvMs8_NtNt*
@@ -1033,7 +1039,6 @@ SECTIONS { .text.used : {
 .text*._RINvNt*6Server7send_on0s3_00EE*
 .text*._RINvNt*6Tunnel3run00NCINvMs2_NtNt*
 .text*._RINvNt*6Tunnel3run0E*
-.text*._RINvNt*6borrow3CoweEEE*11kube_client*
 .text*._RINvNt*6borrow3CoweEEE*12serde_saphyr*
 .text*._RINvNt*6flate22gz13GzHeaderStateE*
 .text*._RINvNt*6flate22gz7bufread7GzStateE*
@@ -1099,7 +1104,7 @@ SECTIONS { .text.used : {
 .text*._RINvNt*6string6StringEE*6rustls*
 .text*._RINvNt*6string6StringNtNtNt*5tokio4time7instant7InstantEEE*
 .text*._RINvNt*6webpki11verify_cert12VerifiedPathNtNt*
-.text*._RINvNt*6webpki3crl5types18CertRevocationListEE*6rustls*
+.text*._RINvNt*6webpki3crl5types18CertRevocationListEE*7poolhub*
 .text*._RINvNt*6webpki3der6nesteduNCNCNvMNt*
 .text*._RINvNt*6webpki4cert4CertEj6_E*
 .text*._RINvNt*6webpki5error48UnsupportedSignatureAlgorithmForPublicKeyContextE*
@@ -1247,6 +1252,7 @@ SECTIONS { .text.used : {
 .text*._RINvNt*7poolhub5cache7manager11DeltaDialerEL_EEE*
 .text*._RINvNt*7poolhub5cache7manager13ManagerSourceE*
 .text*._RINvNt*7poolhub5cache7persist4HeadE*
+.text*._RINvNt*7poolhub5cache7refresh11fetch_again0E*
 .text*._RINvNt*7poolhub5cache7refresh14refresh_needed0E*
 .text*._RINvNt*7poolhub5cache7refresh15refresh_replies0E*
 .text*._RINvNt*7poolhub5cache7replies12ReadUnderWayE*
@@ -1266,6 +1272,7 @@ SECTIONS { .text.used : {
 .text*._RINvNt*7poolhub5fleet8reporter8ReporterE*
 .text*._RINvNt*7poolhub5meter10OnBehalfOfE*
 .text*._RINvNt*7poolhub5meter6LabelsE*
+.text*._RINvNt*7poolhub5proxy10consistent11fetch_again0E*
 .text*._RINvNt*7poolhub5proxy10consistent15consistent_read0E*
 .text*._RINvNt*7poolhub5proxy10consistent4keep0E*
 .text*._RINvNt*7poolhub5proxy10consistent5fetch0E*
@@ -1307,6 +1314,7 @@ SECTIONS { .text.used : {
 .text*._RINvNt*7poolhub5store5table5TableNtNtNt*7offline7reviews6AnswerEE*
 .text*._RINvNt*7poolhub5store5table5TableNtNtNt*8identity7callers8ReviewedEE*
 .text*._RINvNt*7poolhub5store5table5TableNtNtNtNt*
+.text*._RINvNt*7poolhub5store6HealthEE*
 .text*._RINvNt*7poolhub5store6record6StoredEE*
 .text*._RINvNt*7poolhub5store6writer5QueueE*
 .text*._RINvNt*7poolhub5store6writer5StateEE*
@@ -1391,11 +1399,13 @@ SECTIONS { .text.used : {
 .text*._RINvNt*7poolhub8upstream6server7monitor3get0E*
 .text*._RINvNt*7poolhub8upstream6server7monitor7attempt0EEE*
 .text*._RINvNt*7poolhub8upstream6server7monitor7attempt0EINtNt*9scheduler14current_thread6HandleEEE*
+.text*._RINvNt*7poolhub8upstream6socket12AwaitedReplyE*
 .text*._RINvNt*7poolhub8upstream6socket6SocketEEE*
 .text*._RINvNt*7poolhub8upstream7packets14ThinLinkSocketE*
 .text*._RINvNt*7poolhub8upstream7packets15CoalescedWritesINtNt*
 .text*._RINvNt*7poolhub8upstream9LinkStateE14wait_for_innerNCNCNvMNtNt*
 .text*._RINvNt*7poolhub8upstream9LinkStateE7changed0NCNvMs2_*
+.text*._RINvNt*7poolhub8upstream9LinkStateEE*
 .text*._RINvNt*7poolhub8upstream9LinkStateEj2_E*
 .text*._RINvNt*7scanner4SpanEEE*11kube_client*
 .text*._RINvNt*7socket23sys10setsockoptlE*
@@ -1674,6 +1684,9 @@ SECTIONS { .text.used : {
 .text*._RINvXs6_NtNt*19FlatMapDeserializerNtNtNt*
 .text*._RINvXs6_NtNt*4core6option6OptionNtNt*4jiff9timestamp9TimestampEE*
 .text*._RINvXs6_NtNt*4core6option6OptionyEE*
+.text*._RINvXs6_NtNt*7poolhub4pods10PodsReportEE*
+.text*._RINvXs6_NtNt*7poolhub4pool11RelayReportEE*
+.text*._RINvXs6_NtNt*7poolhub5enrol16CredentialReportE*
 .text*._RINvXs7_NtNt*10serde_core2de12Deserializer18deserialize_stringNtNt*
 .text*._RINvXs7_NtNt*11kube_client6config11file_config7ClusterEE*
 .text*._RINvXs7_NtNt*11kube_client6config11file_config7ContextEE*
@@ -1888,8 +1901,10 @@ SECTIONS { .text.used : {
 .text*._RNCNvNtNt*7poolhub5cache7garbage15collect_garbage0*
 .text*._RNCNvNtNt*7poolhub5cache7garbage4tidy0*
 .text*._RNCNvNtNt*7poolhub5cache7history13list_metadata0*
+.text*._RNCNvNtNt*7poolhub5cache7refresh11fetch_again0*
 .text*._RNCNvNtNt*7poolhub5cache7refresh15refresh_replies0*
 .text*._RNCNvNtNt*7poolhub5enrol7request8decision0*
+.text*._RNCNvNtNt*7poolhub5proxy10consistent11fetch_again0*
 .text*._RNCNvNtNt*7poolhub5proxy10consistent5fetch0*
 .text*._RNCNvNtNt*7poolhub5proxy4read12held_instead0*
 .text*._RNCNvNtNt*7poolhub5proxy4read18note_authorization0*
@@ -2136,7 +2151,6 @@ SECTIONS { .text.used : {
 .text*._RNvMNtNt*3Key11mirrored_as*
 .text*._RNvMNtNt*3Key6shared*
 .text*._RNvMNtNt*3Key7of_node*
-.text*._RNvMNtNt*3Key8filtered*
 .text*._RNvMNtNt*3Log10roll_iobuf*
 .text*._RNvMNtNt*3Pem4read*
 .text*._RNvMNtNt*3Pem6choose*
@@ -2159,7 +2173,6 @@ SECTIONS { .text.used : {
 .text*._RNvMNtNt*5Needs2of*
 .text*._RNvMNtNt*5Needs4name*
 .text*._RNvMNtNt*5Needs5among*
-.text*._RNvMNtNt*5Needs7include*
 .text*._RNvMNtNt*5Needs9pod_names*
 .text*._RNvMNtNt*5OsStr12to_os_string*
 .text*._RNvMNtNt*5Queue10generation*
@@ -2171,6 +2184,7 @@ SECTIONS { .text.used : {
 .text*._RNvMNtNt*5Queue8withhold*
 .text*._RNvMNtNt*5Reply13into_response*
 .text*._RNvMNtNt*5Reply4json*
+.text*._RNvMNtNt*5Reply7message*
 .text*._RNvMNtNt*5Reply8encoding*
 .text*._RNvMNtNt*5Scope10with_field*
 .text*._RNvMNtNt*5Scope14field_selector*
@@ -2277,7 +2291,6 @@ SECTIONS { .text.used : {
 .text*._RNvMNtNt*8Exchange6decode*
 .text*._RNvMNtNt*8Exchange9duplicate*
 .text*._RNvMNtNt*8Identity11user_prefix*
-.text*._RNvMNtNt*8Identity13node_filtered*
 .text*._RNvMNtNt*8Identity4node*
 .text*._RNvMNtNt*8Identity7is_node*
 .text*._RNvMNtNt*8Identity7of_user*
@@ -2307,6 +2320,7 @@ SECTIONS { .text.used : {
 .text*._RNvMNtNt*9KeyShares6offers*
 .text*._RNvMNtNt*9PoolTrust3new*
 .text*._RNvMNtNt*9PoolTrust7node_of*
+.text*._RNvMNtNt*9Semaphore17try_acquire_owned*
 .text*._RNvMNtNt*9Semaphore18add_permits_locked*
 .text*._RNvMNtNt*9Semaphore7release*
 .text*._RNvMNtNt*9ServerSet7publish*
@@ -2402,7 +2416,7 @@ SECTIONS { .text.used : {
 .text*._RNvMNtNtNt*6client4PeerE33set_target_connection_window_size*
 .text*._RNvMNtNtNt*6client4PeerE3new*
 .text*._RNvMNtNtNt*7Context3new*
-.text*._RNvMNtNtNt*7HashSetNtNtNt*11kube_client*
+.text*._RNvMNtNtNt*7HashSetNtNtNt*7poolhub*
 .text*._RNvMNtNtNt*7poolhub5store8database7FailureEE10wait_write*
 .text*._RNvMNtNtNt*7poolhub7offline11corrections5stateNt*
 .text*._RNvMNtNtNt*8Selector10deregister*
@@ -2472,8 +2486,6 @@ SECTIONS { .text.used : {
 .text*._RNvMs0_NtNt*6Loaded2of*
 .text*._RNvMs0_NtNt*6Loaded4read*
 .text*._RNvMs0_NtNt*6Offset11to_datetime*
-.text*._RNvMs0_NtNt*6Socket3new*
-.text*._RNvMs0_NtNt*6Socket5check*
 .text*._RNvMs0_NtNt*6parser7matches11matched_arg10MatchedArgE9or_insert*
 .text*._RNvMs0_NtNt*6rustls4msgs9handshake16CertificateEntryE32forget_allocation_drop_remaining*
 .text*._RNvMs0_NtNt*6socket6SocketEEE10poll_drain*
@@ -2524,9 +2536,8 @@ SECTIONS { .text.used : {
 .text*._RNvMs0_NtNtNtNt*13HttpConnector10config_mut*
 .text*._RNvMs0_NtNtNtNt*3std2os4unix3net6streamNt*
 .text*._RNvMs0_NtNtNtNt*3std3sys4sync4once5futexNt*
-.text*._RNvMs10_NtNtNt*16BalancingContextINtNt*6borrow3CoweE*E16bulk_steal_right*
+.text*._RNvMs10_NtNtNt*16BalancingContextINtNt*6borrow3CoweE*
 .text*._RNvMs10_NtNtNt*16BalancingContextNtNtNt*7set_val9SetValZSTE15bulk_steal_left*
-.text*._RNvMs10_NtNtNt*7poolhub5store3log13ValueLocationE15bulk_steal_left*
 .text*._RNvMs16_Nt*4Path11to_path_buf*
 .text*._RNvMs16_Nt*4Path13__strip_prefix*
 .text*._RNvMs16_Nt*4Path15__with_file_name*
@@ -2638,6 +2649,8 @@ SECTIONS { .text.used : {
 .text*._RNvMs1_NtNt*6Object9from_item*
 .text*._RNvMs1_NtNt*6Object9namespace*
 .text*._RNvMs1_NtNt*6Reader16into_first_chunk*
+.text*._RNvMs1_NtNt*6Socket3new*
+.text*._RNvMs1_NtNt*6Socket5check*
 .text*._RNvMs1_NtNt*7Indexed3new*
 .text*._RNvMs1_NtNt*7Segment10insert_pid*
 .text*._RNvMs1_NtNt*7Segment14free_to_active*
@@ -2973,13 +2986,13 @@ SECTIONS { .text.used : {
 .text*._RNvMsJ_NtNtNt*10prometheus5proto12MetricFamilyNt*
 .text*._RNvMsJ_NtNtNt*3set8BTreeSet*
 .text*._RNvMsJ_NtNtNt*4core3net7ip_addr6IpAddrjNt*
-.text*._RNvMsJ_NtNtNt*4sync4WeakDNtNt*7poolhub5store8DocumentEL_ENt*
+.text*._RNvMsJ_NtNtNt*4sync3Arc*
+.text*._RNvMsJ_NtNtNt*4sync4WeakDNtNt*
 .text*._RNvMsJ_NtNtNt*5alloc11collections5btree4nodeINt*6HandleINt*7NodeRefNtNt*6marker3MutINtNt*6borrow3CoweE*Nt*4LeafENt*4EdgeE10insert_fit*12serde_saphyr*
-.text*._RNvMsJ_NtNtNt*5alloc11collections5btree4nodeINt*6HandleINt*7NodeRefNtNt*6marker3MutNtNt*6string6StringINtNt*4sync3Arc*ENt*7poolhub*
 .text*._RNvMsJ_NtNtNt*7poolhub4pool6member5peers7SilenceNt*
 .text*._RNvMsJ_NtNtNt*7poolhub5store3log13ValueLocationNt*
 .text*._RNvMsJ_NtNtNt*7poolhub6config8settings5GivenNt*
-.text*._RNvMsK_Nt*4SendEL_E7upgrade*
+.text*._RNvMsK_Nt*12tracing_core10subscriber10SubscriberNtNt*
 .text*._RNvMsK_Nt*7poolhub6budget7AccountE7upgrade*
 .text*._RNvMsL_NtNt*16ClientExtensions33used_extensions_in_encoding_order*
 .text*._RNvMsM_NtNtNt*10prometheus5proto12MetricFamilyNt*
@@ -3369,7 +3382,6 @@ SECTIONS { .text.used : {
 .text*._RNvMsn_Nt*6rustls6client11client_conn12ClientConfigE9drop_slow*
 .text*._RNvMsn_Nt*6rustls6crypto6signer12CertifiedKeyE9drop_slow*
 .text*._RNvMsn_Nt*6rustls6server11server_conn12ServerConfigE9drop_slow*
-.text*._RNvMsn_Nt*6rustls6verify18ServerCertVerifierEL_E9downgrade*
 .text*._RNvMsn_Nt*6rustls6webpki7anchors13RootCertStoreE9drop_slow*
 .text*._RNvMsn_Nt*6rustls8compress16CompressionCacheE9drop_slow*
 .text*._RNvMsn_Nt*6string6StringE9drop_slow*
@@ -3407,6 +3419,7 @@ SECTIONS { .text.used : {
 .text*._RNvMsn_Nt*7poolhub5store6HealthEE9drop_slow*
 .text*._RNvMsn_Nt*7poolhub5store6record6StoredEEE9drop_slow*
 .text*._RNvMsn_Nt*7poolhub5store6writer5QueueE9drop_slow*
+.text*._RNvMsn_Nt*7poolhub5store8DocumentEL_E9downgrade*
 .text*._RNvMsn_Nt*7poolhub6budget7AccountE9drop_slow*
 .text*._RNvMsn_Nt*7poolhub6filter16service_topology8TopologyEE9drop_slow*
 .text*._RNvMsn_Nt*7poolhub6filter5ChainE9drop_slow*
@@ -3710,6 +3723,7 @@ SECTIONS { .text.used : {
 .text*._RNvNtNt*7poolhub5cache7refresh12follow_needs*
 .text*._RNvNtNt*7poolhub5enrol7request10conditions*
 .text*._RNvNtNt*7poolhub5enrol7request4sign*
+.text*._RNvNtNt*7poolhub5proxy10consistent11fetch_again*
 .text*._RNvNtNt*7poolhub5proxy10consistent15refresh_urgency*
 .text*._RNvNtNt*7poolhub5proxy14offline_writes11event_scope*
 .text*._RNvNtNt*7poolhub5proxy4plan12is_own_lease*
@@ -3772,6 +3786,7 @@ SECTIONS { .text.used : {
 .text*._RNvNtNt*7poolhub8identity5local8numbered*
 .text*._RNvNtNt*7poolhub8identity5local9blindness*
 .text*._RNvNtNt*7poolhub8listener9inherited16turn_away_others*
+.text*._RNvNtNt*7poolhub8upstream6socket10wake_after*
 .text*._RNvNtNt*8httparse4simd4avx218match_uri_vectored*
 .text*._RNvNtNt*8httparse4simd4avx227match_header_value_vectored*
 .text*._RNvNtNt*8httparse4simd7runtime18match_uri_vectored*
@@ -3895,6 +3910,7 @@ SECTIONS { .text.used : {
 .text*._RNvXNt*7poolhub6config5store9FreeFloorNt*
 .text*._RNvXNt*7poolhub6values6FormatNt*
 .text*._RNvXNt*7poolhub8upstream4dial7AddressNt*
+.text*._RNvXNt*7poolhub8upstream7packets14ThinLinkSocketNt*
 .text*._RNvXNt*7poolhub8upstream9BalancingNt*
 .text*._RNvXNt*8IdHasherEENtNt*
 .text*._RNvXNt*8OsStrExt10split_once*
@@ -4024,6 +4040,7 @@ SECTIONS { .text.used : {
 .text*._RNvXNvXs_Nt*
 .text*._RNvXs0_*14ParseIntoOwnedNtNtNtNt*
 .text*._RNvXs0_Nt*10ServerNameINtNt*
+.text*._RNvXs0_Nt*10StatusCodeNtNt*
 .text*._RNvXs0_Nt*10collection9transform9Transform4show*
 .text*._RNvXs0_Nt*10threadpool5QueueFE*
 .text*._RNvXs0_Nt*17CertificateParamsNtNt*
@@ -4139,7 +4156,6 @@ SECTIONS { .text.used : {
 .text*._RNvXs1_NtNt*5hyper4body4chanNt*
 .text*._RNvXs1_NtNt*6rustls6webpki6verifyNt*
 .text*._RNvXs1_NtNt*7AcquireNtNtNt*
-.text*._RNvXs1_NtNt*7poolhub8upstream7packetsNt*
 .text*._RNvXs1_NtNt*8PodFlagsNtNt*
 .text*._RNvXs1_NtNt*9PoolFlagsNtNt*
 .text*._RNvXs1_NtNtNt*10hyper_util2rt5tokio7TokioIoNtNtNt*7MemRead8read_mem*
@@ -4207,15 +4223,13 @@ SECTIONS { .text.used : {
 .text*._RNvXs2_NtNt*4core3net7ip_addrNt*
 .text*._RNvXs2_NtNt*4core5slice3cmpNtNtNt*7poolhub3api7request8ResourceINt*
 .text*._RNvXs2_NtNt*5ScopeNtNt*
-.text*._RNvXs2_NtNt*5tokio2io10async_read9AsyncRead9poll_read*
 .text*._RNvXs2_NtNt*6record7Records3get*
 .text*._RNvXs2_NtNt*6record7Records4keys*
 .text*._RNvXs2_NtNt*6socket6SocketEEENtNtNt*
 .text*._RNvXs2_NtNt*7ip_addr8Ipv4AddrNtNtNt*
 .text*._RNvXs2_NtNt*7poolhub3api13lease_pattern12LeasePatternINt*
 .text*._RNvXs2_NtNt*7poolhub3api4part4PartINt*
-.text*._RNvXs2_NtNt*7poolhub8upstream7packetsNt*5tokio2io11async_write10AsyncWrite13poll_shutdown*
-.text*._RNvXs2_NtNt*7poolhub8upstream7packetsNt*5tokio2io11async_write10AsyncWrite19poll_write_vectored*
+.text*._RNvXs2_NtNt*7poolhub8upstream7packetsNt*
 .text*._RNvXs2_NtNt*9StyledStrINtNt*
 .text*._RNvXs2_NtNtNt*13HandshakeIterNtNtNtNt*
 .text*._RNvXs2_NtNtNt*21Tls13MessageEncrypterNtNt*
@@ -4251,7 +4265,7 @@ SECTIONS { .text.used : {
 .text*._RNvXs3_NtNt*5hyper2rt5timer5Timer3now*
 .text*._RNvXs3_NtNt*5hyper2rt5timer5Timer5reset*
 .text*._RNvXs3_NtNt*5hyper2rt5timer5Timer5sleep*
-.text*._RNvXs3_NtNt*5tokio2io11async_write10AsyncWrite19poll_write_vectored*
+.text*._RNvXs3_NtNt*5tokio2io10async_read9AsyncRead9poll_read*
 .text*._RNvXs3_NtNt*6ReaderNtNt*
 .text*._RNvXs3_NtNt*6events6Events11node_origin*
 .text*._RNvXs3_NtNt*6events6Events17take_empty_stream*
@@ -4263,6 +4277,8 @@ SECTIONS { .text.used : {
 .text*._RNvXs3_NtNt*6events6Events4peek*
 .text*._RNvXs3_NtNt*6events6Events50take_separator_comments_before_sequence_item_value*
 .text*._RNvXs3_NtNt*7MessageINtNt*
+.text*._RNvXs3_NtNt*7poolhub8upstream7packetsNt*5tokio2io11async_write10AsyncWrite13poll_shutdown*
+.text*._RNvXs3_NtNt*7poolhub8upstream7packetsNt*5tokio2io11async_write10AsyncWrite19poll_write_vectored*
 .text*._RNvXs3_NtNt*9HeaderMapNtNtNtNt*
 .text*._RNvXs3_NtNtNt*10hyper_util2rt5tokio7TokioIoNtNtNt*5admin3HubEENtNtNt*
 .text*._RNvXs3_NtNtNt*10hyper_util2rt5tokio7TokioIoNtNtNt*5proxy5ProxyEENtNtNt*
@@ -4284,6 +4300,7 @@ SECTIONS { .text.used : {
 .text*._RNvXs4_NtNt*24ExpectCertificateRequestINtNt*
 .text*._RNvXs4_NtNt*4core3net11socket_addrNt*
 .text*._RNvXs4_NtNt*5ScopeNtNt*
+.text*._RNvXs4_NtNt*5tokio2io11async_write10AsyncWrite19poll_write_vectored*
 .text*._RNvXs4_NtNt*5tokio4task4coopNt*
 .text*._RNvXs4_NtNt*6InputsNtNt*
 .text*._RNvXs4_NtNt*6flate22gz7bufreadINt*
@@ -4423,10 +4440,10 @@ SECTIONS { .text.used : {
 .text*._RNvXsM_NtNt*16ClientExtensionsNtNt*
 .text*._RNvXsM_NtNtNt*
 .text*._RNvXsN_NtNt*4http6header3mapINt*
-.text*._RNvXsO_Nt*4SendEL_ENtNtNt*
 .text*._RNvXsO_Nt*4WeakDG0_INtNtNt*
 .text*._RNvXsO_Nt*5alloc6stringINtNt*
 .text*._RNvXsO_Nt*6rustls6verify18ServerCertVerifierEL_ENtNtNt*
+.text*._RNvXsO_Nt*7poolhub5store8DocumentEL_ENtNtNt*
 .text*._RNvXsP_NtNt*16ServerExtensionsNtNt*5codec5Codec4read*
 .text*._RNvXsR_Nt*4core5arrayANtNtNt*
 .text*._RNvXsS_NtNt*12futures_util6future10try_futureINt*
@@ -4557,7 +4574,7 @@ SECTIONS { .text.used : {
 .text*._RNvXs_NtNtNt*5slice4iter4IterhEEENtNtNt*
 .text*._RNvXs_NtNtNt*5slice4iter4IterlEEENtNtNt*
 .text*._RNvXs_NtNtNt*7poolhub3api13lease_pattern12LeasePatternEEINtNt*
-.text*._RNvXs_NtNtNt*7poolhub3api5proto6fields0EENCNvNt*6traits8iterator8Iterator4next*
+.text*._RNvXs_NtNtNt*7poolhub3api5proto6fields0EENCNvNt*
 .text*._RNvXs_NtNtNt*7poolhub3api6labels16LabelRequirementEENtNtNt*
 .text*._RNvXs_NtNtNt*7poolhub5cache5rules4RuleEINtNt*
 .text*._RNvXs_NtNtNt*s_0ENCNvNt*
@@ -4605,7 +4622,6 @@ SECTIONS { .text.used : {
 .text*._RNvXsb_Nt*2io5Write5write*
 .text*._RNvXsb_Nt*4node4NodeNt*
 .text*._RNvXsb_NtNt*11DoctorFlagsNtNt*
-.text*._RNvXsb_NtNt*14KeyFingerprintNtNt*
 .text*._RNvXsb_NtNt*17CoordinatorSourceNtNt*
 .text*._RNvXsb_NtNt*20LengthPrefixedBufferNtNtNt*
 .text*._RNvXsb_NtNt*6format13DefaultFieldsNt*E11on_new_span*
@@ -4986,7 +5002,7 @@ SECTIONS { .text.used : {
 .text*.ring_core_0_17_14__sha256_block_data_order_avx*
 .text*.ring_core_0_17_14__sha512_block_data_order_avx*
 )
-/* An outage, and the doctor's questions: up to 3951 KiB */
+/* An outage, and the doctor's questions: up to 3959 KiB */
 *(
 .text*._RINvMNt*5Error4withNtNt*2h25error5ErrorE*
 .text*._RINvMNt*5Error4withNtNtNt*3std2io5error5ErrorE*
@@ -5056,9 +5072,15 @@ SECTIONS { .text.used : {
 .text*._RINvNt*8Refusals5weigh0EEE*
 .text*._RINvNtNt*7poolhub3api8response4bodyINtNt*
 .text*._RINvNtNtNt*4core5slice4sort6stable14driftsort_mainTTNtNt*
+.text*._RINvNtNtNtNt*4core5slice4sort6shared5pivot11median3_recNtNtNt*7poolhub3api6object6ObjectNvY*
+.text*._RINvNtNtNtNt*4core5slice4sort6shared9smallsort11insert_tailNtNtNt*7poolhub3api6object6ObjectNvY*
 .text*._RINvNtNtNtNt*4core5slice4sort6shared9smallsort11insert_tailTINtNt*3cmp7ReverseINtNt*
 .text*._RINvNtNtNtNt*4core5slice4sort6shared9smallsort11insert_tailTNtNt*11Corrections7rewrites_0EEs_0EE0E0E*
+.text*._RINvNtNtNtNt*4core5slice4sort6shared9smallsort12sort4_stableNtNtNt*7poolhub3api6object6ObjectNvY*
+.text*._RINvNtNtNtNt*4core5slice4sort6shared9smallsort12sort8_stableNtNtNt*7poolhub3api6object6ObjectNvY*
+.text*._RINvNtNtNtNt*4core5slice4sort6shared9smallsort19bidirectional_mergeNtNtNt*7poolhub3api6object6ObjectNvY*
 .text*._RINvNtNtNtNt*4core5slice4sort6stable5drift4sortTTNtNt*
+.text*._RINvNtNtNtNt*4core5slice4sort6stable9quicksort9quicksortNtNtNt*7poolhub3api6object6ObjectNvY*
 .text*._RINvNvXs0_NtNtNt*7poolhub3api9endpoints3pod9PodReportNtNt*
 .text*._RINvNvXs0_NtNtNt*7poolhub3api9endpoints4rule5GroupNtNt*
 .text*._RINvXNtNt*10serde_core3ser9Serialize9serializeQINtNt*3ser10SerializerQINtNt*
@@ -5085,6 +5107,7 @@ SECTIONS { .text.used : {
 .text*._RNvMNt*5Cache6forget*
 .text*._RNvMNt*5Error6new_h2*
 .text*._RNvMNt*5Error6new_io*
+.text*._RNvMNtNt*5Needs7include*
 .text*._RNvMNtNt*6Health11handle_lost*
 .text*._RNvMNtNt*7Backoff10next_pause*
 .text*._RNvMNtNt*7Failing3add*
@@ -5093,6 +5116,7 @@ SECTIONS { .text.used : {
 .text*._RNvMNtNt*7Rewrite7service*
 .text*._RNvMNtNt*7poolhub5proxy4heldNt*
 .text*._RNvMNtNt*7poolhub7offline11correctionsNt*11Corrections7rewrite*
+.text*._RNvMNtNt*8Identity13node_filtered*
 .text*._RNvMNtNt*8Refusals13is_rechecking*
 .text*._RNvMNtNt*8indexmap5inner5entryINtNtNt*
 .text*._RNvMNtNtNt*11Connections10disconnect*
@@ -5105,7 +5129,6 @@ SECTIONS { .text.used : {
 .text*._RNvMs0_Nt*5Error10from_cause*
 .text*._RNvMs0_Nt*5Error8deferral*
 .text*._RNvMs0_NtNtNt*5Group13stands_in_for*
-.text*._RNvMs10_NtNtNt*16BalancingContextINtNt*6borrow3CoweE*
 .text*._RNvMs1_NtNt*5Entry12restart_feed*
 .text*._RNvMs1_NtNt*6Object4read*
 .text*._RNvMs1_NtNt*6Object9from_json*
@@ -5144,6 +5167,7 @@ SECTIONS { .text.used : {
 .text*._RNvMsu_NtNtNt*7poolhub3api9endpoints4rule5GroupNt*
 .text*._RNvMsu_NtNtNt*7poolhub7offline11corrections5state10CorrectionNt*
 .text*._RNvMsv_NtNtNt*6marker3MutyNtNt*
+.text*._RNvMsy_NtNt*5value11HeaderValueE6insert*
 .text*._RNvMsz_NtNtNt*6string6StringtE10dying_next*
 .text*._RNvNtNt*2h25codec11framed_read7map_err*
 .text*._RNvNtNt*4jiff3fmt4util23parse_temporal_fraction*
@@ -5171,7 +5195,6 @@ SECTIONS { .text.used : {
 .text*._RNvXNtNtNt*7poolhub3api9endpoints4rule5GroupEENtNtNt*
 .text*._RNvXNtNtNt*7poolhub3api9endpoints4rule5GroupENtNtNt*
 .text*._RNvXNtNtNt*8BTreeMapbNtNt*
-.text*._RNvXs0_Nt*10StatusCodeNtNt*
 .text*._RNvXs0_Nt*5hyper5errorNt*
 .text*._RNvXs0_NtNtNt*10serde_json5value5ValueEEENCNvMs_NtNtNt*
 .text*._RNvXs0_NtNtNt*5alloc11collections5btree3map8IntoIterTNtNt*
@@ -5205,6 +5228,7 @@ SECTIONS { .text.used : {
 .text*._RNvXs_NtNt*7poolhub8upstream9LinkStateE7changed0ENtNtNt*
 .text*._RNvXsa_Nt*7poolhub3api9endpoints4rule8EndpointENtNt*
 .text*._RNvXsa_Nt*7poolhub3api9endpoints7service4PortENtNt*
+.text*._RNvXsb_NtNt*14KeyFingerprintNtNt*
 .text*._RNvXse_NtNt*18tracing_subscriber8registry7SpanRefINtNtNt*
 .text*._RNvXse_NtNt*2h25error5ErrorE4from*
 .text*._RNvXse_NtNt*3std2io5error5ErrorE4from*
@@ -5223,7 +5247,7 @@ SECTIONS { .text.used : {
 .text*._RNvYNtNt*2h25error5ErrorNtNt*4core5error5Error5cause*
 .text*._RNvYNtNtNt*18tracing_subscriber3fmt6format14DefaultVisitorNtNt*12tracing_core5field5Visit10record_u64*
 )
-/* A pool, and a manager: up to 5033 KiB */
+/* A pool, and a manager: up to 5027 KiB */
 *(
 .text*.FSE_buildDTable_internal*
 .text*.FSE_decodeSymbol*
@@ -5276,19 +5300,17 @@ SECTIONS { .text.used : {
 .text*._RINvMNt*12TlsConnector12connect_implNtNtNtNt*
 .text*._RINvMNt*4core3ops5range9RangeFromjEE*
 .text*._RINvMNt*4http3uri4path12PathAndQueryNt*
-.text*._RINvMNt*5Error14new_body_writeNtNt*
+.text*._RINvMNt*5Error14new_body_writeNtNt*2h25error5ErrorE*
 .text*._RINvMNt*7RequestuE3getReE*
 .text*._RINvMNt*7poolhub10collection10CollectionEE8and_thenjNCNCNvNtNtNt*
 .text*._RINvMNt*7poolhub3api6object6FormatEE6filterNCNCNvNtNtNt*
 .text*._RINvMNt*8Embedded7toucheds1_0E*
 .text*._RINvMNt*8Upgraded3newINtNtNt*10hyper_util2rt5tokio7TokioIoINtNt*
 .text*._RINvMNtNt*12PathAndQuery17from_maybe_sharedNtNt*
-.text*._RINvMNtNt*6Status3newReE*
 .text*._RINvMNtNt*7poolhub4pool6member6MemberE10initializeNCINv*
 .text*._RINvMNtNt*7poolhub8upstream10server_set5RelayE10initializeNCINv*
 .text*._RINvMNtNtNt*10Prioritize13reclaim_frameINtNtNtNt*5alloc5boxed3BoxINtNt*
 .text*._RINvMNtNtNt*4Send10send_resetINtNtNt*
-.text*._RINvMNtNtNt*5store3PtrE*
 .text*._RINvMNtNtNt*6Leases12lapsed_peersNCNCNvNt*
 .text*._RINvMs0_Nt*4read9SliceReadE12fix_position0E*
 .text*._RINvMs0_NtNt*5Retry6failedReRNtNt*8upstream5ErrorE*
@@ -5298,9 +5320,8 @@ SECTIONS { .text.used : {
 .text*._RINvMs0_NtNtNt*7poolhub3api7request8ResourcebNt*
 .text*._RINvMs0_NtNtNt*7poolhub4pool11coordinator9followers5HeardNt*
 .text*._RINvMs0_NtNtNt*7poolhub4pool8protocol13AdvertisementNt*
-.text*._RINvMs0_NtNtNt*7poolhub5store8DocumentEL_ENt*
 .text*._RINvMs0_NtNtNt*7poolhub7offline11corrections5state10CorrectionNt*
-.text*._RINvMs10_NtNtNt*7poolhub5store3log13ValueLocationE8do_mergeNCINv*
+.text*._RINvMs10_NtNtNt*16BalancingContextyNtNt*7set_val9SetValZSTE25merge_tracking_child_edgeNtNt*
 .text*._RINvMs1_Nt*7Builder9handshakeINtNtNtNt*10hyper_util2rt5tokio7TokioIoINtNt*
 .text*._RINvMs1_NtNtNt*10hyper_util2rt5tokio8executor13TokioExecutorE5timerNt*
 .text*._RINvMs2_NtNt*10global_rng8with_rngyNCINv*
@@ -5315,23 +5336,21 @@ SECTIONS { .text.used : {
 .text*._RINvMs5_NtNt*7poolhub4pool8protocol5AboutE16send_if_modifiedNCNvM*
 .text*._RINvMs5_NtNt*7poolhub5cache5route17CoordinatorSourceE16send_if_modifiedNCINvNtNt*
 .text*._RINvMs5_NtNtNt*
-.text*._RINvMs9_NtNtNt*6marker5OwnedRNtNt*
 .text*._RINvMs_Nt*10Extensions6insertNtNt*5hyper7upgrade9OnUpgradeE*
 .text*._RINvMs_Nt*10Extensions6removeNtNt*
 .text*._RINvMs_Nt*12tokio_rustls6serverNt*
 .text*._RINvMs_Nt*6retainNCNvMs_NtNt*
+.text*._RINvMs_Nt*7poolhub5cache12client_lists10UnfinishedE10retain_mutNCINv*
 .text*._RINvMs_Nt*9HashTablejE10find_entryNCINvNt*
 .text*._RINvMs_NtNtNt*10collection10CollectionENt*
 .text*._RINvMs_NtNtNt*5Deque10push_frontINtNt*
 .text*._RINvMs_NtNtNt*5alloc11collections5btree6removeINtNt*4node6HandleINt*7NodeRefNtNt*6marker3MutNtNt*6string6String*Nt*4LeafENt*2KVE14remove_leaf_kvNCNvMs7_NtNt*3map5entryINt*13OccupiedEntry*E9remove_kv0NtNt*5alloc6GlobalE*7poolhub*
 .text*._RINvMs_NtNtNt*6Counts10transitionNCINvMsc_Nt*
-.text*._RINvMs_NtNtNt*6string6StringTyNtNtNt*2KVE14remove_leaf_kvNCNvMs7_NtNt*
 .text*._RINvMs_NtNtNt*7poolhub4pool11coordinator4data4NodeNt*
 .text*._RINvMs_NtNtNt*7poolhub4pool11coordinator6leases7WrittenNt*
 .text*._RINvMs_NtNtNt*7poolhub4pool8protocol13AdvertisementNt*
 .text*._RINvMs_NtNtNt*7poolhub5store8DocumentEL_ENt*
 .text*._RINvMs_NtNtNt*9Followers4hear0E0NtNt*
-.text*._RINvMs_NtNtNt*bE9remove_kv0NtNt*
 .text*._RINvMsc_NtNtNt*7Actions24reset_on_recv_stream_errINtNtNt*
 .text*._RINvMsi_NtNtNt*10collection10CollectionEReEE3get*
 .text*._RINvMsi_NtNtNt*4core3net7ip_addr6IpAddrEE27bulk_build_from_sorted_iterI*
@@ -5344,8 +5363,6 @@ SECTIONS { .text.used : {
 .text*._RINvMsi_NtNtNt*7poolhub4pool11coordinator4data4NodeE3geteE*
 .text*._RINvMsi_NtNtNt*7poolhub4pool11coordinator6leases7WrittenE3get*
 .text*._RINvMsi_NtNtNt*7poolhub4pool8protocol13AdvertisementE3get*
-.text*._RINvMsi_NtNtNt*7set_val9SetValZSTE13get_key_value*
-.text*._RINvMsi_NtNtNt*8BTreeMapRNtNtNt*
 .text*._RINvMsj_Nt*4core5array4iter8IntoIterhKj4_EE*
 .text*._RINvMsj_Nt*6string6StringE14extend_trustedINtNt*4core6option8IntoIter*
 .text*._RINvMsj_Nt*6string6StringE14extend_trustedINtNtNtNt*
@@ -5360,10 +5377,12 @@ SECTIONS { .text.used : {
 .text*._RINvNt*10serde_json5value5ValueNtNt*7poolhub3api9MalformedEE*
 .text*._RINvNt*10tokio_util4sync18cancellation_token23RunUntilCancelledFutureNCNvMNtNtNt*
 .text*._RINvNt*10tokio_util4sync18cancellation_token23RunUntilCancelledFutureNCNvMs_NtNtNt*
+.text*._RINvNt*11Coordinator16dial_the_manager0EEE*
 .text*._RINvNt*11Coordinator18advertise_patterns0E*
 .text*._RINvNt*11next_source0EE*
 .text*._RINvNt*12ClusterCheck13cloud_version0E*
 .text*._RINvNt*12TunnelDialer11seek_better0E*
+.text*._RINvNt*12TunnelDialer16dial_the_manager0E*
 .text*._RINvNt*12TunnelDialer4open0E*
 .text*._RINvNt*12TunnelDialer4open0EE*
 .text*._RINvNt*12TunnelDialer8announce0E*
@@ -5374,19 +5393,16 @@ SECTIONS { .text.used : {
 .text*._RINvNt*12futures_util6future8join_all7JoinAllINCNCNCNvNtNtNt*7poolhub4pool6member8liveness3run0s1_00lEEE*
 .text*._RINvNt*12futures_util6future8join_all7JoinAllNCINvNtNtNt*
 .text*._RINvNt*12futures_util6future8join_all7JoinAllNCNvMNt*
-.text*._RINvNt*12futures_util6stream17futures_unordered16FuturesUnorderedNCNvNtNtNt*
-.text*._RINvNt*12futures_util6stream17futures_unordered18ready_to_run_queue15ReadyToRunQueueNCNvNtNtNt*
-.text*._RINvNt*12futures_util6stream17futures_unordered4task4TaskNCNvNtNtNt*
 .text*._RINvNt*12tokio_rustls6client7ConnectNtNtNtNt*
 .text*._RINvNt*12tokio_rustls6client9TlsStreamNtNtNtNt*
 .text*._RINvNt*12tokio_rustls6common9handshake12MidHandshakeINtNt*
 .text*._RINvNt*12tokio_rustls6server6AcceptNtNtNt*
+.text*._RINvNt*13EventRecorder6record0E*
 .text*._RINvNt*13StateFollower3run0E*
 .text*._RINvNt*13StateFollower6follow0E*
 .text*._RINvNt*16rustls_pki_types28CertificateRevocationListDerEE*
 .text*._RINvNt*17CancellationToken19run_until_cancelledNCNvMNtNtNt*
 .text*._RINvNt*17CancellationToken19run_until_cancelledNCNvMs_NtNtNt*
-.text*._RINvNt*2h25frame4data4DataINtNtNtNt*
 .text*._RINvNt*2h25proto4peer11PollMessageE*
 .text*._RINvNt*2h26server11HandshakingINtNtNtNt*5alloc5boxed3BoxINtNt*
 .text*._RINvNt*3net11socket_addr10SocketAddrENCNCNCNvMNtNtNt*
@@ -5397,14 +5413,12 @@ SECTIONS { .text.used : {
 .text*._RINvNt*3std3net3udp9UdpSocketNtNtNt*
 .text*._RINvNt*3std4sync6poison5mutex5MutexINtNtNt*
 .text*._RINvNt*3std7process7CommandE*
-.text*._RINvNt*4Feed13wait_for_turn0EEE*
 .text*._RINvNt*4Feed18prefer_the_manager00E00E0NCNv*
 .text*._RINvNt*4Feed18prefer_the_manager00E0E*
 .text*._RINvNt*4call0E0E*
 .text*._RINvNt*4core3ptr13drop_in_placeINCNCNCINvNtNtNt*
 .text*._RINvNt*4core3ptr13drop_in_placeINCNCNCNvMNtNt*
 .text*._RINvNt*4core3ptr13drop_in_placeINtNt*12tokio_rustls6server9TlsStreamNtNtNt*7poolhub8listener13write_timeout12WriteTimeoutEE*
-.text*._RINvNt*4core3ptr13drop_in_placeINtNt*2h25frame5FrameINtNtNt*5hyper5proto2h27SendBufNtNt*5bytes5bytes5BytesEEE*11kube_client*
 .text*._RINvNt*4core3ptr13drop_in_placeINtNt*3pin3PinINtNt*5alloc5boxed3BoxNCINvNt*7poolhub8listener5speakNtNtNt*4pool11coordinator6ServerI*INtNt*12tokio_rustls6server9TlsStreamNtNt*13write_timeout12WriteTimeoutEEE0EEE*
 .text*._RINvNt*4core3ptr13drop_in_placeINtNt*3pin3PinINtNt*5alloc5boxed3BoxNCINvNt*7poolhub8listener5speakNtNtNt*4pool9peer_port8PeerPortI*INtNt*12tokio_rustls6server9TlsStreamNtNt*13write_timeout12WriteTimeoutEEE0EEE*
 .text*._RINvNt*4core3ptr13drop_in_placeINtNt*5tokio4time7instant7InstantEEEE*
@@ -5428,14 +5442,15 @@ SECTIONS { .text.used : {
 .text*._RINvNt*4core3ptr13drop_in_placeNtNt*3std7process5ChildE*
 .text*._RINvNt*4core3ptr13drop_in_placeNtNt*4http3uri3UriE*
 .text*._RINvNt*4core3ptr13drop_in_placeNtNt*5hyper7upgrade8UpgradedE*
+.text*._RINvNt*4core3ptr13drop_in_placeNtNt*5hyper7upgrade9OnUpgradeE*
 .text*._RINvNt*4core3ptr13drop_in_placeNtNtNt*10serde_core7private7content7ContentE*7poolhub*
 .text*._RINvNt*4core3ptr13drop_in_placeNtNtNt*2h25frame7headers11HeaderBlockE*
 .text*._RINvNt*4core3ptr13drop_in_placeNtNtNt*6rustls6client2hs17ExpectServerHelloE*
 .text*._RINvNt*4core3ptr13drop_in_placeNtNtNt*6rustls6server2hs17ExpectClientHelloE*
 .text*._RINvNt*4core3ptr13drop_in_placeNtNtNt*6rustls6server5tls1313ExpectTrafficE*
 .text*._RINvNt*4core3ptr13drop_in_placeNtNtNt*7poolhub4node7manager12TunnelTargetE*
-.text*._RINvNt*4core3ptr13drop_in_placeNtNtNt*7poolhub4pool11coordinator6ServerE*
 .text*._RINvNt*4core3ptr13drop_in_placeNtNtNt*7poolhub4pool6member6MemberE*
+.text*._RINvNt*4core3ptr13drop_in_placeNtNtNt*7poolhub7offline6misses12CallerMissesE*
 .text*._RINvNt*4core3ptr13drop_in_placeNtNtNtNt*7poolhub4pool11coordinator4data4NodeE*
 .text*._RINvNt*4core3ptr13drop_in_placeNtNtNtNt*7poolhub4pool11coordinator6leases7WrittenE*
 .text*._RINvNt*4core3ptr13drop_in_placeNtNtNtNt*7poolhub4pool11coordinator8embedded4SlotE*
@@ -5449,7 +5464,6 @@ SECTIONS { .text.used : {
 .text*._RINvNt*4core3ptr13drop_in_placeSNtNtNtNt*7poolhub4pool11coordinator8embedded4SlotE*
 .text*._RINvNt*4core3ptr13drop_in_placeSTNtNt*3net7ip_addr6IpAddrEEE*
 .text*._RINvNt*4core3ptr13drop_in_placeSTNtNt*7poolhub4pool8protocol13AdvertisementEE*
-.text*._RINvNt*4core3ptr13drop_in_placeSTNtNtNt*7poolhub3api7request8ResourceINtNt*
 .text*._RINvNt*4core3ptr13drop_in_placeSTNtNtNtNt*
 .text*._RINvNt*4core3ptr13drop_in_placeTNCNCNvMs_NtNtNt*
 .text*._RINvNt*4core3ptr13drop_in_placeTNCNCNvNtNtNt*
@@ -5465,13 +5479,12 @@ SECTIONS { .text.used : {
 .text*._RINvNt*4pool9peer_port8PeerPortEs_00E*
 .text*._RINvNt*4pool9peer_port8PeerPortEs_0E*
 .text*._RINvNt*4pool9peer_port8PeerPortINtNt*
-.text*._RINvNt*4read9SliceReadINtNtNtNt*
+.text*._RINvNt*4read9SliceReadINtNt*
 .text*._RINvNt*4role6ClientEE*
 .text*._RINvNt*4send0E0E*
 .text*._RINvNt*5Asker9next_line0E*
 .text*._RINvNt*5Cache23until_settings_are_read019___tokio_select_util3OutINtNt*
 .text*._RINvNt*5Cache3pin0EEEE*
-.text*._RINvNt*5alloc11collections5btree17dedup_sorted_iter15DedupSortedIterNtNtNt*6object6ObjectEINtNt*
 .text*._RINvNt*5alloc3str17join_generic_copyehReE*12serde_saphyr*
 .text*._RINvNt*5alloc3vec3VecINtNt*12TunnelDialer8dial_for000sEEEEE*
 .text*._RINvNt*5alloc3vec3VecNtNtNt*3net7ip_addr6IpAddrEE*
@@ -5487,6 +5500,7 @@ SECTIONS { .text.used : {
 .text*._RINvNt*5hyper5proto2h18dispatch6ServerINtNt*
 .text*._RINvNt*5hyper6client4conn5http110ConnectionINtNtNt*
 .text*._RINvNt*5hyper6client4conn5http19handshakeINtNtNt*5alloc5boxed3BoxDNtNtNt*
+.text*._RINvNt*5hyper7upgrade7PendingE*
 .text*._RINvNt*5tokio3net3tcp6stream9TcpStreamEEE*
 .text*._RINvNt*5tokio4sync5watch6SenderINtNt*
 .text*._RINvNt*5tokio4sync5watch8ReceiverINtNt*7poolhub4pool6member6finder5FoundEEE*
@@ -5537,7 +5551,6 @@ SECTIONS { .text.used : {
 .text*._RINvNt*6Tunnel9keep_open0E*
 .text*._RINvNt*6Tunnel9keep_open0EEE*
 .text*._RINvNt*6option6OptionINtNt*10serde_json5value5ValueEEE*
-.text*._RINvNt*6option6OptionNCNvNtNtNt*
 .text*._RINvNt*6option6OptionTNtNtNtNt*
 .text*._RINvNt*6result6ResultNtNt*5hyper5error5ErrorEE*
 .text*._RINvNt*6result6ResultNtNtNtNt*5tokio3net3tcp6stream9TcpStreamNtNtNt*3std2io5error5ErrorEE*
@@ -5556,6 +5569,7 @@ SECTIONS { .text.used : {
 .text*._RINvNt*6string6StringEj2_E*
 .text*._RINvNt*6string6StringyINtNtNt*
 .text*._RINvNt*6unfold6UnfoldTINtNt*
+.text*._RINvNt*7Carrier22connect_to_the_manager0E*
 .text*._RINvNt*7Carrier5carry0E*
 .text*._RINvNt*7Command6status0E*
 .text*._RINvNt*7Command6status0EE*
@@ -5585,6 +5599,7 @@ SECTIONS { .text.used : {
 .text*._RINvNt*7poolhub4pool11coordinator4data4DataE*
 .text*._RINvNt*7poolhub4pool11coordinator4tidy9keep_tidy0E*
 .text*._RINvNt*7poolhub4pool11coordinator5state5StateE*
+.text*._RINvNt*7poolhub4pool11coordinator6ServerE*
 .text*._RINvNt*7poolhub4pool11coordinator6leases6LeasesE*
 .text*._RINvNt*7poolhub4pool11coordinator6writes10write_data0E*
 .text*._RINvNt*7poolhub4pool11coordinator6writes11write_leaseNCNCNvMs0_*
@@ -5658,8 +5673,6 @@ SECTIONS { .text.used : {
 .text*._RINvNt*7poolhub8upstream5reply5ReplyNt*
 .text*._RINvNt*7poolhub8upstream6framed6FramedE*
 .text*._RINvNt*7poolhub8upstream6framed6FramedNt*
-.text*._RINvNt*7poolhub8upstream6server7monitor15probe_as_needed0E*
-.text*._RINvNt*7poolhub8upstream6server7monitor15probe_as_needed0EEE*
 .text*._RINvNt*7poolhub8upstream6single6secure0E*
 .text*._RINvNt*7poolhub8upstream6single7upgrade0E*
 .text*._RINvNt*7poolhub8upstream9LinkStateE7changed0ENCNvMs2_*
@@ -5699,7 +5712,6 @@ SECTIONS { .text.used : {
 .text*._RINvNtNt*7poolhub4pool8protocol6digestTRINtNt*
 .text*._RINvNtNt*7sources4once4OnceReENvMNt*
 .text*._RINvNtNt*8protocol5HelloE*
-.text*._RINvNtNtNt*4core5slice4sort6stable14driftsort_mainRNtNtNt*7poolhub3api6object6ObjectNvY*
 .text*._RINvNtNtNt*5hyper5proto2h14role13parse_headersNt*
 .text*._RINvNtNtNt*5hyper5proto2h14role14encode_headersNt*
 .text*._RINvNtNtNt*5tokio7runtime4task3raw4pollINtNtNt*7poolhub3sys5tasks10supervised0EINtNt*9scheduler14current_thread6HandleEE*
@@ -5709,17 +5721,10 @@ SECTIONS { .text.used : {
 .text*._RINvNtNtNt*5tokio7runtime4task3raw7deallocINtNtNt*7poolhub8upstream6server7monitor7attempt0EINtNt*9scheduler14current_thread6HandleEE*
 .text*._RINvNtNtNt*5tokio7runtime4task3raw7deallocINtNtNtNt*5hyper5proto2h26server8H2StreamINtNt*9scheduler14current_thread6HandleEE*
 .text*._RINvNtNtNt*5tokio7runtime4task3raw7deallocINtNtNtNtNt*9scheduler14current_thread6HandleEE*
-.text*._RINvNtNtNt*5tokio7runtime4task3raw8shutdownINtNtNt*6marker4SendEL_EEEINtNt*9scheduler14current_thread6HandleEE*
-.text*._RINvNtNtNt*5tokio7runtime4task7harness11cancel_taskINtNtNt*6marker4SendEL_EEEINtNt*
-.text*._RINvNtNtNt*7versionE0INtNt*
-.text*._RINvNtNtNtNt*4core5slice4sort6shared9smallsort11insert_tailNtNtNt*7poolhub3api6object6ObjectNvY*
 .text*._RINvNtNtNtNt*4core5slice4sort6shared9smallsort11insert_tailRNtNtNt*7poolhub3api6object6ObjectNCINvMNt*
 .text*._RINvNtNtNtNt*4core5slice4sort6shared9smallsort11insert_tailTNtNt*6Leases5peers0EE0E0E*
-.text*._RINvNtNtNtNt*4core5slice4sort6shared9smallsort11insert_tailTNtNtNt*7poolhub3api7request8ResourceINtNt*
 .text*._RINvNtNtNtNt*4core5slice4sort6shared9smallsort11insert_tailTNtNtNt*7poolhub3api7request8ResourceyENCINvMNt*
 .text*._RINvNtNtNtNt*4core5slice4sort6shared9smallsort11insert_tailTxxENCINvM*
-.text*._RINvNtNtNtNt*4core5slice4sort6stable5drift4sortRNtNtNt*7poolhub3api6object6ObjectNvY*
-.text*._RINvNtNtNtNt*7versionE0E*
 .text*._RINvNvMs_Nt*5Guard15defer_uncheckedNCNvMsg_Nt*
 .text*._RINvNvXs0_NtNtNt*7poolhub3api7request8ResourcebNtNt*
 .text*._RINvNvXs0_NtNtNt*7poolhub3api7request8ResourceyNtNt*
@@ -5750,17 +5755,17 @@ SECTIONS { .text.used : {
 .text*._RINvXs6_Nt*10serde_core2de12Deserializer15deserialize_anyNtNtNtNt*
 .text*._RINvXs6_Nt*10serde_core2de12Deserializer15deserialize_mapINtNvXs3f_Nt*6string6StringNtNtNtNt*
 .text*._RINvXs6_Nt*10serde_core2de12Deserializer15deserialize_mapNtNvXNvNtNt*
+.text*._RINvXs6_Nt*10serde_core2de12Deserializer15deserialize_mapNtNvXs8_Nt*
 .text*._RINvXs6_Nt*10serde_core2de12Deserializer15deserialize_strINtNt*
 .text*._RINvXs6_Nt*10serde_json2deQINt*12DeserializerNtNt*4read9SliceReadENtNt*10serde_core2de12Deserializer15deserialize_mapINtNvXs3f_Nt*5implsINtNtNtNt*5alloc11collections5btree3map8BTreeMapppENt*11Deserialize11deserialize10MapVisitorNtNt*6string6String*EE*7poolhub*
 .text*._RINvXs6_Nt*4read9SliceReadENtNt*11Deserialize11deserialize10VecVisitorNtNt*
 .text*._RINvXs6_Nt*5impls11BoolVisitorE*
-.text*._RINvXs6_NtNt*10serde_core3ser15SerializeStruct15serialize_fieldINtNtNtNt*
+.text*._RINvXs6_NtNt*10serde_core3ser15SerializeStruct15serialize_fieldINtNtNtNt*5alloc11collections5btree3set8BTreeSetNtNt*
 .text*._RINvXs6_NtNt*19FlatMapDeserializerNtNt*
 .text*._RINvXs6_NtNt*4core6option6OptionbEE*
 .text*._RINvXs6_NtNt*4jiff9timestamp9TimestampEEE*
 .text*._RINvXs8_Nt*4core6marker11PhantomDataNtNtNt*3net7ip_addr6IpAddrEE*
 .text*._RINvXs_NtNtNt*6rustls6suites20SupportedCipherSuiteEENtNtNt*
-.text*._RINvXs_NtNtNt*8Contents10differences2_0ENC*
 .text*._RINvXsa_Nt*10serde_json2deINt*10serde_core2de9MapAccess15next_value_seedNtNtNtNt*
 .text*._RINvXsa_Nt*6string6StringEEEE*
 .text*._RINvXsa_Nt*7poolhub3api9endpoints3pod14PodDescriptionEEE*
@@ -5810,6 +5815,7 @@ SECTIONS { .text.used : {
 .text*._RNCNvMNtNt*12ClusterCheck13cloud_version0*
 .text*._RNCNvMNtNt*12MemberSource3keys_0*
 .text*._RNCNvMNtNt*12TunnelDialer8dial_for0*
+.text*._RNCNvMNtNt*13EventRecorder6record0*
 .text*._RNCNvMNtNt*4Feed13wait_for_turn0*
 .text*._RNCNvMNtNt*6Deltas7connect0*
 .text*._RNCNvMNtNt*7poolhub8upstream10server_setNt*
@@ -5855,8 +5861,6 @@ SECTIONS { .text.used : {
 .text*._RNCNvNtNtNt*7poolhub4pool6member8liveness3run0*
 .text*._RNCNvNtNtNt*7poolhub4pool6member8liveness7connect0*
 .text*._RNCNvNtNtNt*7poolhub8upstream6server7monitor12probe_object0*
-.text*._RNCNvNtNtNt*7poolhub8upstream6server7monitor15given_or_pooled0*
-.text*._RNCNvNvXsa_Nt*
 .text*._RNCNvXNtNt*
 .text*._RNCNvXs_NtNt*12TunnelDialerNtNtNt*
 .text*._RNCNvXs_NtNtNt*6FinderNtNtNt*
@@ -5870,18 +5874,18 @@ SECTIONS { .text.used : {
 .text*._RNvMNt*5Cache5amend*
 .text*._RNvMNt*7Command11build_child*
 .text*._RNvMNtNt*11Corrections12set_of_peers*
-.text*._RNvMNtNt*11Corrections7correct*
 .text*._RNvMNtNt*12MemberSource3key*
 .text*._RNvMNtNt*12MemberSource4held*
+.text*._RNvMNtNt*13EventRecorder4note*
 .text*._RNvMNtNt*17CoordinatorClient7address*
 .text*._RNvMNtNt*19ExtensionProcessing14process_common*
 .text*._RNvMNtNt*19ExtensionProcessing27process_cert_type_extension*
 .text*._RNvMNtNt*19ExtensionProcessing3new*
 .text*._RNvMNtNt*25ClientCertVerifierBuilder5build*
+.text*._RNvMNtNt*3Key8filtered*
 .text*._RNvMNtNt*4List10into_bytes*
 .text*._RNvMNtNt*4body8incoming8IncomingEE4send*
 .text*._RNvMNtNt*4http6header5valueNt*11HeaderValue11from_static*
-.text*._RNvMNtNt*5Reply7message*
 .text*._RNvMNtNt*6Health13handle_failed*
 .text*._RNvMNtNt*6Inputs16leads_pods_alike*
 .text*._RNvMNtNt*6PodUse2of*
@@ -5957,7 +5961,6 @@ SECTIONS { .text.used : {
 .text*._RNvMNtNtNt*7Readers10sponsor_of*
 .text*._RNvMNtNtNt*7poolhub4pool11coordinator5stateNt*
 .text*._RNvMNtNtNt*7poolhub4pool11coordinator7storageNt*
-.text*._RNvMNtNtNt*7poolhub5cache4feed6resync5fetch0E7dequeue*
 .text*._RNvMNtNtNt*8Receiver6finish*
 .text*._RNvMNtNtNt*8Receiver6gather*
 .text*._RNvMNtNtNt*8Receiver6object*
@@ -5968,7 +5971,6 @@ SECTIONS { .text.used : {
 .text*._RNvMNtNtNtNt*9Directory2of*
 .text*._RNvMNtNtNtNt*9Directory3set*
 .text*._RNvMNtNtNtNt*9Directory9put_first*
-.text*._RNvMs0_Nt*8Contents10difference*
 .text*._RNvMs0_NtNt*6Server4read*
 .text*._RNvMs0_NtNt*6Server5hello*
 .text*._RNvMs0_NtNt*6Server9hubs_copy*
@@ -5983,11 +5985,13 @@ SECTIONS { .text.used : {
 .text*._RNvMs0_NtNtNt*7HarnessINtNtNtNtNt*9scheduler14current_thread6HandleEE7dealloc*
 .text*._RNvMs0_NtNtNt*7HarnessINtNtNtNtNt*9scheduler14current_thread6HandleEE8complete*
 .text*._RNvMs0_NtNtNtNt*5Stdio14to_child_stdio*
+.text*._RNvMs10_NtNtNt*16BalancingContextyNtNt*7set_val9SetValZSTE15bulk_steal_left*
+.text*._RNvMs10_NtNtNt*7poolhub5store3log13ValueLocationE15bulk_steal_left*
+.text*._RNvMs10_NtNtNt*7poolhub5store3log13ValueLocationE16bulk_steal_right*
 .text*._RNvMs1_NtNt*4Name8as_slice*
 .text*._RNvMs1_NtNt*5Class5named*
 .text*._RNvMs1_NtNt*5bytes5bytes5BytesEE7go_away*
 .text*._RNvMs1_NtNt*6Object10at_version*
-.text*._RNvMs1_NtNt*6Object11is_revision*
 .text*._RNvMs1_NtNt*6Object19with_generated_name*
 .text*._RNvMs1_NtNtNt*7ServingINtNtNt*10hyper_util2rt5tokio7TokioIoINtNt*
 .text*._RNvMs2_NtNt*7poolhub4pool6status10PoolStatusE6borrow*
@@ -6003,9 +6007,11 @@ SECTIONS { .text.used : {
 .text*._RNvMs3_Nt*6rustls5enums15CertificateTypeE8grow_one*
 .text*._RNvMs3_Nt*7poolhub4pool6report12MemberReportE8grow_one*
 .text*._RNvMs3_NtNt*10hyper_util2rt5tokio7TokioIoINtNt*5bytes5bytes5BytesEE18go_away_gracefully*
+.text*._RNvMs3_NtNt*3std4time7InstantE4grow*
 .text*._RNvMs3_NtNt*7poolhub4pool6member7elector4RoleE4grow*
 .text*._RNvMs3_NtNt*7poolhub7offline13recent_events6RecentE13push_back_mut*
 .text*._RNvMs3_NtNt*7poolhub7offline13recent_events6RecentE4grow*
+.text*._RNvMs3_NtNt*7poolhub7offline6misses4MissE4grow*
 .text*._RNvMs3_NtNtNt*6stream10NextAcceptE4push*
 .text*._RNvMs4_*15form_urlencodedINt*
 .text*._RNvMs4_Nt*4Tree10merge_node*
@@ -6032,13 +6038,10 @@ SECTIONS { .text.used : {
 .text*._RNvMsJ_NtNtNt*7poolhub4pool11coordinator4data4NodeNt*
 .text*._RNvMsJ_NtNtNt*7poolhub4pool11coordinator6leases7WrittenNt*
 .text*._RNvMsJ_NtNtNt*7poolhub4pool8protocol13AdvertisementNt*
-.text*._RNvMsJ_NtNtNt*7poolhub5store8DocumentEL_ENt*
-.text*._RNvMsJ_NtNtNt*7poolhub7offline11corrections5state10CorrectionNt*
 .text*._RNvMsL_NtNt*16ClientExtensions10into_owned*
 .text*._RNvMsM_NtNtNt*7poolhub3api6object6ObjectENt*
 .text*._RNvMsY_Nt*5Child8try_wait*
 .text*._RNvMsY_NtNtNt*10collection10CollectionENt*
-.text*._RNvMsY_NtNtNt*7poolhub3api7request8ResourcebNt*
 .text*._RNvMsY_NtNtNt*7poolhub4pool11coordinator4data4NodeNt*
 .text*._RNvMsY_NtNtNt*7poolhub4pool11coordinator6leases7WrittenNt*
 .text*._RNvMsY_NtNtNt*7poolhub4pool11coordinator9followers5HeardNt*
@@ -6061,7 +6064,6 @@ SECTIONS { .text.used : {
 .text*._RNvMs_Nt*6rustls6server11server_conn10connection16ServerConnectionE8write_io*
 .text*._RNvMs_NtNt*17ExpectClientHello18with_certified_key*
 .text*._RNvMs_NtNt*20WebPkiClientVerifier21builder_with_provider*
-.text*._RNvMs_NtNt*4Part9with_bool*
 .text*._RNvMs_NtNt*4core3net7ip_addr6IpAddrEE7entries*
 .text*._RNvMs_NtNt*4pool8protocol13AdvertisementE3get*
 .text*._RNvMs_NtNt*4pool8protocol13AdvertisementE3put*
@@ -6073,7 +6075,6 @@ SECTIONS { .text.used : {
 .text*._RNvMs_NtNt*8Reporter4path*
 .text*._RNvMs_NtNt*8Reporter5facts*
 .text*._RNvMs_NtNtNt*10hyper_util2rt5tokio7TokioIoINtNt*4pool11coordinator6ServerEINtNtNt*
-.text*._RNvMs_NtNtNt*12futures_util6stream6stream16buffer_unorderedINt*
 .text*._RNvMs_NtNtNt*13StateFollower10conditions*
 .text*._RNvMs_NtNtNt*4Data10collection*
 .text*._RNvMs_NtNtNt*4Data10version_of*
@@ -6112,11 +6113,8 @@ SECTIONS { .text.used : {
 .text*._RNvMsi_NtNtNt*7poolhub3api9endpoints3pod9PodReportE6insert*
 .text*._RNvMsi_NtNtNt*7poolhub4pool11coordinator4data4NodeE5entry*
 .text*._RNvMsi_NtNtNt*7poolhub7offline11corrections5state10CorrectionE6insert*
-.text*._RNvMsi_NtNtNt*7set_val9SetValZSTE6insert*
 .text*._RNvMsk_Nt*3std7processNt*
 .text*._RNvMsn_Nt*10serde_json5value5ValueEEE9drop_slow*
-.text*._RNvMsn_Nt*12futures_util6stream17futures_unordered18ready_to_run_queue15ReadyToRunQueueNCNvNtNtNt*
-.text*._RNvMsn_Nt*12futures_util6stream17futures_unordered4task4TaskNCNvNtNtNt*
 .text*._RNvMsn_Nt*4core3net7ip_addr6IpAddrEE9drop_slow*
 .text*._RNvMsn_Nt*5error5ErrorEEE9drop_slow*
 .text*._RNvMsn_Nt*5error5ErrorEEEE9drop_slow*
@@ -6142,7 +6140,6 @@ SECTIONS { .text.used : {
 .text*._RNvMsu_NtNtNt*7poolhub4pool8protocol13AdvertisementENt*
 .text*._RNvMsu_NtNtNt*7poolhub4pool8protocol13AdvertisementNt*
 .text*._RNvMsv_NtNtNt*7poolhub5cache5entry5EntryENt*
-.text*._RNvMsy_NtNt*5value11HeaderValueE6insert*
 .text*._RNvMsz_NtNtNt*4core3net7ip_addr6IpAddrE10dying_next*
 .text*._RNvMsz_NtNtNt*4list4ListE10dying_next*
 .text*._RNvMsz_NtNtNt*7poolhub3api7request8ResourcebE10dying_next*
@@ -6163,14 +6160,15 @@ SECTIONS { .text.used : {
 .text*._RNvNtNt*5prost8encoding6varint19decode_varint_slice*
 .text*._RNvNtNt*5serde7private2de19flat_map_take_entry*
 .text*._RNvNtNt*5tokio7runtime7context5defer*
+.text*._RNvNtNt*7poolhub3api4edit22without_managed_fields*
 .text*._RNvNtNt*7poolhub3api4form6covers*
 .text*._RNvNtNt*7poolhub3api4part11with_member*
 .text*._RNvNtNt*7poolhub3api4part6member*
 .text*._RNvNtNt*7poolhub3api5delta10decompress*
-.text*._RNvNtNt*7poolhub3api5watch11error_frame*
 .text*._RNvNtNt*7poolhub3api5watch7changes*
 .text*._RNvNtNt*7poolhub3api9transcode14covers_message*
 .text*._RNvNtNt*7poolhub3sys7netlink21default_route_address*
+.text*._RNvNtNt*7poolhub4node6events5event*
 .text*._RNvNtNt*7poolhub4pool11coordinator9parameter*
 .text*._RNvNtNt*7poolhub4pool8protocol3uri*
 .text*._RNvNtNt*7poolhub4pool8protocol6run_id*
@@ -6199,14 +6197,13 @@ SECTIONS { .text.used : {
 .text*._RNvNtNtNt*7poolhub4pool6member10advertiser11internal_ip*
 .text*._RNvNtNtNt*7poolhub4pool6member10advertiser8own_node*
 .text*._RNvNtNtNt*7poolhub5cache4feed6deltas7swap_in*
-.text*._RNvNtNtNt*7poolhub5cache4feed6resync4cost*
 .text*._RNvNtNtNtNt*3std3sys3pal4unix2os13glibc_version*
 .text*._RNvNvNtNtNt*6memchr4arch6x86_646memchr10memchr_raw6detect*
 .text*._RNvNvNtNtNt*6memchr4arch6x86_646memchr10memchr_raw9find_avx2*
-.text*._RNvNvXsa_Nt*
 .text*._RNvXNt*4pool11coordinator6ServerEINtNtNt*
 .text*._RNvXNt*4pool9peer_port8PeerPortEINtNtNt*
 .text*._RNvXNt*5hyper7upgrade9OnUpgradeNt*
+.text*._RNvXNt*7poolhub5proxyNtNtNt*
 .text*._RNvXNtNt*10ClientView8catch_ups_0ENC*
 .text*._RNvXNtNt*10serde_json5value5ValueEINtNt*
 .text*._RNvXNtNt*11server_conn20StoresServerSessions3put*
@@ -6219,7 +6216,6 @@ SECTIONS { .text.used : {
 .text*._RNvXNtNt*5hyper7upgrade6sealedINtNt*
 .text*._RNvXNtNt*5tokio3net3tcp6stream9TcpStreamEENtNtNt*
 .text*._RNvXNtNt*6marker4SendEL_EI*
-.text*._RNvXNtNt*7poolhub3api6object6ObjectENCNvNtNtNt*
 .text*._RNvXNtNt*7poolhub4pool6memberNt*
 .text*._RNvXNtNt*7poolhub5store5tableINtNt*5alloc3vec3VecNtNtNt*
 .text*._RNvXNtNtNt*10collection10CollectionEENtNtNt*
@@ -6239,13 +6235,11 @@ SECTIONS { .text.used : {
 .text*._RNvXNtNtNt*7poolhub4pool8protocol13AdvertisementENtNtNt*
 .text*._RNvXNtNtNt*7poolhub4pool8protocol7MachineEENtNtNt*
 .text*._RNvXNtNtNt*8BTreeMapNtNt*7poolhub3api6object6ObjectEENtNtNt*
-.text*._RNvXNtNtNt*8BTreeMapNtNtNt*6object6ObjectEENtNtNt*
 .text*._RNvXNtNtNtNt*5hyper6client4conn5http18upgradesINt*
 .text*._RNvXs0_Nt*5alloc5sliceSINtNt*
 .text*._RNvXs0_Nt*9MalformedINtNt*
 .text*._RNvXs0_NtNt*17ExpectClientHelloINtNt*
 .text*._RNvXs0_NtNt*5alloc5boxed3BoxDNtNtNt*5hyper2rt2io5Write10poll_write*
-.text*._RNvXs0_NtNt*5alloc5boxed3BoxDNtNtNt*5hyper2rt2io5Write13poll_shutdown*
 .text*._RNvXs0_NtNt*5alloc5boxed3BoxDNtNtNt*5hyper2rt2io5Write19poll_write_vectored*
 .text*._RNvXs0_NtNt*5alloc5boxed3BoxINtNt*5hyper2rt2io5Write10poll_write*
 .text*._RNvXs0_NtNt*5hyper2rt2io5Write10poll_flush*
@@ -6256,6 +6250,7 @@ SECTIONS { .text.used : {
 .text*._RNvXs0_NtNt*6rustls6server11server_conn18ResolvesServerCert7resolve*
 .text*._RNvXs0_NtNt*6verify18ClientCertVerifier18verify_client_cert*
 .text*._RNvXs0_NtNt*8RegistryNtNt*
+.text*._RNvXs0_NtNt*8upstream5relay7Tunnels11carries_all*
 .text*._RNvXs0_NtNt*8upstream5relay7Tunnels14expects_a_peer*
 .text*._RNvXs0_NtNt*8upstream5relay7Tunnels7changes*
 .text*._RNvXs0_NtNtNt*5hyper6server4conn5http2INt*10hyper_util2rt5tokio7TokioIoINtNt*4pool11coordinator6ServerENtNt*
@@ -6272,7 +6267,6 @@ SECTIONS { .text.used : {
 .text*._RNvXs1_NtNt*5hyper7upgrade8UpgradedENtNtNt*
 .text*._RNvXs1_NtNt*6rustls6verify18ServerCertVerifier18verify_server_cert*
 .text*._RNvXs1_NtNtNt*10ClientView8catch_up0INt*
-.text*._RNvXs1_NtNtNt*10Collection12set_rewriter0s_0INt*
 .text*._RNvXs1_NtNtNt*10Collection9negotiate00ENC*
 .text*._RNvXs1_NtNtNt*10serde_json5value5ValueTReNtNtNt*
 .text*._RNvXs1_NtNtNt*11Coordinator6surveys_0INt*
@@ -6296,7 +6290,6 @@ SECTIONS { .text.used : {
 .text*._RNvXs1g_Nt*4core3fmtRINtNtNtNt*5alloc11collections5btree3set8BTreeSetNtNt*
 .text*._RNvXs1g_Nt*4core3fmtReNt*11encoding_rs*
 .text*._RNvXs1g_Nt*7poolhub4pool6member7elector4RoleNt*
-.text*._RNvXs1i_Nt*4core3fmtReNt*
 .text*._RNvXs1i_Nt*7poolhub8upstream5ErrorNt*
 .text*._RNvXs1t_NtNtNt*7poolhub4pool6member5peers7SilenceENtNt*
 .text*._RNvXs2_Nt*6rustls6client11client_conn10connection16ClientConnectionENtNtNt*
@@ -6307,7 +6300,6 @@ SECTIONS { .text.used : {
 .text*._RNvXs2_NtNt*5hyper7upgrade8UpgradedENtNtNt*5tokio2io11async_write10AsyncWrite10poll_write*
 .text*._RNvXs2_NtNt*5hyper7upgrade8UpgradedENtNtNt*5tokio2io11async_write10AsyncWrite19poll_write_vectored*
 .text*._RNvXs2_NtNt*5tokio2io11async_write10AsyncWrite10poll_flush*
-.text*._RNvXs2_NtNt*5tokio2io11async_write10AsyncWrite13poll_shutdown*
 .text*._RNvXs2_NtNt*6rustls6verify18ClientCertVerifier18verify_client_cert*
 .text*._RNvXs2_NtNtNt*7poolhub4pool11coordinator8embeddedNt*
 .text*._RNvXs2_NtNtNt*9FastWriteNtNt*4core3fmt5Write9write_str*
@@ -6316,12 +6308,12 @@ SECTIONS { .text.used : {
 .text*._RNvXs3_Nt*9OnUpgradeNtNtNt*
 .text*._RNvXs3_NtNt*4core3ops5index5IndexNtNt*
 .text*._RNvXs3_NtNt*5FactsNtNt*
-.text*._RNvXs3_NtNt*5tokio2io11async_write10AsyncWrite10poll_flush*
-.text*._RNvXs3_NtNt*5tokio2io11async_write10AsyncWrite10poll_write*
-.text*._RNvXs3_NtNt*5tokio2io11async_write10AsyncWrite13poll_shutdown*
 .text*._RNvXs3_NtNt*5tokio4sync7oneshotINt*8ReceiverINtNt*
+.text*._RNvXs3_NtNt*7poolhub8upstream7packetsNt*
 .text*._RNvXs3_NtNtNt*10hyper_util2rt5tokio7TokioIoINtNt*4pool11coordinator6ServerEENtNtNt*
 .text*._RNvXs3_NtNtNt*10hyper_util2rt5tokio7TokioIoINtNt*4pool9peer_port8PeerPortEENtNtNt*
+.text*._RNvXs4_NtNt*5tokio2io11async_write10AsyncWrite10poll_flush*
+.text*._RNvXs4_NtNt*5tokio2io11async_write10AsyncWrite10poll_write*
 .text*._RNvXs4_NtNtNt*12PodAddressesNtNt*
 .text*._RNvXs4_NtNtNt*8H2StreamINtNt*
 .text*._RNvXs5_Nt*16SyncWriteAdapterNtNtNt*
@@ -6349,10 +6341,12 @@ SECTIONS { .text.used : {
 .text*._RNvXs9_Nt*2io11async_write10AsyncWrite13poll_shutdown*
 .text*._RNvXs9_Nt*5tokio3net3tcp6stream9TcpStreamENtNtNt*2io11async_write10AsyncWrite10poll_flush*
 .text*._RNvXs9_Nt*5tokio3net3tcp6stream9TcpStreamENtNtNt*2io11async_write10AsyncWrite19poll_write_vectored*
+.text*._RNvXs9_Nt*6MethodNtNt*
 .text*._RNvXs9_Nt*7poolhub8upstream6socket6SocketENtNtNt*
 .text*._RNvXs9_Nt*9HandshakeINtNtNtNt*10hyper_util2rt5tokio7TokioIoINtNt*
 .text*._RNvXs9_NtNtNt*4core3fmt3num3implNt*
 .text*._RNvXsC_Nt*12tracing_core5fieldINtNt*
+.text*._RNvXsC_NtNt*4core3fmt3numyNt*
 .text*._RNvXsD_NtNt*25SupportedProtocolVersionsNtNt*
 .text*._RNvXsK_NtNt*
 .text*._RNvXsP_Nt*6borrow3CoweEE4from*
@@ -6363,7 +6357,6 @@ SECTIONS { .text.used : {
 .text*._RNvXs_NtNt*12CharSearcherNt*
 .text*._RNvXs_NtNt*12TunnelDialerNtNtNt*
 .text*._RNvXs_NtNt*12tracing_core10subscriber10Subscriber10clone_span*
-.text*._RNvXs_NtNt*3VecRNtNtNt*
 .text*._RNvXs_NtNt*4core3net11socket_addr10SocketAddrE0ENtNtNt*
 .text*._RNvXs_NtNt*4core4iter8adapters3map3MapINtNtNtNt*
 .text*._RNvXs_NtNt*4core6result8IntoIter*
@@ -6380,7 +6373,6 @@ SECTIONS { .text.used : {
 .text*._RNvXs_NtNt*7poolhub4pool6report12MemberReportEINt*
 .text*._RNvXs_NtNt*7poolhub8listener5speakNtNtNt*13write_timeout12WriteTimeoutEEE0EENt*
 .text*._RNvXs_NtNt*7poolhub8upstream4dial7DialledNt*
-.text*._RNvXs_NtNt*7poolhub8upstream6server7monitor15probe_as_needed0EEENtNtNt*
 .text*._RNvXs_NtNt*8Reporter13keep_reported0EENt*
 .text*._RNvXs_NtNt*8listener7Handler8identify*
 .text*._RNvXs_NtNt*8upstream4dial3Tls10node_token*
@@ -6397,11 +6389,9 @@ SECTIONS { .text.used : {
 .text*._RNvXs_NtNtNt*6string6StringENCNvMs1_Nt*
 .text*._RNvXs_NtNtNt*7ReadersNtNtNt*
 .text*._RNvXs_NtNtNt*7poolhub8listener13write_timeout12WriteTimeoutEEEENtNtNt*
-.text*._RNvXs_NtNtNt*8Contents10differences0_0EENtNtNt*
 .text*._RNvXs_NtNtNt*9Directory11add_hearsay0EEENtNtNt*
 .text*._RNvXs_NvMs_NtNt*7CString3newRShNt*
 .text*._RNvXsa_Nt*12tokio_rustls6serverINt*
-.text*._RNvXsa_Nt*4core4timeNt*
 .text*._RNvXsa_Nt*6rustls5enums15SignatureSchemeENtNt*
 .text*._RNvXsc_Nt*4PeerNtNtNt*
 .text*._RNvXsd_NtNt*3MapNCNvXNtNt*
@@ -6430,7 +6420,6 @@ SECTIONS { .text.used : {
 .text*._RNvXsk_NtNtNt*7poolhub4pool6member8liveness8LivenessENtNtNtNt*
 .text*._RNvXsk_NtNtNt*7poolhub4pool8protocol13AdvertisementENtNtNtNt*
 .text*._RNvXsm_NtNtNt*5alloc11collections5btree3mapINt*
-.text*._RNvXsn_NtNt*7poolhub10collection12subscription5BatchEEINtNt*
 .text*._RNvXss_NtNtNt*8BTreeSetNtNt*
 .text*._RNvXsx_Nt*10DebugValueRINtNtNtNt*
 .text*._RNvXsx_Nt*7poolhub4pool6member7elector4RoleENt*

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-# Assembly, and what chooses its code by the processor, of which valgrind shows only one.
-ALWAYS = ".text .text.*9crc32fast* .text.*6memchr4arch* .text.*ring_core_*"
+# One recording cannot show these: assembly, what chooses its code by the processor, and sled's occasional upkeep.
+ALWAYS = ".text .text.*9crc32fast* .text.*6memchr4arch* .text.*ring_core_* .text.*4sled*"
 # The hash of a crate, a reference to an earlier place in the symbol, and what LLVM has appended.
 VARYING = re.compile(r"Cs[0-9A-Za-z]{8,11}_|B[0-9A-Za-z]{1,2}_|\..*")
 # A pattern is good enough once it brings no more than this share of other functions with it.

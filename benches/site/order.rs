@@ -45,7 +45,7 @@ async fn live(site: &Site, node: &Node, name: &str, has_an_outage: bool) {
     admin.create(PODS, &web_pod(name, &node.name, None)).await;
     node.until_running(&[name]).await;
     admin.create(SERVICES, &service(name)).await;
-    job(&site.lab, None, &format!("change {SERVICE_COUNT} 1000")).await;
+    job(&site.lab, None, &format!("change {SERVICE_COUNT} 600")).await;
     admin.patch(&at(CONFIG_MAPS, "config"), &json!({"data": {"pod": name}})).await.ok();
     for path in ["metrics", "v1/healthz", "v1/readyz"] {
         node.fetch(&format!("127.0.0.1:10267/{path}")).await;
@@ -67,6 +67,8 @@ async fn live(site: &Site, node: &Node, name: &str, has_an_outage: bool) {
 async fn lone_hub(site: &Site) -> [BTreeSet<String>; 3] {
     let (mut node, mut ran) = (recorded_node(site, 1, "--nodepool-name=lone"), <[_; 3]>::default());
     for (round, ran) in ran.iter_mut().enumerate() {
+        // The hub starts into a burst, which valgrind might be too slow for otherwise.
+        job(&site.lab, None, &format!("change {SERVICE_COUNT} 200")).await;
         node.boot();
         live(site, &node, &format!("lone-{round}"), round == 2).await;
         *ran = stop(&mut node).await;

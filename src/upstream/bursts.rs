@@ -6,15 +6,14 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-/// Reads that are closer than this are of one message.
-const TOGETHER: Duration = Duration::from_millis(1);
-/// A burst begins with so many messages in a row, each within [`GAP`] of the last.
-const RUN: u32 = 8;
-const GAP: Duration = Duration::from_millis(8);
-/// Pauses hide the pace of the messages, so a burst must then show itself again.
-const LENGTH: Duration = Duration::from_secs(2);
+/// Messages that are closer than this, on average, are a burst.
+const GAP: Duration = Duration::from_millis(10);
+/// A burst begins once they are this far ahead of that pace.
+const LEAD: Duration = Duration::from_millis(80);
+/// More is not counted, so that a burst ends soon after its last message.
+const LONGEST_LEAD: Duration = Duration::from_millis(500);
 /// The most that a message is delayed.
-const PAUSE: Duration = Duration::from_millis(25);
+const PAUSE: Duration = Duration::from_millis(40);
 /// A pause that gathers more may have filled the connection's window, and so slowed a watch's backlog.
 pub const GATHER_BYTES: u16 = 40 << 10;
 /// How long there is no pause after that.
@@ -23,9 +22,8 @@ const HOLD_OFF: Duration = Duration::from_millis(100);
 /// The recent pace of what arrives on one connection.
 #[derive(Default)]
 pub struct Bursts {
-    last_message: Option<Instant>,
-    run: u32,
-    burst_ends: Option<Instant>,
+    /// When the messages so far would have ended, had each taken [`GAP`].
+    paced_until: Option<Instant>,
     held_off_until: Option<Instant>,
     paused_until: Option<Instant>,
     /// Replies that somebody waits for.
@@ -46,24 +44,19 @@ impl Bursts {
         if self.bytes > GATHER_BYTES.into() {
             self.held_off_until = Some(now + HOLD_OFF);
         }
-        let gap = self.last_message.map_or(Duration::MAX, |last| now.saturating_duration_since(last));
-        if gap < TOGETHER {
-            return;
-        }
-        self.last_message = Some(now);
-        self.run = if gap < GAP { self.run + 1 } else { 1 };
-        if self.run >= RUN {
-            self.run = 0;
-            self.burst_ends = Some(now + LENGTH);
-        } else if gap > PAUSE * 2 {
-            self.burst_ends = None;
-        }
+    }
+
+    /// A watch has taken a message.
+    pub fn handle_message(&mut self, now: Instant) {
+        self.paced_until = Some((self.paced_until.map_or(now, |until| until.max(now)) + GAP).min(now + LONGEST_LEAD));
     }
 
     /// The socket has nothing more to read.
     pub fn handle_drained(&mut self, now: Instant) {
-        let pauses =
-            self.bytes > 0 && self.awaited == 0 && Some(now) < self.burst_ends && Some(now) >= self.held_off_until;
+        let pauses = self.bytes > 0
+            && self.awaited == 0
+            && Some(now + LEAD) < self.paced_until
+            && Some(now) >= self.held_off_until;
         self.paused_until = pauses.then(|| now + PAUSE);
         self.bytes = 0;
     }
@@ -105,6 +98,7 @@ mod tests {
             wakes += usize::from(!waiting.is_empty());
             for at in waiting {
                 bursts.handle_data(now, size);
+                bursts.handle_message(now);
                 delays.push(tick - at);
             }
             bursts.handle_drained(now);
@@ -115,9 +109,9 @@ mod tests {
 
     #[test]
     fn a_burst_takes_few_wakes_and_a_bounded_delay() {
-        let (wakes, delays) = read((0..8000).step_by(4), 1800, 0..0);
+        let (wakes, delays) = read((0..8000).step_by(7), 1800, 0..0);
         assert!(wakes < delays.len() / 5, "{wakes}");
-        assert_eq!(delays.iter().max(), Some(&24));
+        assert_eq!(delays.iter().max(), Some(&39));
     }
 
     #[test]
@@ -125,9 +119,9 @@ mod tests {
         let burst = || (0..200).step_by(4);
         let is_prompt = |(_, delays): (usize, Vec<u64>), from: usize| delays[from..].iter().all(|delay| *delay == 0);
         assert!(is_prompt(read((0..5000).step_by(10), 1800, 0..0), 0), "a steady flow");
-        assert!(is_prompt(read([5; 100], 100, 0..0), 0), "one message in many packets");
-        assert!(is_prompt(read(burst().chain([300, 310]), 1800, 0..0), 50), "after a burst");
-        assert!(is_prompt(read(burst().chain((200..4000).step_by(10)), 1800, 0..0), 240), "a flow after a burst");
+        assert!(is_prompt(read([5, 6, 7, 8, 20], 16_000, 0..0), 0), "one large object");
+        assert!(is_prompt(read(burst().chain([600, 610]), 1800, 0..0), 50), "after a burst");
+        assert!(is_prompt(read(burst().chain((200..4000).step_by(13)), 1800, 0..0), 150), "a flow after a burst");
         assert!(is_prompt(read(burst(), 1800, 100..300), 25), "a reply during a burst");
         assert!(is_prompt(read(0..5000, 1200, 0..5000), 0), "a download");
     }
@@ -135,6 +129,6 @@ mod tests {
     #[test]
     fn a_large_backlog_is_mostly_left_alone() {
         let (_, delays) = read(0..5000, 4000, 0..0);
-        assert!(delays.iter().filter(|delay| **delay > 0).count() < delays.len() / 4);
+        assert!(delays.iter().filter(|delay| **delay > 0).count() < delays.len() / 3);
     }
 }

@@ -131,10 +131,13 @@ impl Connection {
             Ok(response) => Ok(response.map(|body| {
                 // The body holds the connection, and so counts towards its load. Of a watch, only the head is awaited.
                 let awaited = Some(awaited).filter(|_| !is_watch);
-                body.inspect_frame(move |_| self.activity.note_taken())
-                    .inspect_frame(move |_| _ = &awaited)
-                    .map_err(io::Error::other)
-                    .boxed_unsync()
+                let note = move |_: &_| {
+                    self.activity.note_taken();
+                    if awaited.is_none() {
+                        self.activity.note_message();
+                    }
+                };
+                body.inspect_frame(note).map_err(io::Error::other).boxed_unsync()
             })),
             Err(mut error) => Err((Error::from_cause(error.error()), error.take_message().map(Box::new))),
         }

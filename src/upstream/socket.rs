@@ -76,6 +76,11 @@ impl SocketActivity {
         *self.last_taken.lock() = Instant::now();
     }
 
+    /// A watch has taken a frame, which is mostly one event.
+    pub fn note_message(&self) {
+        self.bursts.lock().iter_mut().for_each(|bursts| bursts.handle_message(Instant::now()));
+    }
+
     /// From now on reads pause in a burst. That suits watches, and would not suit an exec or a forwarded port.
     pub fn gather_bursts(&self) {
         *self.bursts.lock() = Some(Bursts::default());
@@ -246,7 +251,7 @@ mod tests {
             socket.activity.gather_bursts();
         }
         tokio::spawn(async move {
-            for pause in [2; 30].into_iter().chain([940]) {
+            for pause in [2; 25].into_iter().chain([950]) {
                 sleep(Duration::from_millis(pause)).await;
                 far.write_all(b"x").await.unwrap();
             }
@@ -254,15 +259,16 @@ mod tests {
         let (start, mut times, mut bytes) = (Instant::now(), Vec::new(), Vec::with_capacity(100));
         while socket.read_buf(&mut bytes).await.unwrap() > 0 {
             times.push(start.elapsed().as_millis());
+            socket.activity.note_message();
         }
-        assert_eq!(bytes.len(), 31);
+        assert_eq!(bytes.len(), 26);
         times
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_burst_is_read_in_batches_if_that_is_asked_for_and_what_follows_it_at_once() {
-        assert_eq!(reads(true).await, [2, 4, 6, 8, 10, 12, 14, 16, 41, 66, 1000]);
-        assert_eq!(reads(false).await.len(), 31);
+        assert_eq!(reads(true).await, [2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 60, 1000]);
+        assert_eq!(reads(false).await.len(), 26);
     }
 
     #[tokio::test]
@@ -273,7 +279,8 @@ mod tests {
         let is_readable = || poll(&mut [PollFd::new(&same, PollFlags::IN)], Some(&Default::default())).unwrap() > 0;
         let mut socket = Socket::new(Dialled::from(near).stream, &Arc::default(), CancellationToken::new());
         let (mut bursts, soon) = (Bursts::default(), Instant::now() + Duration::from_secs(3600));
-        (0..10).for_each(|step| bursts.handle_data(soon + Duration::from_millis(step * 2), 1));
+        (0..10).for_each(|_| bursts.handle_message(soon));
+        bursts.handle_data(soon, 1);
         bursts.handle_drained(soon);
         *socket.activity.bursts.lock() = Some(bursts);
 
