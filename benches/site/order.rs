@@ -1,10 +1,16 @@
 //! Records which functions a hub runs on real nodes, for the linker script that puts them side by side.
 
-use std::{collections::BTreeSet, fs};
+use std::{
+    collections::BTreeSet,
+    fs::{self, Permissions},
+    os::unix::fs::PermissionsExt,
+    path::Path,
+};
 
 use serde_json::json;
 
 use lab::{
+    Lab,
     node::{Node, Site, web_pod},
     objects::{self, *},
     process, repository,
@@ -17,14 +23,23 @@ const MANAGER: &str = "10.77.0.1:10281";
 /// Enough for lists in pages, and for large pages of sled's.
 const SERVICE_COUNT: usize = 1000;
 
+/// The beginning of a command line.
+fn under_callgrind(output: &Path) -> String {
+    format!("exec valgrind -q --tool=callgrind --demangle=no --compress-strings=no --callgrind-out-file={output:?}")
+}
+
+/// The symbols of the functions that have run.
+fn read_calls(output: &Path) -> BTreeSet<String> {
+    let calls = fs::read_to_string(output).unwrap();
+    // A recursive call has its depth after an apostrophe.
+    calls.lines().filter_map(|line| Some(line.strip_prefix("fn=")?.split('\'').next()?.into())).collect()
+}
+
 /// A real node whose hub runs under callgrind.
 fn recorded_node(site: &Site, index: u8, flags: &str) -> Node {
     let node = site.node(index, Some(&format!("--heartbeat-timeout-seconds=4 {flags}")), "");
     let script = node.disk.join("hub.sh");
-    let valgrind = format!(
-        "exec valgrind -q --tool=callgrind --demangle=no --compress-strings=no --callgrind-out-file={}/calls",
-        node.disk.display()
-    );
+    let valgrind = under_callgrind(&node.disk.join("calls"));
     fs::write(&script, fs::read_to_string(&script).unwrap().replacen("exec", &valgrind, 1)).unwrap();
     node
 }
@@ -33,9 +48,7 @@ fn recorded_node(site: &Site, index: u8, flags: &str) -> Node {
 async fn stop(node: &mut Node) -> BTreeSet<String> {
     node.shell("pid=$(pgrep -o callgrind) && kill $pid && tail --pid=$pid -f /dev/null").await.unwrap();
     node.power_off();
-    let calls = fs::read_to_string(node.disk.join("calls")).unwrap();
-    // A recursive call has its depth after an apostrophe.
-    calls.lines().filter_map(|line| Some(line.strip_prefix("fn=")?.split('\'').next()?.into())).collect()
+    read_calls(&node.disk.join("calls"))
 }
 
 /// A pod and a Service come and go, endpoints change, and the hub is monitored.
@@ -76,6 +89,25 @@ async fn lone_hub(site: &Site) -> [BTreeSet<String>; 3] {
     ran
 }
 
+/// The informers of a fuller node than the lab can run, on a cluster of their own.
+async fn informers() -> BTreeSet<String> {
+    let lab = Lab::start().await;
+    let mut manager = lab.delta_manager("");
+    let node = &mut crate::node::Node::all(&lab, &manager, None, None).await.0.swap_remove(0);
+    manager.start().await;
+    job(&lab, None, &format!("populate 0 {SERVICE_COUNT} {}", node.place.name)).await;
+    let (script, calls) = (lab.path("hub.sh"), lab.path("calls"));
+    fs::write(&script, format!("#!/bin/sh\n{} {:?} \"$@\"\n", under_callgrind(&calls), node.place.binary)).unwrap();
+    fs::set_permissions(&script, Permissions::from_mode(0o755)).unwrap();
+    node.place.binary = script;
+    node.start(&lab).await;
+    let version = job(&lab, None, &format!("change {SERVICE_COUNT} 2000")).await[0];
+    node.until_at(version).await;
+    node.place.until_status("/cache/unsaved", 0).await;
+    node.stop().await;
+    read_calls(&calls)
+}
+
 /// A leader and a follower, under a manager with deltas and a tunnel.
 async fn pool(site: &Site) -> BTreeSet<String> {
     let mut manager = site.lab.manager(1);
@@ -104,9 +136,9 @@ pub async fn run() {
     let settings = json!({"metadata": {"name": "yurt-hub-cfg"}, "data": {"pool_scope_resources": "/v1/services"}});
     admin.create("/api/v1/namespaces/kube-system/configmaps", &settings).await;
     job(&site.lab, None, &format!("populate 0 {SERVICE_COUNT}")).await;
-    let [first, again, outage] = lone_hub(&site).await;
+    let ([first, again, outage], informers) = tokio::join!(lone_hub(&site), informers());
     let groups = json!([
-        ["Any hub", &first | &again],
+        ["Any hub", &(&first | &again) | &informers],
         ["An outage, and the doctor's questions", outage],
         ["A pool, and a manager", pool(&site).await],
     ]);
