@@ -39,6 +39,13 @@ impl Informers {
     }
 }
 
+/// As after a boot. Linux caches a file that was just written in larger pieces, and makes each resident whole.
+fn forget_pages(binary: &Path) {
+    let file = std::fs::File::open(binary).unwrap();
+    file.sync_all().unwrap();
+    rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed).unwrap();
+}
+
 pub struct Node {
     subject: Subject,
     /// Its link, its addresses and its disk, whatever runs there.
@@ -78,6 +85,7 @@ impl Node {
                 (Subject::Managed, ..) => node.to_the_manager = Some(manager.link_from(&mut node.place)),
                 _ => node.place.flags.push("--enable-deltas=false".into()),
             }
+            forget_pages(node.yurthub.as_ref().unwrap_or(&node.place.binary));
             lab.admin.create("/api/v1/nodes", &objects::node(&node.place.name)).await;
             nodes.push(node);
         }
