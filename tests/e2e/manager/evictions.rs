@@ -108,7 +108,11 @@ async fn a_cut_evicts_nothing_a_death_evicts_in_time_and_an_uninstall_leaves_no_
     manager.start().await;
     until_evicted(&lab, "clock").await;
     manager.until_metric("poolhub_manager_leader", 1).await;
-    hubs[..2].iter_mut().for_each(|hub| hub.link.heal());
+    // One link at a time, since a hub may find a peer's healed link before its own.
+    hubs[1].link.heal();
+    lab.until_event(POOL, "A peer carries the traffic of n1, n3.").await;
+    hubs[0].link.heal();
+    lab.until_event(POOL, "A peer carries the traffic of n3.").await;
     lab.until_site(POOL, "/nodes/0/state", "Relayed").await;
     hubs[2].link.heal();
     lab.until_site(POOL, "/connection", "Connected").await;
@@ -118,9 +122,7 @@ async fn a_cut_evicts_nothing_a_death_evicts_in_time_and_an_uninstall_leaves_no_
     // The doctor says no where there are pods, since no kubelet has read what they need.
     lab.until_site(POOL, "/nodes/2/offlineReady", false).await;
     assert_has(&lab.kubectl(&["get", "sites"]).await, &["OFFLINE-READY", POOL, "Connected", leader]);
-    for event in ["A peer carries the traffic of n3", "DoctorSaysNo"] {
-        lab.until_event(POOL, event).await;
-    }
+    lab.until_event(POOL, "DoctorSaysNo").await;
     assert_kept(&lab, &all).await;
 
     // n3 dies while the manager is down.
