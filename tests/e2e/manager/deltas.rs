@@ -251,6 +251,29 @@ async fn a_manager_serves_only_what_the_api_server_would_and_one_that_is_behind_
     hubs[1].until_status_has("/retrying", "the manager is behind the API server").await;
 }
 
+#[tokio::test]
+async fn a_backlog_of_more_deltas_than_a_watcher_may_fall_behind_ends_no_watch() {
+    const CHANGES: usize = 1300;
+    let lab = Lab::start().await;
+    lab.admin.create(SLICES, &wide_slice("wide", far_nodes(100))).await;
+    lab.admin.create(SLICES, &slice("small", "10.0.0.1")).await;
+    let (mut manager, mut hub) = (lab.delta_manager(""), lab.hub(1).unhurried());
+    let link = manager.link_from(&mut hub);
+    manager.start().await;
+    lab.until_setting("manager_deltas").await;
+    hub.start().await;
+    let watch = hub.client.inform(ALL_SLICES).await;
+    until_on_deltas(&lab, &hub, &["endpointslices"]).await;
+
+    link.set_paused(true);
+    for round in 0..CHANGES {
+        lab.admin.label(&at(SLICES, "small"), "round", &round.to_string()).await;
+    }
+    link.set_paused(false);
+    watch.until_equal_to(&lab.admin).await;
+    assert_eq!(watch.story().iter().filter(|event| *event == "MODIFIED small").count(), CHANGES);
+}
+
 /// The addresses that a client has of the slice `wide`, by a list such as informers make.
 async fn addresses(client: &Client) -> Vec<Value> {
     let list = client.get(&with(ALL_SLICES, "resourceVersion=0&fieldSelector=metadata.name%3Dwide")).await.ok();
