@@ -16,10 +16,9 @@ use lab::{
     process, repository,
 };
 
-use crate::workload::job;
+use crate::{tunnel::MANAGER, workload::job};
 
 const SCRIPT: &str = "packaging/code-order.ld";
-const MANAGER: &str = "10.77.0.1:10281";
 /// Enough for lists in pages, and for large pages of sled's.
 const SERVICE_COUNT: usize = 1000;
 

@@ -21,7 +21,7 @@ use lab::{
 
 use crate::{idle::hub_of, setting, usage::Usage};
 
-const MANAGER: &str = "10.77.0.1:10281";
+pub const MANAGER: &str = "10.77.0.1:10281";
 const COPIED: usize = 20_000_000;
 
 fn exec(lab: &Lab, pod: &str, line: &str) -> Command {

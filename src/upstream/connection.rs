@@ -28,7 +28,10 @@ use super::{
     socket::{Socket, SocketActivity},
     window::Windowed,
 };
-use crate::{api::response::Body, sys::tasks::Tasks};
+use crate::{
+    api::{Target, Verb, response::Body},
+    sys::tasks::Tasks,
+};
 
 /// What the hub holds of one reply that its client does not read.
 pub const STREAM_WINDOW: u32 = 128 << 10;
@@ -121,7 +124,8 @@ impl Connection {
         request: Request<Body>,
     ) -> Result<Response<Body>, (Error, Option<Box<Request<Body>>>)> {
         *self.last_used.lock() = Instant::now();
-        let is_watch = request.uri().query().is_some_and(|query| query.split('&').any(|pair| pair == "watch=true"));
+        let is_watch =
+            matches!(Target::parse(request.method(), request.uri()), Ok(Some(Target { verb: Verb::Watch, .. })));
         let awaited = self.activity.await_reply();
         let sending: BoxFuture<Result<Response<Incoming>, TrySendError<_>>> = match &mut *self.sender.lock() {
             Sender::Http2(sender, _) => sender.try_send_request(request).boxed(),
