@@ -253,25 +253,27 @@ async fn a_manager_serves_only_what_the_api_server_would_and_one_that_is_behind_
 
 #[tokio::test]
 async fn a_backlog_of_more_deltas_than_a_watcher_may_fall_behind_ends_no_watch() {
-    const CHANGES: usize = 1300;
     let lab = Lab::start().await;
     lab.admin.create(SLICES, &wide_slice("wide", far_nodes(100))).await;
-    lab.admin.create(SLICES, &slice("small", "10.0.0.1")).await;
+    let mut large = slice("large", "10.0.0.1");
+    large["metadata"]["annotations"] = json!({"noise": noise(200_000)});
+    lab.admin.create(SLICES, &large).await;
     let (mut manager, mut hub) = (lab.delta_manager(""), lab.hub(1).unhurried());
     let link = manager.link_from(&mut hub);
     manager.start().await;
     lab.until_setting("manager_deltas").await;
     hub.start().await;
-    let watch = hub.client.inform(ALL_SLICES).await;
+    // It is sent nothing of the backlog, so the test's own pace cannot make it fall behind.
+    let watch = hub.client.inform(&with(ALL_SLICES, "fieldSelector=metadata.name%3Dlast")).await;
     until_on_deltas(&lab, &hub, &["endpointslices"]).await;
 
     link.set_paused(true);
-    for round in 0..CHANGES {
-        lab.admin.label(&at(SLICES, "small"), "round", &round.to_string()).await;
+    for round in 0..100 {
+        lab.admin.label(&at(SLICES, "large"), "round", &round.to_string()).await;
     }
+    lab.admin.create(SLICES, &slice("last", "10.0.0.2")).await;
     link.set_paused(false);
     watch.until_equal_to(&lab.admin).await;
-    assert_eq!(watch.story().iter().filter(|event| *event == "MODIFIED small").count(), CHANGES);
 }
 
 /// The addresses that a client has of the slice `wide`, by a list such as informers make.
@@ -366,6 +368,7 @@ async fn a_released_pool_member_never_gets_filtered_slices_whoever_leads() {
     for hub in &mut hubs {
         hub.start().await;
     }
+    until_settled(&hubs.each_ref()).await;
     for leader in [1, 0, 2] {
         let others = [(leader + 1) % 3, (leader + 2) % 3];
         for other in others {
