@@ -3,13 +3,13 @@
 use std::net::SocketAddr;
 
 use serde_json::{Value, json};
-use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::net::TcpListener;
 
 use lab::{
     Lab,
     client::{Client, Watch},
     hub::{Hub, until_settled},
-    link::Cut,
+    link::{Cut, SilentPort},
     objects::*,
     process::Process,
     until_eq,
@@ -307,14 +307,6 @@ async fn a_pod_that_starts_offline_gets_the_endpoints_that_the_controllers_would
     }
 }
 
-/// A port that answers nothing, like a dead machine's: its queue of connections is full.
-async fn silence(address: SocketAddr) -> (TcpListener, TcpStream) {
-    let socket = TcpSocket::new_v4().unwrap();
-    socket.set_reuseaddr(true).unwrap();
-    socket.bind(address).unwrap();
-    (socket.listen(0).unwrap(), TcpStream::connect(address).await.unwrap())
-}
-
 #[tokio::test]
 async fn a_cut_off_pool_sends_no_traffic_outside_or_to_a_dead_member() {
     let lab = Lab::start().await;
@@ -353,14 +345,14 @@ async fn a_cut_off_pool_sends_no_traffic_outside_or_to_a_dead_member() {
     // n3 dies with the coordinator. n2 loses only its hub.
     hubs[1].kill();
     hubs[2].kill();
-    let (hub_of_n2, ports_of_n3) = (silence(n2).await, [silence(n3).await, silence(kubelet(n3)).await]);
+    let (hub_of_n2, ports_of_n3) = (SilentPort::new(n2), [n3, kubelet(n3)].map(SilentPort::new));
     until_ready_pods(&client, "web", "n1 n2").await;
     let status = hubs[0].status().await;
     assert_eq!([&status["peers"][0]["dead"], &status["peers"][1]["dead"]], [false, true]);
     assert!(hubs[0].log().contains("a member of the pool is dead"));
 
     drop((ports_of_n3, kubelet_of_n2));
-    let kubelet_of_n2 = silence(kubelet(n2)).await;
+    let kubelet_of_n2 = SilentPort::new(kubelet(n2));
     hubs[2].start().await;
     until_ready_pods(&client, "web", "n1 n3").await;
 

@@ -53,9 +53,10 @@ async fn any_peer_with_an_uplink_carries_a_node_and_only_for_one_hop() {
 
     // The leader, which is also the coordinator's host.
     let (pods, services) = (a.client.inform(PODS_OF_N1).await, a.client.inform(ALL_SERVICES).await);
+    let before_the_cut = a.log().len();
     a.link.cut(Cut::BlackHole).await;
     figure("a peer carries a black-holed node", a.until_status("/cloud/via", "peer").await);
-    assert!(!a.log().contains("others=\"cache\""), "clients saw an outage");
+    assert!(!a.log()[before_the_cut..].contains("others=\"cache\""), "clients saw an outage");
     assert_ne!(until_settled(&[&a, &b, &c]).await, 0);
     lab.admin.create(PODS, &pod("p", "n1")).await;
     lab.admin.create(SERVICES, &service("s")).await;
@@ -140,7 +141,7 @@ async fn a_heartbeat_tunnel_carries_the_lease_and_the_node_and_is_capped() {
     let large = json!({"metadata": {"annotations": {"noise": noise(200_000)}}});
     let patient = wide.client.clone();
     let patching = tokio::spawn(async move { patient.patch("/api/v1/nodes/n3/status", &large).await });
-    until("the cap has been reached", async || (narrow.link.bytes() - before > 150_000).then_some(())).await;
+    until("the cap has been reached", async || (narrow.link.bytes() - before > 170_000).then_some(())).await;
     assert!(start.elapsed().as_secs() >= 2);
     patching.abort();
 

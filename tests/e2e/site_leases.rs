@@ -125,6 +125,10 @@ async fn a_leader_lasts_through_a_cut_and_the_heal_and_a_standby_takes_over_offl
     let mut candidates = [0, 1].map(|index| Candidate::start(&lab, &hubs[index], &token, 15));
     let leader = until_one_leads(&candidates).await;
     assert_eq!(lab.admin.get(LEASES).await.names(), [""; 0]);
+    // The standby's hub learns the token's rights from a read, which its candidate may not have made yet.
+    let standby = hubs[1 - leader].client.bearer(&token);
+    until_eq("the standby's hub serves the Lease", 200, async || standby.get(&at(LEASES, "app")).await.code).await;
+    candidates[leader].until_renewed(2).await;
     for hub in &mut hubs {
         hub.link.cut(Cut::BlackHole).await;
     }

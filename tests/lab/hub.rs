@@ -3,12 +3,11 @@
 use std::{net::IpAddr, path::PathBuf, process::Command, sync::Arc, time::Duration};
 
 use serde_json::Value;
-use tokio::net::{TcpListener, TcpSocket};
 
 use super::{
     Home, Lab, POOL,
     client::Client,
-    link::{Cut, Link},
+    link::{Cut, Link, SilentPort},
     process::{self, Process},
     until, until_eq,
 };
@@ -155,21 +154,10 @@ impl Hub {
         self.process = None;
     }
 
-    /// Kills it, and leaves its address as silent as a dead machine's for as long as the result is kept. Loopback would
-    /// refuse a connection, but a listener whose queue is full ignores it.
-    pub fn die(&mut self) -> Vec<(TcpListener, Option<std::net::TcpStream>)> {
+    /// Kills it, and leaves its address as silent as a dead machine's for as long as the result is kept.
+    pub fn die(&mut self) -> Vec<SilentPort> {
         self.kill();
-        let mut full = Vec::new();
-        for port in [10250, 10269, 10270] {
-            let socket = TcpSocket::new_v4().unwrap();
-            socket.set_reuseaddr(true).unwrap();
-            socket.bind((self.ip, port).into()).unwrap();
-            let listener = socket.listen(0).unwrap();
-            // This fails if a peer has filled the queue first.
-            let filler = std::net::TcpStream::connect_timeout(&(self.ip, port).into(), Duration::from_millis(200));
-            full.push((listener, filler.ok()));
-        }
-        full
+        [10250, 10269, 10270].map(|port| SilentPort::new((self.ip, port).into())).into()
     }
 
     pub async fn restart(&mut self) {

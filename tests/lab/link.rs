@@ -176,3 +176,22 @@ async fn carry(
     };
     tokio::join!(depart, arrive);
 }
+
+/// A port that answers nothing, like a dead machine's. Loopback would refuse a connection, but a listener whose queue is
+/// full ignores it.
+pub struct SilentPort {
+    _listener: TcpListener,
+    /// Absent if a hub has filled the queue first.
+    _filler: Option<std::net::TcpStream>,
+}
+
+impl SilentPort {
+    pub fn new(address: SocketAddr) -> Self {
+        let socket = TcpSocket::new_v4().unwrap();
+        socket.set_reuseaddr(true).unwrap();
+        socket.bind(address).unwrap();
+        let listener = socket.listen(0).unwrap();
+        let filler = std::net::TcpStream::connect_timeout(&address, Duration::from_millis(200));
+        Self { _listener: listener, _filler: filler.ok() }
+    }
+}

@@ -112,8 +112,10 @@ async fn a_cut_evicts_nothing_a_death_evicts_in_time_and_an_uninstall_leaves_no_
     hubs[1].link.heal();
     lab.until_event(POOL, "A peer carries the traffic of n1, n3.").await;
     hubs[0].link.heal();
-    lab.until_event(POOL, "A peer carries the traffic of n3.").await;
+    // The members that are worst off come first.
+    lab.until_site(POOL, "/nodes/0/name", "n3").await;
     lab.until_site(POOL, "/nodes/0/state", "Relayed").await;
+    lab.until_event(POOL, "A peer carries the traffic of n3.").await;
     hubs[2].link.heal();
     lab.until_site(POOL, "/connection", "Connected").await;
     lab.until_site(POOL, "/up", 3).await;
