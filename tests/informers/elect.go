@@ -25,6 +25,16 @@ func reportWrite(write func() error) error {
 	return err
 }
 
+// Get adds the exact time of the renewal to the bytes by which a standby notices one. client-go's have whole seconds,
+// which is enough at its usual times, but hides renewals of a short Lease.
+func (lock reportingLock) Get(ctx context.Context) (*resourcelock.LeaderElectionRecord, []byte, error) {
+	record, raw, err := lock.Interface.Get(ctx)
+	if err != nil {
+		return nil, nil, err
+	}
+	return record, fmt.Append(raw, record.RenewTime.UnixMicro()), nil
+}
+
 func (lock reportingLock) Create(ctx context.Context, record resourcelock.LeaderElectionRecord) error {
 	return reportWrite(func() error { return lock.Interface.Create(ctx, record) })
 }
