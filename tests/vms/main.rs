@@ -15,7 +15,7 @@ use lab::{
     repository, until, until_eq,
 };
 
-/// The version that a node is upgraded from, and the control plane's.
+/// The version that a node is upgraded from, and the control plane's. `scripts/test` installs both.
 const VERSIONS: [&str; 2] = ["1.33.4", "1.34.3"];
 const PODS_RUNNING: [&str; 3] = ["host", "static", "web"];
 const CONTAINERS: &str = "ctr -n k8s.io tasks ls | grep RUNNING | sort";
