@@ -36,6 +36,7 @@ async fn open(tls: TlsConnector, manager: SocketAddr, resource: &'static str) ->
     let (status, mut stream) = ask(&tls, manager, &deltas_request(resource)).await.unwrap();
     assert_eq!(status, "101 Switching Protocols");
     stream.write_all(HELLO).await.unwrap();
+    stream.flush().await.unwrap();
     let mut stream = BufReader::new(stream);
     let mut next_kind = async move || {
         let mut frame = vec![0; stream.read_u32().await.unwrap() as usize];

@@ -101,7 +101,7 @@ async fn simulated_hub(tls: TlsConnector, manager: SocketAddr) {
             match timeout(Duration::from_secs(35), tunnel.read_u8()).await {
                 Ok(Ok(_)) => {}
                 Ok(Err(_)) => break,
-                Err(_) => _ = tunnel.write_u8(0).await,
+                Err(_) => _ = tunnel.write_u8(0).await.and(tunnel.flush().await),
             }
         }
     }

@@ -273,6 +273,7 @@ pub async fn ask(tls: &TlsConnector, manager: SocketAddr, head: &str) -> io::Res
     stream.set_nodelay(true)?;
     let (mut stream, mut reply) = (tls.connect(manager.ip().into(), stream).await?, Vec::new());
     stream.write_all(format!("{head}\r\nHost: manager\r\n\r\n").as_bytes()).await?;
+    stream.flush().await?;
     while !reply.ends_with(b"\r\n\r\n") {
         reply.push(stream.read_u8().await?);
     }
