@@ -231,8 +231,10 @@ async fn a_node_comes_back_after_a_clean_reboot_a_new_certificate_and_with_its_c
     until("kubelet has started a pod and ended it", async || machine.node.shell(has_ended_a_pod).await.ok()).await;
     assert_eq!(machine.run("date +%Y").await.trim(), "1970");
     assert_has(&machine.node.fetch("127.0.0.1:10267/v1/status").await, &["This node's clock says"]);
+    // A container of today in a sandbox of 1970 would keep that sandbox, and its pod down, for good.
+    machine.run("systemctl stop kubelet").await;
     let now = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs();
-    machine.run(&format!("date --set=@{now}")).await;
+    machine.run(&format!("date --set=@{now}; systemctl start kubelet")).await;
     machine.node.until_hub("/cloud/healthy", true).await;
     machine.until_the_cloud_agrees().await;
 }
